@@ -1,0 +1,3 @@
+from moro_core.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Typed settings: YAML and TOML in, TOML out. Internal."""

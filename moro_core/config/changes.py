@@ -1,0 +1,60 @@
+"""Which settings may change in a running trainer, and which between one start and the next."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moro_core.config.resolve import validate
+from moro_core.config.settings import Settings, known_keys
+from moro_core.config.sources import Given, from_mapping
+from moro_core.errors import BadInput
+
+LIVE_KEYS = (
+    "training.learning_rate",
+    "training.logging_steps",
+    "training.save_steps",
+    "training.eval_steps",
+    "training.keep_checkpoints",
+    *(key for key in known_keys() if key.startswith(("memory.", "healing."))),
+)
+
+# Together with the data's and the model's content, these decide every gradient.
+_MATHEMATICS = (
+    "project.seed",
+    "model.quantization",
+    "dataset.columns",
+    "dataset.max_seq_length",
+    "dataset.validation_ratio",
+    "dataset.deduplicate",
+    "training.lr_scheduler",
+    "training.warmup_ratio",
+    "training.weight_decay",
+    "training.max_grad_norm",
+    "training.optimizer",
+    "training.precision",
+    *(key for key in known_keys() if key.startswith("adapter.")),
+)
+_EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
+
+
+def check_live(settings: Settings, given: Iterable[Given]) -> dict[str, Any]:
+    """The typed values of a change to a running trainer. Raises `BadInput` if any part of it cannot be applied."""
+    wanted = {item.key: item for item in given}
+    for key in wanted:
+        if key not in LIVE_KEYS and key in known_keys():
+            raise BadInput(f"{key} cannot change during a run. These can: {', '.join(LIVE_KEYS)}.")
+    current = {item.key: item for item in from_mapping(settings.flat(), "the run")}
+    changed = validate(current | wanted).flat()
+    return {key: changed[key] for key in wanted}
+
+
+def apply_changes(settings: Settings, changes: Mapping[str, Any]) -> None:
+    """Change `settings` in place: the parts of a trainer hold its sections, and see the new values at once."""
+    for key, value in changes.items():
+        section, name = key.split(".")
+        setattr(getattr(settings, section), name, value)
+
+
+def mathematics(settings: Settings) -> dict[str, Any]:
+    """The settings that a resumed run must share with its checkpoint."""
+    flat = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
+    return {key: flat[key] for key in _MATHEMATICS} | {_EFFECTIVE_BATCH: settings.training.effective_batch}

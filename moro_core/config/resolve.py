@@ -1,0 +1,124 @@
+"""Given values in, checked `Settings` out, or a message that names each value that is wrong."""
+
+import os
+import re
+import reprlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from moro_core.config.settings import Settings, known_keys
+from moro_core.config.sources import SECTIONS, Given
+from moro_core.errors import BadInput
+from moro_core.text import did_you_mean
+
+_KEYS = known_keys()
+_REQUIRED = {
+    "model.name": "No model is named. Set model.name in the config file, or pass --model or --model-size.",
+    "dataset.source": "No data is named. Set dataset.source in the config file, or pass --data or --data-dir.",
+}
+# What transformers, TRL and peft call the same things.
+_OTHER_NAMES = {
+    "lr": "training.learning_rate",
+    "num_train_epochs": "training.epochs",
+    "per_device_train_batch_size": "training.batch_size",
+    "max_length": "dataset.max_seq_length",
+    "path": "dataset.source",
+    "rank": "adapter.r",
+    "lora_r": "adapter.r",
+    "lora": "adapter",
+    "bf16": "training.precision",
+    "fp16": "training.precision",
+}
+
+
+def resolve(given: Iterable[Given]) -> Settings:
+    """Later values replace earlier ones. Paths come out absolute, and the project named."""
+    latest = {item.key: item for item in given}
+    settings = validate(latest)
+    # The default runs/ lies beside the config file, like the paths that are written in it.
+    home = next((item.base for item in latest.values()), Path.cwd())
+
+    def absolute(key: str, path: str) -> str:
+        return os.path.normpath((latest[key].base if key in latest else home) / os.path.expanduser(path))  # noqa: PTH111
+
+    model, training = settings.model, settings.training
+    folder = absolute("model.name", model.name)
+    if model.name.startswith((".", "/", "~")) or os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        model.name = folder
+    settings.dataset.source = [absolute("dataset.source", path) for path in settings.dataset.source]
+    training.output_dir = absolute("training.output_dir", training.output_dir)
+    if training.checkpoint_dir:
+        training.checkpoint_dir = absolute("training.checkpoint_dir", training.checkpoint_dir)
+    if not settings.project.name:
+        name = f"{Path(model.name).name}-{Path(settings.dataset.source[0]).stem}"
+        settings.project.name = re.sub(r"[^\w.-]+", "-", name).strip("-.") or "run"
+    return settings
+
+
+def validate(given: dict[str, Given]) -> Settings:
+    problems = [problem for item in given.values() if (problem := _misplaced(item))]
+    if problems:
+        raise BadInput("\n".join(problems))
+    tree: dict[str, Any] = {"model": {}, "dataset": {}}
+    for key, item in given.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        if item.value is not None:
+            branch[name] = item.value
+        elif key == "adapter.type":
+            branch[name] = "none"  # "no adapter" must not fall back to the default, which is LoRA
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise BadInput("\n".join(_wrong_values(error.errors(), given))) from None
+
+
+def to_toml(settings: Settings) -> bytes:
+    return tomli_w.dumps(settings.model_dump(exclude_none=True)).encode(errors="backslashreplace")
+
+
+def _misplaced(item: Given) -> str | None:
+    if item.key in SECTIONS:
+        first = next(key for key in _KEYS if key.startswith(f"{item.key}."))
+        return f"{item.origin}: {item.key} is a section, and takes keys such as {first}."
+    if item.key in _KEYS:
+        return None
+    return f"{item.origin}: {item.key} is not a setting.{_suggestion(item.key)}"
+
+
+def _suggestion(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = {known.rpartition(".")[2]: known for known in _KEYS if known.rpartition(".")[0] == section}
+    anywhere = {known.rpartition(".")[2]: known for known in reversed(_KEYS)} | _OTHER_NAMES
+    if name in anywhere:
+        return f" Did you mean {anywhere[name]}?"
+    for names in (siblings, anywhere):
+        if sentence := did_you_mean(name, names):
+            return f" Did you mean {names[sentence.split()[-1].rstrip('?')]}?"
+    return f" {section or 'The file'} takes: {', '.join(siblings)}." if siblings else did_you_mean(key, _KEYS)
+
+
+def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given]) -> list[str]:
+    expected: dict[str, list[str]] = {}
+    for error in errors:  # a union reports once for each of its members
+        location = ".".join(map(str, error["loc"]))
+        key = max((key for key in _KEYS if f"{location}.".startswith(f"{key}.")), key=len)
+        wanted = re.sub(r"^\w+ should |, unable to .*| after validation.*", "", error["msg"])
+        expected.setdefault(key, []).append(wanted)
+
+    messages = []
+    for key, wants in expected.items():
+        if key not in given or given[key].value is None:
+            messages.append(_REQUIRED[key])
+            continue
+        item, want = given[key], " or ".join(dict.fromkeys(wants)).replace(" or be ", " or ")
+        hint = did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if isinstance(item.value, str) else ""
+        messages.append(f"{item.origin}: {key} is {reprlib.repr(item.value)}, but should {want}.{hint}")
+    return messages

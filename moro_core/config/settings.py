@@ -1,0 +1,166 @@
+"""Every setting, with its type, bounds and default."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
+
+Auto = Literal["auto"]
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise PydanticCustomError("number_type", "Input should be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_Number = BeforeValidator(_not_a_boolean)
+Count = Annotated[int, Field(ge=1, le=2**31), _Number]
+Whole = Annotated[int, Field(ge=0, le=2**32 - 1), _Number]
+Positive = Annotated[float, Field(gt=0, le=1e12), _Number]
+NonNegative = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ProjectSettings(Section):
+    name: Name | None = None
+    seed: Whole = 42
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_folder(cls, name: str | None) -> str | None:
+        if name and ("/" in name or name in {".", ".."}):
+            raise PydanticCustomError("folder_name", "Input should be usable as a folder's name, without /")
+        return name
+
+
+class ModelSettings(Section):
+    name: Name
+    revision: Name | None = None
+    quantization: Literal["none"] = "none"
+    trust_remote_code: bool = False
+
+
+class Columns(Section):
+    """Which of the file's columns plays which part."""
+
+    text: Name | None = None
+    prompt: Name | None = None
+    completion: Name | None = None
+    system: Name | None = None
+    messages: Name | None = None
+
+
+class DatasetSettings(Section):
+    source: Names
+    format: Literal["auto", "jsonl", "csv", "text", "prompt_completion", "messages"] = "auto"
+    columns: Columns = Field(default_factory=Columns)
+    max_seq_length: Annotated[Count, Field(ge=2)] | None = None
+    validation_ratio: Fraction = 0.02
+    deduplicate: bool = False
+
+
+class AdapterSettings(Section):
+    type: Literal["lora", "none"] = "lora"
+    r: Count = 16
+    alpha: Positive = 32.0
+    dropout: Fraction = 0.0
+    target_modules: Auto | Names = Field(default="auto", union_mode="left_to_right")
+
+
+class TrainingSettings(Section):
+    output_dir: Name = "runs"
+    checkpoint_dir: Name | None = None
+    device: str = "auto"
+    batch_size: Count = 4
+    gradient_accumulation_steps: Count = 4
+    learning_rate: Positive | Auto = "auto"
+    lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.03
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative = 1.0
+    optimizer: Literal["adamw_torch"] = "adamw_torch"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    gradient_checkpointing: bool = False
+    deterministic: bool = False
+    epochs: Positive = 1.0
+    max_steps: Count | None = None
+    logging_steps: Count = 1
+    save_steps: Count = 100
+    eval_steps: Count = 100
+    keep_checkpoints: Count = 3
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if device not in {"auto", "cpu", "cuda"} and not (device.startswith("cuda:") and device[5:].isdecimal()):
+            raise PydanticCustomError("device", "Input should be auto, cpu or cuda:N")
+        return device
+
+    @property
+    def effective_batch(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
+
+
+class MemorySettings(Section):
+    vram_gb: Positive | Auto = "auto"
+    safety_margin_mb: Whole = 1024
+
+    @property
+    def declared_mb(self) -> float | None:
+        return None if self.vram_gb == "auto" else self.vram_gb * 1024
+
+
+class HealingSettings(Section):
+    enabled: bool = True
+    spike_factor: Annotated[Positive, Field(gt=1)] = 3.0
+    spike_floor: NonNegative = 0.5
+    lr_backoff: Annotated[Positive, Field(le=1)] = 0.8
+    clamp: Literal["window", "truncate"] = "window"
+    clamp_percentile: Annotated[Positive, Field(le=100)] = 95.0
+    certify_after: Whole = 5
+    max_rollbacks: Whole = 5
+
+
+class Settings(Section):
+    project: ProjectSettings = Field(default_factory=ProjectSettings)
+    model: ModelSettings
+    dataset: DatasetSettings
+    adapter: AdapterSettings = Field(default_factory=AdapterSettings)
+    training: TrainingSettings = Field(default_factory=TrainingSettings)
+    memory: MemorySettings = Field(default_factory=MemorySettings)
+    healing: HealingSettings = Field(default_factory=HealingSettings)
+
+    @property
+    def learning_rate(self) -> float:
+        if self.training.learning_rate == "auto":
+            return 2e-4 if self.adapter.type == "lora" else 2e-5
+        return self.training.learning_rate
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its `section.key`."""
+        return {f"{name}.{key}": value for name, section in self.model_dump().items() for key, value in section.items()}
+
+
+def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
+    """The dotted name of every section and setting."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += known_keys(field.annotation, f"{prefix}{name}.")
+    return keys

@@ -1,0 +1,78 @@
+"""Reading text as people save it, and writing so that a crash leaves the old content or the new."""
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+# UTF-32 first: its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+PARTIAL_SUFFIX = ".partial"
+
+
+def encoding_of(path: Path) -> str:
+    """The encoding that the file's byte order mark declares, or UTF-8."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    return next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), "utf-8-sig")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            sync(written)
+        remove_folder(path)
+        partial.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a crash never leaves half a folder under its real name."""
+    if path.exists():
+        doomed = path.with_name(f".{path.name}.removed{PARTIAL_SUFFIX}")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def set_aside(paths: Iterable[Path], parent: Path) -> Path | None:
+    """Move what exists of `paths` into a new folder under `parent/earlier`, and return that folder."""
+    present = [path for path in paths if path.exists()]
+    if not present:
+        return None
+    shelf = next(folder for number in count(1) if not (folder := parent / "earlier" / f"{number:03}").exists())
+    shelf.mkdir(parents=True)
+    for path in present:
+        path.rename(shelf / path.name)
+    return shelf

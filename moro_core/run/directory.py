@@ -1,0 +1,80 @@
+"""The files of a run, and the lock that says whether a trainer holds it."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from moro_core.errors import BadInput
+from moro_core.files import set_aside
+from moro_core.text import did_you_mean
+
+_LOCK_PATIENCE_SECONDS = 1.0
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.events = path / "events.jsonl"
+        self.log = path / "train.log"
+        self.ledger = path / "lineage.jsonl"
+        self.lessons = path / "healing.json"
+        self.crash_report = path / "crash.txt"
+        self.checkpoints = path / "checkpoints"
+        self.final = path / "final"
+        self.control = path / "control"
+        self.mailbox = self.control / "commands"
+        self._lock = self.control / "lock"
+
+    @classmethod
+    def find(cls, name: str) -> "RunDirectory":
+        """An existing run, by its path or by its name under ./runs."""
+        runs = Path("runs")
+        for candidate in (cls(Path(name).expanduser()), cls(runs / name)):
+            if candidate.events.is_file():
+                return candidate
+        known = sorted(events.parent.name for events in runs.glob("*/events.jsonl"))
+        hint = did_you_mean(Path(name).name, known) or (f" Runs here: {', '.join(known)}." if known else "")
+        raise BadInput(f"{name} is not a run: it holds no events.jsonl.{hint}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the run as its one trainer. The kernel lets go when the process dies, however it dies."""
+        try:
+            self.control.mkdir(parents=True, exist_ok=True)
+            lock = self._lock.open("a")
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
+        with lock:
+            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
+            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise BadInput(
+                        f"{self.path} is being trained by another process. "
+                        f"Watch it with `moro-tui attach {self.path}`, or choose another --run-dir."
+                    )
+                time.sleep(0.05)
+            yield
+
+    def has_trainer(self) -> bool:
+        """A shared lock, so that viewers need no write access and never mistake each other for the trainer."""
+        try:
+            with self._lock.open() as lock:
+                return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def start_over(self) -> Path | None:
+        """Move the earlier run into a run directory of its own, and say where."""
+        parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
+        return set_aside((*parts, self.checkpoints, self.final), self.path)
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

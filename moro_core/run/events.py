@@ -1,0 +1,212 @@
+"""Everything that a run can report. One event is one line of events.jsonl.
+
+Scripts read these: a field may be added, with a default, but never renamed or removed.
+"""
+
+import time
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+Status = Literal["done", "stopped", "gave_up", "crashed"]
+Phase = Literal["forward", "backward", "optimizer", "evaluation"]
+Recompute = Literal["off", "on", "offload"]
+ClampMode = Literal["window", "truncate"]
+
+
+class Event(msgspec.Struct, kw_only=True, tag_field="type"):
+    time: float = msgspec.field(default_factory=time.time)
+
+
+class Started(Event, kw_only=True, tag="started"):
+    """A trainer process has taken the run."""
+
+    format: int = FORMAT_VERSION
+    version: str
+    pid: int
+    host: str
+    settings: dict[str, Any]  # as given at this start
+    steered: dict[str, Any]  # earlier live changes that still hold
+
+
+class Loading(Event, kw_only=True, tag="loading"):
+    message: str
+    done: float = 0
+    total: float = 0  # 0: unknown
+
+
+class Ready(Event, kw_only=True, tag="ready"):
+    """The model and the data are loaded, and training goes on after `step`."""
+
+    step: int
+    total_steps: int
+    steps_per_epoch: int
+    samples: int
+    validation_samples: int
+    clamp_length: int
+    trainable_parameters: int
+    precision: str
+    lr_scale: float
+    certified: list[int]
+    fingerprints: dict[str, str]  # SHA-256 by data file
+
+
+class Budget(Event, kw_only=True, tag="budget"):
+    device: str
+    label: Literal["VRAM", "RAM"]
+    total_mb: float
+    others_mb: float
+    declared_mb: float | None
+    margin_mb: float
+    usable_mb: float
+    used_mb: float
+
+
+class Step(Event, kw_only=True, tag="step"):
+    step: int
+    loss: float | None  # None: the step had no target token
+    lr: float
+    grad_norm: float
+    tokens: int
+    target_tokens: int
+    seconds: float  # of the attempt that was kept
+    memory_mb: float
+    world_size: int = 1
+    ema: float | None = None
+    micro_batch: int = 0
+    recompute: Recompute = "off"
+
+
+class Validation(Event, kw_only=True, tag="validation"):
+    step: int
+    loss: float | None  # None: not finite
+
+
+class Oom(Event, kw_only=True, tag="oom"):
+    step: int
+    phase: Phase
+    rows: int = 0
+    length: int = 0
+    message: str = ""
+    injected: bool = False
+
+
+class Divergence(Event, kw_only=True, tag="divergence"):
+    step: int
+    kind: Literal["nan", "spike"]
+    message: str
+    injected: bool = False
+
+
+class Heal(Event, kw_only=True, tag="heal"):
+    step: int
+    level: int
+    message: str
+    injected: bool = False
+    freed_mb: float | None = None
+    micro_batch: tuple[int, int] | None = None  # old and new
+    peak_mb: float | None = None
+    lr_scale: float | None = None
+
+
+class Retry(Event, kw_only=True, tag="retry"):
+    """The same step starts again, with no checkpoint reloaded."""
+
+    step: int
+
+
+class Rollback(Event, kw_only=True, tag="rollback"):
+    step: int
+    to_step: int
+    lr_scale: float
+    cause: Literal["nan", "spike", "oom", "command"]
+    injected: bool = False
+
+
+class Checkpoint(Event, kw_only=True, tag="checkpoint"):
+    step: int
+    status: Literal["saved", "certified", "removed", "damaged", "failed"]
+    message: str = ""
+
+
+class SampleTouched(Event, kw_only=True, tag="sample"):
+    """A sample was not trained whole. `step` is 0 for one that was left out from the start."""
+
+    step: int
+    action: ClampMode | Literal["skip"]
+    file: str
+    line: int
+    reason: str
+    tokens: int
+    clamp_length: int | None = None
+    tokens_dropped: int = 0
+
+
+class Drill(Event, kw_only=True, tag="drill"):
+    step: int
+    kind: str
+    injected: bool = True
+
+
+class Answer(Event, kw_only=True, tag="command"):
+    """What became of a command."""
+
+    id: str
+    action: str
+    step: int
+    status: Literal["applied", "refused"]
+    message: str
+    changes: dict[str, Any] = {}
+    clamp_length: int | None = None
+
+
+class Notice(Event, kw_only=True, tag="notice"):
+    level: Literal["info", "warning"]
+    message: str
+
+
+class Finished(Event, kw_only=True, tag="finished"):
+    status: Status
+    step: int
+    exit_code: int
+    samples_clamped: int
+    samples_skipped: int
+    tokens_dropped: int
+    message: str = ""
+
+
+AnyEvent = (
+    Started
+    | Loading
+    | Ready
+    | Budget
+    | Step
+    | Validation
+    | Oom
+    | Divergence
+    | Heal
+    | Retry
+    | Rollback
+    | Checkpoint
+    | SampleTouched
+    | Drill
+    | Answer
+    | Notice
+    | Finished
+)
+
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
+
+
+def encode(event: Event) -> bytes:
+    return msgspec.json.encode(event) + b"\n"
+
+
+def decode(line: bytes) -> Event | None:
+    """None for a torn line, or for a type of event that a later release added."""
+    try:
+        return _decoder.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

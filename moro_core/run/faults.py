@@ -1,0 +1,43 @@
+"""What can go wrong in a step, and the ways in which a run ends early."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from moro_core.run.events import Phase
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """A failed attempt. It holds no exception, because that would keep the attempt's tensors alive."""
+
+    phase: Phase
+    message: str
+    rows: int = 0
+    length: int = 0  # of the longest row
+    sample: int | None = None  # set when the piece held a single row
+    injected: bool = False
+
+
+@dataclass(frozen=True)
+class Diverged:
+    """A step that was judged and not applied."""
+
+    kind: Literal["nan", "spike"]
+    message: str
+    injected: bool = False
+
+
+class StopRequested(Exception):
+    """A command or a signal asked for a clean stop. The message says which."""
+
+
+class Halt(Exception):
+    """The run cannot go on. The message names the cause and what to try."""
+
+    def __init__(self, message: str, *, weights_intact: bool = False) -> None:
+        super().__init__(message)
+        self.weights_intact = weights_intact
+
+
+class GaveUp(Halt):
+    """Healing has tried all that it may."""

@@ -1,0 +1,48 @@
+"""What healing has cost the data."""
+
+from dataclasses import dataclass, field
+
+from moro_core.run.events import SampleTouched
+from moro_core.text import counted
+
+
+@dataclass
+class DataLoss:
+    """The touched samples of the steps that were kept. A sample counts once; its tokens count in every epoch."""
+
+    entries: list[SampleTouched] = field(default_factory=list)
+    tokens_dropped: int = 0
+    _clamped: set[tuple[str, int]] = field(default_factory=set)
+    _skipped: set[tuple[str, int]] = field(default_factory=set)
+
+    @property
+    def samples_clamped(self) -> int:
+        return len(self._clamped)
+
+    @property
+    def samples_skipped(self) -> int:
+        return len(self._skipped)
+
+    def add(self, entry: SampleTouched) -> None:
+        self.entries.append(entry)
+        self.tokens_dropped += entry.tokens_dropped
+        (self._skipped if entry.action == "skip" else self._clamped).add((entry.file, entry.line))
+
+    def up_to(self, step: int) -> "DataLoss":
+        kept = DataLoss()
+        for entry in self.entries:
+            if entry.step <= step:
+                kept.add(entry)
+        return kept
+
+    def summary(self) -> str:
+        if not self.entries:
+            return "0 data loss"
+        parts = [
+            f"{counted(count, 'sample')} {what}"
+            for count, what in ((self.samples_clamped, "clamped"), (self.samples_skipped, "skipped"))
+            if count
+        ]
+        if self.tokens_dropped:
+            return f"{', '.join(parts)}, {counted(self.tokens_dropped, 'token')} dropped"
+        return f"{', '.join(parts)} (every target token trained, some with less context)"

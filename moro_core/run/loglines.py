@@ -1,0 +1,98 @@
+"""Events in words: the lines of train.log, of the terminal and of the monitor's heal log."""
+
+from pathlib import PurePath
+
+from moro_core.run import events
+from moro_core.run.state import RunState
+from moro_core.text import counted, printable, size
+
+
+def log_line(event: events.Event, state: RunState) -> str | None:
+    """The line for an event that `state` has already taken in, or None if it is not worth one."""
+    line = _describe(event, state)
+    if line and getattr(event, "injected", False):
+        line += " (injected)"
+    return line and printable(line)
+
+
+def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901 (one flat case for each event)
+    match event:
+        case events.Step():
+            return _step(event, state)
+        case events.Loading(done=0):
+            return f"[INFO] {event.message}"
+        case events.Ready():
+            return _ready(event, state)
+        case events.Validation():
+            loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
+            return f"[INFO] Validation loss at step {event.step}: {loss}"
+        case events.Oom():
+            device = "CUDA" if state.memory_label == "VRAM" else "RAM"
+            where = "in the optimizer update" if event.phase == "optimizer" else f"token length {event.length:,}"
+            return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
+        case events.Divergence():
+            return f"[WARN] Step {event.step} rejected: {event.message}"
+        case events.Heal():
+            return f"[HEAL] Level {event.level}: {event.message}"
+        case events.Retry():
+            return f"[RESUME] Step {event.step} retried in place"
+        case events.Rollback():
+            return f"[RESUME] Checkpoint {event.to_step} reloaded"
+        case events.Checkpoint(status="saved" | "certified") if event.step:
+            return f"[INFO] Checkpoint {event.step} {event.status}"
+        case events.Checkpoint(status="damaged"):
+            return f"[WARN] Checkpoint {event.step} is damaged and was passed over: {event.message}"
+        case events.Checkpoint(status="failed"):
+            return f"[WARN] Checkpoint {event.step} was not saved: {event.message}"
+        case events.SampleTouched() if event.step:
+            return _sample(event)
+        case events.Drill():
+            return f"[DRILL] Fire drill: {event.kind} at step {event.step}"
+        case events.Answer(status="applied"):
+            return f"[CTL] {event.message}"
+        case events.Answer():
+            return f"[CTL] Refused {event.action}: {event.message}"
+        case events.Notice():
+            return f"[{'WARN' if event.level == 'warning' else 'INFO'}] {event.message}"
+        case events.Finished():
+            return _closing(event, state)
+    return None
+
+
+def _step(event: events.Step, state: RunState) -> str | None:
+    due = event.step % state.settings.get("training.logging_steps", 1) == 0 or event.step == state.total_steps
+    if not due and not state.just_healed:
+        return None
+    loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
+    memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"
+    return f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}{' (STABLE)' * state.just_healed}"
+
+
+def _ready(event: events.Ready, state: RunState) -> str:
+    held_out = f" ({event.validation_samples:,} more held out for validation)" if event.validation_samples else ""
+    device = f" on {state.budget.device} with {size(state.budget.usable_mb)} usable" if state.budget else ""
+    line = (
+        f"[INFO] Training {event.trainable_parameters:,} parameters in {event.precision}{device}: "
+        f"{counted(event.total_steps, 'step')}, {counted(event.samples, 'sample')}{held_out}"
+    )
+    return f"{line}\n[RESUME] Checkpoint {event.step} reloaded" if event.step else line
+
+
+def _sample(event: events.SampleTouched) -> str:
+    what = {
+        "window": f"trained in windows of {event.clamp_length or 0:,}",
+        "truncate": f"cut to {event.clamp_length or 0:,}",
+        "skip": "skipped",
+    }[event.action]
+    return f"[DATA] {PurePath(event.file).name} line {event.line} ({event.tokens:,} tokens) {what}: {event.reason}"
+
+
+def _closing(event: events.Finished, state: RunState) -> str:
+    loss = state.data_loss.summary()
+    if event.status == "done":
+        if state.data_loss.entries:
+            return f"[SUCCESS] Training finished with {loss}; see lineage.jsonl"
+        return f"[SUCCESS] Full training finished with {loss}"
+    so_far = f" So far: {loss}." if state.data_loss.entries else ""
+    tag = {"stopped": "STOPPED", "gave_up": "GAVE UP", "crashed": "ERROR"}[event.status]
+    return f"[{tag}] {event.message}{so_far}"

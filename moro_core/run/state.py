@@ -1,0 +1,178 @@
+"""The fold: events in, the state of the run out. Every view of a run is drawn from this."""
+
+import math
+from array import array
+from bisect import bisect_right
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from moro_core.run import events
+from moro_core.run.ledger import DataLoss
+
+Activity = Literal["starting", "training", "healing", "paused", "dead"] | events.Status
+ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
+_PACE_WINDOW = 50
+
+
+class Curve:
+    """The steps that were kept, column by column, so that a million of them stay small."""
+
+    def __init__(self) -> None:
+        self.steps = array("q")
+        self.losses = array("d")
+        self.emas = array("d")
+        self.seconds = array("d")
+
+    def append(self, event: events.Step) -> None:
+        self.steps.append(event.step)
+        self.losses.append(math.nan if event.loss is None else event.loss)
+        self.emas.append(math.nan if event.ema is None else event.ema)
+        self.seconds.append(event.seconds)
+
+    def cut_after(self, step: int) -> None:
+        kept = bisect_right(self.steps, step)
+        for column in (self.steps, self.losses, self.emas, self.seconds):
+            del column[kept:]
+
+    def seconds_after(self, step: int) -> float:
+        return sum(self.seconds[bisect_right(self.steps, step) :])
+
+
+@dataclass
+class RunState:
+    state: Activity = "starting"
+    step: int = 0
+    lr_scale: float = 1.0
+    clamp_length: int = 0
+    peak_mb: float = 0.0
+    settings: dict[str, Any] = field(default_factory=dict)  # in force now, by `section.key`
+    steered: dict[str, Any] = field(default_factory=dict)  # those of them that were changed live
+
+    started: events.Started | None = None
+    loading: events.Loading | None = None
+    ready: events.Ready | None = None
+    budget: events.Budget | None = None
+    last_step: events.Step | None = None
+    finished: events.Finished | None = None
+    just_healed: bool = False  # the last step is the first after a fault
+
+    curve: Curve = field(default_factory=Curve)
+    validations: list[events.Validation] = field(default_factory=list)
+    heals: list[events.Heal] = field(default_factory=list)
+    remedies: Counter[int] = field(default_factory=Counter)  # how often each level was used
+    checkpoints: dict[int, bool] = field(default_factory=dict)  # step: certified?
+    data_loss: DataLoss = field(default_factory=DataLoss)
+    drills_fired: set[tuple[str, int]] = field(default_factory=set)
+
+    wall_seconds: float = 0.0
+    _clock: float | None = None  # None while the run is cleanly ended: that time is nobody's loss
+    _recent: deque[events.Step] = field(default_factory=lambda: deque(maxlen=_PACE_WINDOW))
+
+    def apply(self, event: events.Event) -> None:  # noqa: C901 (one flat case for each event)
+        if self._clock is not None:
+            self.wall_seconds += max(0.0, event.time - self._clock)
+        self._clock = event.time
+        match event:
+            case events.Step():
+                self._on_step(event)
+            case events.Started():
+                self.state, self.started, self.finished, self.loading = "starting", event, None, None
+                self.settings, self.steered = event.settings | event.steered, dict(event.steered)
+            case events.Loading():
+                self.loading = event
+            case events.Ready():
+                self._go_back_to(event.step, event.lr_scale)
+                self.state, self.ready, self.loading, self.clamp_length = "training", event, None, event.clamp_length
+                self.checkpoints |= dict.fromkeys(event.certified, True)
+            case events.Budget():
+                self.budget = event
+            case events.Validation():
+                self.validations.append(event)
+                self.state = "training"
+            case events.Oom() | events.Divergence():
+                self.state = "healing"
+            case events.Heal():
+                self._on_heal(event)
+            case events.Rollback():
+                self._go_back_to(event.to_step, event.lr_scale)
+                self.remedies[5] += 1
+            case events.Checkpoint(status="saved" | "certified"):
+                self.checkpoints[event.step] = event.status == "certified"
+            case events.Checkpoint(status="removed" | "damaged"):
+                self.checkpoints.pop(event.step, None)
+            case events.SampleTouched():
+                self.data_loss.add(event)
+            case events.Drill():
+                self.drills_fired.add((event.kind, event.step))
+            case events.Answer(status="applied"):
+                self._on_command(event)
+            case events.Finished():
+                self.state, self.finished, self.loading, self._clock = event.status, event, None, None
+
+    def _on_step(self, event: events.Step) -> None:
+        self.just_healed = self.state == "healing"
+        self.state, self.step, self.last_step = "training", event.step, event
+        self.peak_mb = max(self.peak_mb, event.memory_mb)
+        self.curve.append(event)
+        self._recent.append(event)
+
+    def _on_heal(self, event: events.Heal) -> None:
+        self.heals.append(event)
+        if event.level != 5:  # counted by its rollback, which a command can cause too
+            self.remedies[event.level] += 1
+        if event.lr_scale is not None:
+            self.lr_scale = event.lr_scale
+
+    def _on_command(self, event: events.Answer) -> None:
+        self.settings |= event.changes
+        self.steered |= event.changes
+        self.clamp_length = event.clamp_length or self.clamp_length
+        if event.action == "pause":
+            self.state = "paused"
+        elif event.action == "resume":
+            self.state = "training"
+            self._recent.clear()
+
+    def _go_back_to(self, step: int, lr_scale: float) -> None:
+        self.step, self.lr_scale = step, lr_scale
+        self.curve.cut_after(step)
+        self.data_loss = self.data_loss.up_to(step)
+        self.validations = [validation for validation in self.validations if validation.step <= step]
+        self.checkpoints = {saved: certified for saved, certified in self.checkpoints.items() if saved <= step}
+        self._recent.clear()
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def total_steps(self) -> int:
+        return self.ready.total_steps if self.ready else 0
+
+    @property
+    def memory_label(self) -> str:
+        return self.budget.label if self.budget else "Memory"
+
+    @property
+    def certified(self) -> list[int]:
+        return sorted(step for step, certified in self.checkpoints.items() if certified)
+
+    @property
+    def goodput(self) -> float:
+        """Time in steps that were kept, over wall time."""
+        return min(1.0, self.curve.seconds_after(0) / self.wall_seconds) if self.wall_seconds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        seconds = sum(step.seconds for step in self._recent)
+        return sum(step.tokens for step in self._recent) / seconds if seconds > 0 else None
+
+    @property
+    def eta_seconds(self) -> float | None:
+        """At the recent pace, healing and saving included."""
+        if self.ended or not self._recent:
+            return None
+        first, last = self._recent[0], self._recent[-1]
+        pace = (last.time - first.time + first.seconds) / len(self._recent)
+        return max(0.0, pace * (self.total_steps - self.step))
