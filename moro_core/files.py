@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing so that a crash leaves the old content or the new."""
 
 import codecs
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,11 @@ def encoding_of(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4)
     return next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), "utf-8-sig")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -1,0 +1,40 @@
+"""A sample in tokens, and how a long one is made shorter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moro_core.run.events import ClampMode
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A whole sample, or one window of it."""
+
+    index: int  # in its corpus
+    ids: NDArray[np.int32]
+    targets: NDArray[np.bool_]  # the tokens to predict; never the first
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def target_tokens(self) -> int:
+        return int(self.targets.sum())
+
+    def clamped(self, length: int, mode: ClampMode) -> list["Sample"]:
+        """Rows of at most `length` tokens. A row with nothing to predict is left out."""
+        if len(self) <= length:
+            return [self]
+        last = len(self) - length
+        starts = [*range(0, last, max(1, length // 2)), last] if mode == "window" else [0]
+        rows, trained_up_to = [], 1
+        for start in starts:
+            end = start + length
+            targets = self.targets[start:end].copy()
+            targets[: trained_up_to - start] = False
+            trained_up_to = end
+            if targets.any():
+                rows.append(Sample(self.index, self.ids[start:end], targets))
+        return rows

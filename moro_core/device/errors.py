@@ -1,0 +1,32 @@
+"""What an exception from a device means. Out of memory has many spellings, and some fatal errors look like it."""
+
+import re
+from typing import Literal
+
+ErrorClass = Literal["oom", "host_oom", "maybe_oom", "restart", "hardware", "bug"]
+
+
+class OverBudget(MemoryError):
+    """The process has passed its budget of RAM. Raised between layers, before the kernel would kill it."""
+
+
+# The first match decides.
+_SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
+    ("hardware", r"uncorrectable (ECC|NVLink) error"),
+    ("bug", r"device-side assert triggered|out of resource: shared memory|failed to extend /dev/shm"),
+    ("restart", r"NCCL|Error out of memory at line|DEVICE_LOST"),
+    ("oom", r"(CUDA|HIP|XPU|MPS backend) out of memory|Invalid buffer size"),
+    ("host_oom", r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|could not create a primitive$"),
+    (
+        "maybe_oom",
+        r"out of memory|OUT_OF_DEVICE_MEMORY|_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)"
+        r"|Unable to find a valid cuDNN algorithm|NVML_SUCCESS == r INTERNAL ASSERT",
+    ),
+    ("restart", r"(CUDA|HIP|cuDNN) error"),
+)
+
+
+def classify(error: BaseException) -> ErrorClass:
+    if isinstance(error, MemoryError):
+        return "host_oom"
+    return next((name for name, pattern in _SPELLINGS if re.search(pattern, str(error))), "bug")

@@ -1,0 +1,75 @@
+"""The budget on a CPU: the resident memory of this process."""
+
+import ctypes
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from moro_core.config.settings import MemorySettings
+from moro_core.device.budget import MB, Reading
+from moro_core.device.errors import OverBudget, classify
+from moro_core.device.memory import Memory
+from moro_core.device.ram import Ram
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
+
+
+def resident_mb() -> float:
+    return psutil.Process().memory_info().rss / MB
+
+
+class HostMemory(Memory):
+    device = torch.device("cpu")
+    name = "CPU"
+    label = "RAM"
+
+    def __init__(self, settings: MemorySettings) -> None:
+        self._ram, self._process = Ram(), psutil.Process()
+        self._limit_mb = self._peak_mb = 0.0
+        self._kernel_tracks_peak = False
+        super().__init__(settings)
+
+    def used_mb(self) -> float:
+        return self._process.memory_info().rss / MB
+
+    def peak_mb(self) -> float:
+        self._peak_mb = max(self._peak_mb, self._recent_peak_mb())
+        return self._peak_mb
+
+    def reset_peak(self) -> None:
+        self._peak_mb = 0.0
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+            self._kernel_tracks_peak = True
+
+    def check(self) -> None:
+        if self.peak_mb() > self._limit_mb:
+            raise OverBudget(f"Resident memory reached {self._peak_mb:,.0f} MB of a budget of {self._limit_mb:,.0f} MB")
+
+    def ran_out(self, error: BaseException) -> bool:
+        return classify(error) == "host_oom"
+
+    def answers(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._limit_mb = float("inf")
+
+    def _recent_peak_mb(self) -> float:
+        """The kernel's high-water mark also sees what a layer took and gave back between two checks."""
+        if self._kernel_tracks_peak and (mark := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())):
+            return int(mark[1]) / 1024
+        return self.used_mb()
+
+    def _read(self) -> Reading:
+        return self._ram.read(self.used_mb())
+
+    def _cap(self, usable_mb: float) -> None:
+        self._limit_mb = usable_mb
+
+    def _release_cache(self) -> None:
+        if _malloc_trim:
+            _malloc_trim(0)

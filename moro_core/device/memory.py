@@ -1,0 +1,69 @@
+"""A device's memory, as the trainer sees it."""
+
+import gc
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import torch
+
+from moro_core.config.settings import MemorySettings
+from moro_core.device.budget import Budget, Reading
+
+
+class Memory(ABC):
+    device: torch.device
+    name: str
+    label: Literal["VRAM", "RAM"]
+    budget: Budget
+
+    def __init__(self, settings: MemorySettings) -> None:
+        self._settings = settings
+        self.enforce()
+
+    def enforce(self) -> None:
+        """Look again at the settings and at other processes, and hold the run to the budget that results."""
+        self.budget = Budget.of(self._read(), self._settings)
+        self._cap(self.budget.usable_mb)
+
+    def flush(self) -> float:
+        """Give back what nothing uses, and return how many MB that was."""
+        before = self.used_mb()
+        gc.collect()
+        self._release_cache()
+        return max(0.0, before - self.used_mb())
+
+    @abstractmethod
+    def used_mb(self) -> float:
+        """What counts against the budget now."""
+
+    @abstractmethod
+    def peak_mb(self) -> float:
+        """The most that was used since `reset_peak`."""
+
+    @abstractmethod
+    def reset_peak(self) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the run is over its budget. For a device whose allocator does not do so itself."""
+
+    @abstractmethod
+    def ran_out(self, error: BaseException) -> bool:
+        """Whether `error` may be this device running out of memory."""
+
+    @abstractmethod
+    def answers(self) -> bool:
+        """Whether the device still computes."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lift the budget."""
+
+    @abstractmethod
+    def _read(self) -> Reading: ...
+
+    @abstractmethod
+    def _cap(self, usable_mb: float) -> None: ...
+
+    @abstractmethod
+    def _release_cache(self) -> None: ...
