@@ -29,6 +29,11 @@ class Budget:
         available = self.reading.total_mb - self.reading.others_mb
         return max(0.0, min(self.declared_mb or available, available) - self.margin_mb)
 
+    @property
+    def allowed_mb(self) -> float:
+        """What would be usable if no other process were there."""
+        return min(self.declared_mb or self.reading.total_mb, self.reading.total_mb) - self.margin_mb
+
     def explain(self) -> str:
         available = self.reading.total_mb - self.reading.others_mb
         if self.declared_mb and self.declared_mb <= available:

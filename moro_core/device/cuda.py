@@ -10,6 +10,7 @@ from moro_core.config.settings import MemorySettings
 from moro_core.device.budget import MB, Reading
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
+from moro_core.device.ram import Ram
 
 _LARGEST_CONTEXT_MB = 1024
 
@@ -38,6 +39,10 @@ class CudaMemory(Memory):
 
     def peak_mb(self) -> float:
         return torch.cuda.max_memory_reserved(self.device) / MB
+
+    def spare_ram_mb(self) -> float:
+        ram = Ram().read(own_mb=0)
+        return (ram.total_mb - ram.others_mb) / 2
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)

@@ -29,4 +29,6 @@ _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
 def classify(error: BaseException) -> ErrorClass:
     if isinstance(error, MemoryError):
         return "host_oom"
+    if type(error).__name__ == "OutOfMemoryError":  # torch's own, whatever its text
+        return "oom"
     return next((name for name, pattern in _SPELLINGS if re.search(pattern, str(error))), "bug")

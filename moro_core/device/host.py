@@ -39,6 +39,9 @@ class HostMemory(Memory):
         self._peak_mb = max(self._peak_mb, self._recent_peak_mb())
         return self._peak_mb
 
+    def spare_ram_mb(self) -> float:
+        return (self._limit_mb - self.peak_mb()) / 2  # the next step may need more than the last
+
     def reset_peak(self) -> None:
         self._peak_mb = 0.0
         with suppress(OSError):
@@ -50,7 +53,7 @@ class HostMemory(Memory):
             raise OverBudget(f"Resident memory reached {self._peak_mb:,.0f} MB of a budget of {self._limit_mb:,.0f} MB")
 
     def ran_out(self, error: BaseException) -> bool:
-        return classify(error) == "host_oom"
+        return classify(error) in {"host_oom", "oom"}
 
     def answers(self) -> bool:
         return True

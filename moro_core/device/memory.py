@@ -41,6 +41,10 @@ class Memory(ABC):
         """The most that was used since `reset_peak`."""
 
     @abstractmethod
+    def spare_ram_mb(self) -> float:
+        """How much RAM could be taken beside a step like the last one."""
+
+    @abstractmethod
     def reset_peak(self) -> None: ...
 
     @abstractmethod

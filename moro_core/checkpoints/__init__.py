@@ -1,0 +1,1 @@
+"""The atomic store of checkpoints, their verification and their certification. Internal."""

@@ -1,0 +1,105 @@
+"""One checkpoint on disk. Reading this much of it needs no torch."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from moro_core.errors import BadInput
+from moro_core.files import sha256, write_atomically
+from moro_core.healing.detector import LossHistory
+from moro_core.healing.lessons import Lessons
+from moro_core.run.events import SampleTouched
+
+FORMAT_VERSION = 1
+_STATE, _MANIFEST, _CERTIFICATE = "state.json", "manifest.json", "certified"
+
+
+class Identity(msgspec.Struct):
+    """What a run must share with a checkpoint to go on from it."""
+
+    settings: dict[str, Any]
+    data: list[tuple[str, str]]  # each file's name and SHA-256
+    model_name: str
+    model: str = ""  # a fingerprint of its weights; empty until they are loaded
+
+
+class SavedState(msgspec.Struct):
+    """Everything but the tensors."""
+
+    step: int
+    identity: Identity
+    history: LossHistory
+    lessons: Lessons
+    scaler: dict[str, Any]
+    touched: list[SampleTouched]
+
+
+class _Manifest(msgspec.Struct):
+    format: int
+    files: dict[str, str] = {}  # SHA-256 by name
+
+
+class Damaged(Exception):
+    """What is wrong with a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def at(cls, folder: Path, step: int) -> "Checkpoint":
+        return cls(folder / f"step-{step:06}")
+
+    @classmethod
+    def all_in(cls, folder: Path) -> list["Checkpoint"]:
+        """Oldest first."""
+        found = (cls(path) for path in folder.glob("step-*") if re.fullmatch(r"step-\d{6,}", path.name))
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def has_manifest(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    @property
+    def certified(self) -> bool:
+        return (self.path / _CERTIFICATE).exists()
+
+    def certify(self) -> None:
+        write_atomically(self.path / _CERTIFICATE, b"")
+
+    def seal(self, state: bytes) -> None:
+        """Add the state and the checksums to a folder that holds the tensors."""
+        (self.path / _STATE).write_bytes(state)
+        files = {path.name: sha256(path) for path in sorted(self.path.iterdir())}
+        (self.path / _MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT_VERSION, files))))
+
+    def verified(self) -> SavedState:
+        """The state, once every file has been found to match its checksum."""
+        try:
+            for name, checksum in self._manifest().files.items():
+                if sha256(self.path / name) != checksum:
+                    raise Damaged(f"{name} does not match its checksum")
+            return msgspec.json.decode((self.path / _STATE).read_bytes(), type=SavedState)
+        except OSError as error:
+            raise Damaged(f"cannot read {Path(error.filename or self.path).name}: {error.strerror}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Damaged(f"its JSON is broken: {error}") from None
+
+    def tensor_files(self) -> list[Path]:
+        return [self.path / name for name in self._manifest().files if name.endswith(".safetensors")]
+
+    def _manifest(self) -> _Manifest:
+        manifest = msgspec.json.decode((self.path / _MANIFEST).read_bytes(), type=_Manifest)
+        if manifest.format > FORMAT_VERSION:
+            raise BadInput(f"{self.path} was written by a newer moro. Upgrade moro to open it.")
+        if _STATE not in manifest.files:
+            raise Damaged(f"{_MANIFEST} does not list its files")
+        return manifest

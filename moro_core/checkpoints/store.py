@@ -1,0 +1,127 @@
+"""A run's checkpoints: written in the background, certified when the steps after them prove healthy, and pruned."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError
+from torch import Tensor
+
+from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
+from moro_core.checkpoints.tensors import write_tensors
+from moro_core.config.settings import Settings
+from moro_core.device.budget import MB
+from moro_core.files import atomic_folder, remove_folder, set_aside
+from moro_core.run import events
+from moro_core.run.journal import Journal
+from moro_core.text import first_line
+
+
+class Store:
+    """One writer thread does all the changes, in the order in which they were asked for."""
+
+    def __init__(self, folder: Path, settings: Settings, journal: Journal) -> None:
+        self._folder, self._settings, self._journal = folder, settings, journal
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="moro-checkpoints")
+        self._jobs: list[Future[None]] = []
+        self._on_probation = [saved.step for saved in Checkpoint.all_in(folder) if not saved.certified]
+
+    def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float, *, is_start: bool = False) -> None:
+        """Training goes on beside the write if `spare_mb` of RAM can hold a copy. The start counts as certified."""
+        self.wait()  # never more than one copy
+        has_room = sum(tensor.nbytes for tensor in tensors.values()) / MB < spare_mb
+        if has_room:
+            try:
+                tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+            except (RuntimeError, MemoryError):
+                has_room = False
+        step, encoded = state.step, msgspec.json.encode(state)
+        self._submit(partial(self._write, step, encoded, tensors))
+        if is_start:
+            self._submit(partial(self._certify, step))
+        else:
+            self._on_probation.append(step)
+            self.note_healthy(step)
+        if not has_room:
+            self.wait()
+
+    def holds(self, step: int) -> bool:
+        self.wait()
+        return Checkpoint.at(self._folder, step).path.is_dir()
+
+    def note_healthy(self, step: int) -> None:
+        """Every step up to this one has been applied."""
+        for saved in [saved for saved in self._on_probation if saved + self._settings.healing.certify_after <= step]:
+            self._on_probation.remove(saved)
+            self._submit(partial(self._certify, saved))
+
+    def certified(self) -> list[Checkpoint]:
+        self.wait()
+        return [checkpoint for checkpoint in Checkpoint.all_in(self._folder) if checkpoint.certified]
+
+    def verified(self, checkpoint: Checkpoint) -> SavedState | None:
+        """A damaged checkpoint is named, and moved out of the way."""
+        try:
+            return checkpoint.verified()
+        except Damaged as damage:
+            self._journal.emit(events.Checkpoint(step=checkpoint.step, status="damaged", message=str(damage)))
+            set_aside([checkpoint.path], self._folder)
+            return None
+
+    def discard_after(self, step: int) -> None:
+        """What follows a checkpoint that the run has gone back to is no longer its history."""
+        self.wait()
+        self._on_probation = [saved for saved in self._on_probation if saved <= step]
+        for checkpoint in reversed(Checkpoint.all_in(self._folder)):
+            if checkpoint.step > step:
+                self._remove(checkpoint)
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._jobs.pop(0).result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _submit(self, job: Callable[[], None]) -> None:
+        self._jobs.append(self._writer.submit(job))
+
+    def _write(self, step: int, state: bytes, tensors: Mapping[str, Tensor]) -> None:
+        try:
+            with atomic_folder(Checkpoint.at(self._folder, step).path) as draft:
+                write_tensors(draft, tensors)
+                Checkpoint(draft).seal(state)
+        except (OSError, SafetensorError, Damaged, MemoryError, RuntimeError) as error:
+            self._journal.emit(events.Checkpoint(step=step, status="failed", message=first_line(error)))
+        else:
+            self._journal.emit(events.Checkpoint(step=step, status="saved"))
+            self._prune()
+
+    def _certify(self, step: int) -> None:
+        checkpoint = Checkpoint.at(self._folder, step)
+        if not checkpoint.path.is_dir():  # pruned, or its write failed
+            return
+        try:
+            if self.verified(checkpoint):
+                checkpoint.certify()
+                self._journal.emit(events.Checkpoint(step=step, status="certified"))
+                self._prune()
+        except OSError as error:
+            self._journal.warn(f"Checkpoint {step} could not be certified: {first_line(error)}")
+
+    def _prune(self) -> None:
+        saved = Checkpoint.all_in(self._folder)
+        last_certified = max((place for place, each in enumerate(saved) if each.certified), default=-1)
+        for place, checkpoint in enumerate(saved[: -self._settings.training.keep_checkpoints]):
+            if place not in (last_certified, last_certified + 1):  # the next in line must live to be certified
+                self._remove(checkpoint)
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        try:
+            remove_folder(checkpoint.path)
+        except OSError as error:
+            self._journal.warn(f"Checkpoint {checkpoint.step} could not be removed: {first_line(error)}")
+        else:
+            self._journal.emit(events.Checkpoint(step=checkpoint.step, status="removed"))

@@ -1,0 +1,45 @@
+"""A checkpoint's tensors, written and read a part at a time so that neither needs a second copy of the model."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moro_core.checkpoints.folder import Checkpoint, Damaged
+
+_SHARD_BYTES = 256 << 20
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """The extremes tell, and need no temporary of the tensor's size."""
+    return tensor.numel() == 0 or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    for number, names in enumerate(_shards(tensors), start=1):
+        shard = {name: tensors[name].detach().cpu().contiguous() for name in names}
+        if broken := next((name for name, tensor in shard.items() if not is_finite(tensor)), None):
+            raise Damaged(f"{broken} is not finite")
+        save_file(shard, folder / f"tensors-{number:03}.safetensors")
+
+
+def read_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """On the CPU."""
+    for path in checkpoint.tensor_files():
+        with safe_open(path, framework="pt") as shard:
+            yield from ((name, shard.get_tensor(name)) for name in shard.keys())  # noqa: SIM118 (not a dict)
+
+
+def _shards(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name, tensor in tensors.items():
+        if names and size + tensor.nbytes > _SHARD_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names

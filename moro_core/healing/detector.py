@@ -1,0 +1,58 @@
+"""Whether a step's loss and gradient may be applied."""
+
+import math
+
+import msgspec
+
+from moro_core.config.settings import HealingSettings
+from moro_core.run.faults import Diverged
+
+_DECAY = 0.9
+_WARM_UP_STEPS = 5
+_RECENT_STEPS = 3
+
+
+class LossHistory(msgspec.Struct, frozen=True):
+    """Of the steps that were applied. Saved in checkpoints."""
+
+    average: float = 0.0  # biased towards zero
+    count: int = 0
+    recent: tuple[tuple[int, float], ...] = ()  # step and loss
+
+    @property
+    def ema(self) -> float | None:
+        return self.average / (1 - _DECAY**self.count) if self.count else None
+
+    def after(self, step: int, loss: float) -> "LossHistory":
+        average = _DECAY * self.average + (1 - _DECAY) * loss
+        return LossHistory(average, self.count + 1, (*self.recent, (step, loss))[-_RECENT_STEPS:])
+
+
+class Detector:
+    def __init__(self, settings: HealingSettings) -> None:
+        self._settings = settings
+        self.history = LossHistory()
+
+    @property
+    def threshold(self) -> float:
+        """A loss above this is a spike. While the average rests on few steps, only a gross one counts."""
+        if (ema := self.history.ema) is None:
+            return math.inf
+        leeway = 2 if self.history.count < _WARM_UP_STEPS else 1
+        return leeway * max(ema * self._settings.spike_factor, ema + self._settings.spike_floor)
+
+    def judge(self, loss: float, grad_norm: float) -> Diverged | None:
+        if not math.isfinite(loss):
+            return Diverged("nan", f"the loss is {loss}")
+        if not math.isfinite(grad_norm):
+            return Diverged("nan", f"the gradient norm is {grad_norm}")
+        if loss > self.threshold:
+            return Diverged("spike", f"the loss spiked to {loss:.2f} from an average of {self.history.ema:.2f}")
+        return None
+
+    def accept(self, step: int, loss: float) -> None:
+        self.history = self.history.after(step, loss)
+
+    def is_usual(self, loss: float, earlier_loss: float) -> bool:
+        """Whether a batch that was trained a moment ago still has about the loss that it had then."""
+        return loss <= 1.5 * earlier_loss + max(self._settings.spike_floor, 0.1)

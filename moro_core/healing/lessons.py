@@ -1,0 +1,45 @@
+"""What level 5 has learned. A rollback restores everything but this."""
+
+import math
+
+import msgspec
+
+
+class Cut(msgspec.Struct, frozen=True):
+    step: int  # whose failure caused it
+    factor: float
+    injected: bool = False
+
+
+class Lessons(msgspec.Struct):
+    cuts: list[Cut] = []
+    rollbacks: int = 0  # since the last progress
+    furthest_failure: int = 0
+    skipped: dict[int, str] = {}  # sample: reason
+    hard: set[int] = set()
+
+    @property
+    def lr_scale(self) -> float:
+        return math.prod((cut.factor for cut in self.cuts), start=1.0)
+
+    def failed_before(self, step: int) -> bool:
+        return any(cut.step == step and not cut.injected for cut in self.cuts)
+
+    def note_rollback(self, step: int, cut: Cut | None) -> None:
+        self.rollbacks += 1
+        self.furthest_failure = max(self.furthest_failure, step)
+        if cut:
+            self.cuts.append(cut)
+
+    def blame_data(self, step: int) -> None:
+        """The rate was not at fault: undo its cuts, and do not hold their rollbacks against the run."""
+        kept = [cut for cut in self.cuts if cut.step != step or cut.injected]
+        self.rollbacks = max(0, self.rollbacks - (len(self.cuts) - len(kept)))
+        self.cuts = kept
+
+    def made_progress(self, step: int, healthy_steps: int) -> bool:
+        """Scraping past a failure is no progress: the run has to stay healthy for a while beyond it."""
+        if self.rollbacks and step >= self.furthest_failure + healthy_steps:
+            self.rollbacks = self.furthest_failure = 0
+            return True
+        return False
