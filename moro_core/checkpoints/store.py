@@ -28,8 +28,8 @@ class Store:
         self._jobs: list[Future[None]] = []
         self._on_probation = [saved.step for saved in Checkpoint.all_in(folder) if not saved.certified]
 
-    def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float, *, is_start: bool = False) -> None:
-        """Training goes on beside the write if `spare_mb` of RAM can hold a copy. The start counts as certified."""
+    def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float) -> None:
+        """Training goes on beside the write if `spare_mb` of RAM can hold a copy."""
         self.wait()  # never more than one copy
         has_room = sum(tensor.nbytes for tensor in tensors.values()) / MB < spare_mb
         if has_room:
@@ -39,11 +39,8 @@ class Store:
                 has_room = False
         step, encoded = state.step, msgspec.json.encode(state)
         self._submit(partial(self._write, step, encoded, tensors))
-        if is_start:
-            self._submit(partial(self._certify, step))
-        else:
-            self._on_probation.append(step)
-            self.note_healthy(step)
+        self._on_probation.append(step)
+        self.note_healthy(step)
         if not has_room:
             self.wait()
 
@@ -54,8 +51,11 @@ class Store:
     def note_healthy(self, step: int) -> None:
         """Every step up to this one has been applied."""
         for saved in [saved for saved in self._on_probation if saved + self._settings.healing.certify_after <= step]:
-            self._on_probation.remove(saved)
-            self._submit(partial(self._certify, saved))
+            self.certify(saved)
+
+    def certify(self, step: int) -> None:
+        self._on_probation = [saved for saved in self._on_probation if saved != step]
+        self._submit(partial(self._certify, step))
 
     def certified(self) -> list[Checkpoint]:
         self.wait()
@@ -101,7 +101,7 @@ class Store:
 
     def _certify(self, step: int) -> None:
         checkpoint = Checkpoint.at(self._folder, step)
-        if not checkpoint.path.is_dir():  # pruned, or its write failed
+        if checkpoint.certified or not checkpoint.path.is_dir():  # it may be pruned, or never written
             return
         try:
             if self.verified(checkpoint):

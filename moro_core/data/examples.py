@@ -148,5 +148,7 @@ def _turns(messages: Any) -> list[Turn]:
         is_blank_system = role == "system" and content == ""
         turns.append(Turn(role, "" if is_blank_system else _as_text(content, f"the content of message {number}")))
     if not any(turn.role == "assistant" for turn in turns):
-        raise _Unusable("no message is the assistant's, so there is nothing to learn. Add an answer, or remove the row.")
+        raise _Unusable(
+            "no message is the assistant's, so there is nothing to learn. Add an answer, or remove the row."
+        )
     return turns

@@ -107,7 +107,9 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[Record | BrokenRow]:
             yield BrokenRow(origin, "the values are nested too deeply.")
         else:
             is_object = isinstance(fields, dict)
-            yield Record(origin, fields) if is_object else BrokenRow(origin, 'expected an object, like {"text": "..."}.')
+            yield (
+                Record(origin, fields) if is_object else BrokenRow(origin, 'expected an object, like {"text": "..."}.')
+            )
 
 
 def _table(path: Path, file: TextIO) -> Iterator[Record | BrokenRow]:

@@ -87,7 +87,9 @@ class Encoder:
         try:
             parts = self._tokenizer.apply_chat_template(messages, tokenize=False).split(self._marker)
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadInput(f"{conversation.origin}: the model's chat template refuses it: {first_line(error)}") from None
+            raise BadInput(
+                f"{conversation.origin}: the model's chat template refuses it: {first_line(error)}"
+            ) from None
         if len(parts) != len(answers) + 1:
             raise BadInput(f"{conversation.origin}: the model's chat template does not show each answer exactly once.")
 

@@ -18,7 +18,9 @@ def open_device(settings: Settings) -> Memory:
         return HostMemory(settings.memory)
     index = int(wanted.partition(":")[2] or 0)
     if index >= cards:
-        reason = f"PyTorch sees {counted(cards, 'GPU')}" if torch.version.cuda else "this PyTorch was built without CUDA"
+        reason = (
+            f"PyTorch sees {counted(cards, 'GPU')}" if torch.version.cuda else "this PyTorch was built without CUDA"
+        )
         raise BadInput(f"training.device is {wanted}, but {reason}. Pass --device {'cuda:0' if cards else 'cpu'}.")
     return CudaMemory(index, settings.memory)
 

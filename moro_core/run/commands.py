@@ -13,6 +13,7 @@ import msgspec
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
 
+ACTIONS = ("pause", "resume", "checkpoint", "rollback", "set", "stop")
 _MAILBOX_BYTES = 64 * 1024
 _BLANK = b" "
 

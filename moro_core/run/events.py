@@ -48,6 +48,7 @@ class Ready(Event, kw_only=True, tag="ready"):
     clamp_length: int
     trainable_parameters: int
     precision: str
+    resting_mb: float  # between steps
     lr_scale: float
     certified: list[int]
     fingerprints: dict[str, str]  # SHA-256 by data file

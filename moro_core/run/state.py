@@ -12,6 +12,7 @@ from moro_core.run.ledger import DataLoss
 
 Activity = Literal["starting", "training", "healing", "paused", "dead"] | events.Status
 ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
+LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
 
 
@@ -55,6 +56,7 @@ class RunState:
     budget: events.Budget | None = None
     last_step: events.Step | None = None
     finished: events.Finished | None = None
+    completed: bool = False  # ended well, and not trained since
     just_healed: bool = False  # the last step is the first after a fault
 
     curve: Curve = field(default_factory=Curve)
@@ -109,6 +111,7 @@ class RunState:
                 self._on_command(event)
             case events.Finished():
                 self.state, self.finished, self.loading, self._clock = event.status, event, None, None
+                self.completed |= event.status == "done"
 
     def _on_step(self, event: events.Step) -> None:
         self.just_healed = self.state == "healing"
@@ -135,7 +138,7 @@ class RunState:
             self._recent.clear()
 
     def _go_back_to(self, step: int, lr_scale: float) -> None:
-        self.step, self.lr_scale = step, lr_scale
+        self.step, self.lr_scale, self.completed = step, lr_scale, False
         self.curve.cut_after(step)
         self.data_loss = self.data_loss.up_to(step)
         self.validations = [validation for validation in self.validations if validation.step <= step]
@@ -149,6 +152,11 @@ class RunState:
     @property
     def total_steps(self) -> int:
         return self.ready.total_steps if self.ready else 0
+
+    @property
+    def loss(self) -> float | None:
+        """Of the last step that was kept."""
+        return next((loss for loss in reversed(self.curve.losses) if not math.isnan(loss)), None)
 
     @property
     def memory_label(self) -> str:

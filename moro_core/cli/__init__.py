@@ -1,0 +1,23 @@
+"""The `moro` command: one small file for each subcommand. Internal."""
+
+from typing import Annotated
+
+import typer
+
+from moro_core.cli import ctl, status, train
+from moro_core.cli.shell import new_app, run_app, show_version
+
+app = new_app(help="A self-healing fine-tuning trainer.", no_args_is_help=True)
+app.command("train")(train.train)
+app.command("ctl")(ctl.ctl)
+app.command("status")(status.status)
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=show_version, help="Show the version.")] = False,
+) -> None: ...
+
+
+def main() -> None:
+    run_app(app, "moro")

@@ -1,0 +1,54 @@
+"""`moro ctl`"""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from moro_core.errors import BadInput, ExitCode
+from moro_core.run import events
+from moro_core.run.commands import ACTIONS, Command, send
+from moro_core.run.directory import RunDirectory
+from moro_core.run.reader import RunReader
+from moro_core.text import did_you_mean, printable
+
+_POLL_SECONDS = 0.05
+_SAY_WAITING_AFTER_SECONDS = 3
+
+
+def ctl(
+    run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
+    action: Annotated[str, typer.Argument(help="pause, resume, checkpoint, rollback, set or stop.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="rollback: a step. set: section.key=value.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the answer.")] = 600,
+) -> None:
+    """Send a command to a running trainer, and print its answer."""
+    if action not in ACTIONS:
+        raise BadInput(f"{action} is not a command.{did_you_mean(action, ACTIONS)} They are: {', '.join(ACTIONS)}.")
+    if action != "set" and (extra := (arguments or [])[1 if action == "rollback" else 0 :]):
+        raise BadInput(f"{action} does not take {extra[0]}. Leave it out.")
+    reader, command = RunReader(RunDirectory.find(run)), Command(action, arguments or [])
+    reader.skip_history()
+    send(reader.run, command)
+    answer = _await_answer(reader, command, timeout)
+    if answer.status == "refused":
+        raise BadInput(f"Refused {action}: {answer.message}")
+    print(printable(answer.message))
+
+
+def _await_answer(reader: RunReader, command: Command, timeout: float) -> events.Answer:
+    began, said_so = time.monotonic(), False
+    while (waited := time.monotonic() - began) < timeout:
+        alive = reader.run.has_trainer()
+        for event in reader.new_events():
+            if isinstance(event, events.Answer) and event.id == command.id:
+                return event
+        if not alive:
+            raise BadInput(f"The trainer ended before it answered. See `moro status {reader.run.path}`.")
+        if waited > _SAY_WAITING_AFTER_SECONDS and not said_so:
+            print("Waiting for the trainer to finish what it is doing...", file=sys.stderr)
+            said_so = True
+        time.sleep(_POLL_SECONDS)
+    print("No answer yet. The command still stands, and its answer will be in train.log.", file=sys.stderr)
+    raise typer.Exit(ExitCode.CRASH)

@@ -1,0 +1,48 @@
+"""How both commands behave in a shell: their flags, their errors and their signals."""
+
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+import typer
+
+from moro_core.errors import BadInput, ExitCode
+from moro_core.text import printable
+from moro_core.training.inbox import StopFlag
+from moro_core.version import __version__
+
+
+def new_app(**options: Any) -> typer.Typer:
+    context = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda name: name.replace("_", "-")}
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings=context, **options)
+
+
+def run_app(app: typer.Typer, name: str) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not cost a line
+    try:
+        app(prog_name=name)
+    except BadInput as problem:
+        print(f"[ERROR] {printable(str(problem))}", file=sys.stderr)
+        sys.exit(ExitCode.BAD_INPUT)
+
+
+def show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"moro {__version__}")
+        raise typer.Exit
+
+
+def stop_on_signals(stop: StopFlag) -> None:
+    """A second Ctrl-C ends the process at once. A dropped connection ends nothing."""
+
+    def request_stop(number: int, _frame: FrameType | None) -> None:
+        stop.reason = f"by {signal.Signals(number).name}"
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, request_stop)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)

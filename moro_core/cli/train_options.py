@@ -1,0 +1,116 @@
+"""The flags that say what to train, shared by every command that trains."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from moro_core.config.resolve import resolve
+from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
+from moro_core.errors import BadInput
+from moro_core.run.directory import RunDirectory
+from moro_core.training.drills import Drill
+from moro_core.training.job import Job
+
+_DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
+
+
+class ModelSize(StrEnum):
+    small = "small"
+    medium = "medium"
+    large = "large"
+
+
+_MODELS = {
+    size: f"HuggingFaceTB/SmolLM2-{parameters}-Instruct"
+    for size, parameters in zip(ModelSize, ("135M", "360M", "1.7B"), strict=True)
+}
+
+
+def _flag(help_text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=help_text, metavar=metavar, show_default=False)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    config: Annotated[Path | None, _flag("YAML or TOML settings. Default: ./moro.yaml.", metavar="FILE")] = None
+    demo: Annotated[bool, _flag("Train a built-in tiny model through every level of healing.", "--demo")] = False
+    model: Annotated[str | None, _flag("A model on the Hub, or a folder.", metavar="NAME")] = None
+    model_size: Annotated[ModelSize | None, _flag("SmolLM2 Instruct: 135M, 360M or 1.7B.")] = None
+    data: Annotated[list[str] | None, _flag("A JSONL or CSV file. May be repeated.", metavar="PATH")] = None
+    data_dir: Annotated[str | None, _flag("A folder of data files.", metavar="PATH")] = None
+    run_dir: Annotated[Path | None, _flag("Where the run is kept. Default: runs/NAME.", metavar="DIR")] = None
+    assignments: Annotated[list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE")] = (
+        None
+    )
+    auto_heal: Annotated[bool | None, _flag("Healing is on by default.", "--auto-heal/--no-auto-heal")] = None
+    device: Annotated[str | None, _flag("auto, cpu or cuda:N.", metavar="NAME")] = None
+    vram: Annotated[str | None, _flag("The memory to use at most, margin included.", metavar="GB")] = None
+    vram_auto: Annotated[bool, _flag("Use all that other processes leave free.", "--vram-auto")] = False
+    vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
+    checkpoint_dir: Annotated[str | None, _flag("Keep the checkpoints outside the run.", metavar="DIR")] = None
+    resume_from_checkpoint: Annotated[str, _flag("auto (the default), never, or a path.", metavar="FROM")] = "auto"
+    inject: Annotated[list[str] | None, _flag("A fire drill: oom, nan or spike.", metavar="KIND@STEP")] = None
+
+    def prepare(self) -> Callable[[], Job]:
+        """Check the flags and the config now. The rest may be slow, and is left to whoever runs the job."""
+        drills, flags = tuple(map(Drill.parse, self.inject or ())), self._flags()
+        if self.demo:
+            if self.config or any(item.key in {"model.name", "dataset.source"} for item in flags):
+                raise BadInput("--demo brings its own model, data and settings. Leave out --demo to train yours.")
+            from moro_core.demo import prepare_demo
+
+            return prepare_demo(self._run_dir, flags, self.resume_from_checkpoint, drills)
+        settings = resolve([*self._file(flags), *flags])
+        run = RunDirectory(self._run_dir or Path(settings.training.output_dir, str(settings.project.name)))
+        return lambda: Job(settings, run, self.resume_from_checkpoint, drills)
+
+    @property
+    def _run_dir(self) -> Path | None:
+        return self.run_dir and self.run_dir.expanduser().absolute()
+
+    def _file(self, flags: list[Given]) -> list[Given]:
+        if self.config:
+            return from_file(self.config.expanduser())
+        named = {"model.name", "dataset.source"} & {item.key for item in flags}
+        earlier = [RunDirectory(self._run_dir).config] if self._run_dir and not named else []
+        found = next((path for path in (*earlier, *map(Path, _DEFAULT_CONFIGS)) if path.is_file()), None)
+        return from_file(found) if found else []
+
+    def _flags(self) -> list[Given]:
+        for one, other in (("model", "model_size"), ("data", "data_dir"), ("vram", "vram_auto")):
+            if getattr(self, one) and getattr(self, other):
+                raise BadInput(f"--{one} and --{other.replace('_', '-')} say the same thing. Keep one of them.")
+        values = (
+            ("--model", "model.name", self.model),
+            ("--model-size", "model.name", self.model_size and _MODELS[self.model_size]),
+            ("--data", "dataset.source", self.data or None),
+            ("--data-dir", "dataset.source", self.data_dir),
+            ("--auto-heal", "healing.enabled", self.auto_heal),
+            ("--device", "training.device", self.device),
+            ("--vram", "memory.vram_gb", "auto" if self.vram_auto else self.vram),
+            ("--vram-safety-margin", "memory.safety_margin_mb", self.vram_safety_margin),
+            ("--checkpoint-dir", "training.checkpoint_dir", self.checkpoint_dir),
+        )
+        given = [item for flag, key, value in values if value is not None for item in from_mapping({key: value}, flag)]
+        return given + [item for text in self.assignments or () for item in from_assignment(text)]
+
+
+def with_train_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of `TrainOptions` in place of the command's first parameter."""
+    fields = inspect.signature(TrainOptions).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(TrainOptions(**{name: values.pop(name) for name in fields}), **values)
+
+    parameters = [*own, *fields.values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,168 @@
+"""Running samples piece by piece, and climbing levels 1 to 4 of the ladder until they fit in memory."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import torch
+
+from moro_core.healing.ladder import Clamp, Climb, Ladder, Plan, Remedy, Split, SwitchRecompute, TryAgain
+from moro_core.run import events
+from moro_core.run.faults import GaveUp, Halt, OutOfMemory
+from moro_core.text import duration, first_line
+from moro_core.training.learner import Learner
+from moro_core.training.surroundings import Surroundings
+from moro_core.training.workload import Batch, R, Totals, Workload
+
+_WORTH_A_RETRY_MB = 64
+
+
+@dataclass(frozen=True)
+class Fitted:
+    totals: Totals
+    plan: Plan
+    touched: list[events.SampleTouched]
+    began: float  # the attempt that fitted, on the monotonic clock
+
+
+class Fitter(Generic[R]):
+    """With a learner it leaves the gradient of the mean loss behind. Without one it only evaluates."""
+
+    def __init__(self, workload: Workload[R], learner: Learner | None, surroundings: Surroundings) -> None:
+        self._workload, self._learner, self._around = workload, learner, surroundings
+        self._memory, self._journal = surroundings.budget.memory, surroundings.journal
+        modes = workload.recompute_modes
+        self._ladder = Ladder(surroundings.settings.training.batch_size, modes if learner else modes[:1])
+
+    def fit(self, step: int, samples: Sequence[int]) -> Fitted:
+        self._note_budget()
+        batch = self._workload.batch(step, samples, {})
+        climb = self._ladder.climb([len(row) for row in batch.rows], self._workload.clamp_length)
+        while True:
+            began, room_mb = time.monotonic(), self._room_mb()
+            outcome = self._attempt(step, batch, climb.plan)
+            if isinstance(outcome, Totals):
+                self._ladder.fitted(climb, max(map(len, batch.rows), default=0))
+                return Fitted(outcome, climb.plan, batch.touched, began)
+            self._heal(step, outcome, climb, room_mb)
+            batch = self._workload.batch(step, samples, climb.plan.clamps)
+
+    def _attempt(self, step: int, batch: Batch[R], plan: Plan) -> Totals | OutOfMemory:
+        """Longest first, so that a failure comes early and wastes little."""
+        rows = sorted(batch.rows, key=len, reverse=True)
+        target_tokens = sum(row.target_tokens for row in rows)
+        pieces = [rows[start : start + plan.micro_batch] for start in range(0, len(rows), plan.micro_batch)]
+        if pieces and self._learner and self._around.drills.fire("oom", step):
+            return _fault("forward", "fire drill", pieces[0], injected=True)
+
+        self._begin(step, plan)
+        losses = []
+        for piece in pieces if target_tokens else ():
+            self._around.pulse()
+            phase: events.Phase = "forward" if self._learner else "evaluation"
+            try:
+                with torch.set_grad_enabled(self._learner is not None):
+                    loss = self._workload.loss(piece)
+                if self._learner:
+                    phase = "backward"
+                    self._learner.backward(loss / target_tokens)
+                self._memory.check()
+                losses.append(loss.detach())
+            except Exception as error:
+                if not self._memory.ran_out(error):
+                    raise
+                return _fault(phase, first_line(error), piece)  # leaving the block frees the failed pass
+        return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
+
+    def _begin(self, step: int, plan: Plan) -> None:
+        if self._learner:
+            self._learner.discard_gradients()
+            self._workload.set_recompute(plan.recompute)
+            _seed(self._around.settings.project.seed, step, self._memory.device)
+        self._memory.reset_peak()
+
+    def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> None:
+        peak_mb = self._memory.peak_mb()
+        if self._learner:
+            self._learner.discard_gradients()  # half accumulated: the whole step starts again
+        report_and_flush(step, fault, self._around)
+        self._note_budget()
+        remedy = climb.remedy(fault, flush_could_help=self._room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
+        if remedy is None:
+            raise GaveUp(
+                f"Step {step} does not fit in {self._memory.budget.explain()}, even {fault.length} tokens at a time. "
+                "Free some memory, raise --vram, lower --vram-safety-margin, or train a smaller model.",
+                weights_intact=True,
+            )
+        self._carry_out(step, remedy, fault, peak_mb)
+        self._journal.emit(events.Retry(step=step))
+
+    def _carry_out(self, step: int, remedy: Remedy, fault: OutOfMemory, peak_mb: float) -> None:
+        def record(level: int, message: str, **details: Any) -> None:
+            message += "" if self._learner else " (evaluation only)"
+            self._journal.emit(events.Heal(step=step, level=level, message=message, injected=fault.injected, **details))
+
+        match remedy:
+            case Split(old, new):
+                before, after = (math.ceil(self._around.settings.training.effective_batch / n) for n in (old, new))
+                record(2, f"Micro-batch {old} -> {new}, Accum {before} -> {after}", micro_batch=(old, new))
+            case SwitchRecompute(mode):
+                what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
+                record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
+            case Clamp(sample, length):
+                where, mode_name = self._workload.describe(sample), self._around.settings.healing.clamp
+                record(4, f"Clamped {where}: {fault.length:,} -> {length:,} tokens ({mode_name})")
+            case TryAgain(seconds) if seconds:
+                self._journal.inform(f"Waiting {duration(seconds)} before clamping, in case the shortage passes")
+                self._wait(seconds)
+
+    def _wait(self, seconds: float) -> None:
+        """Ends early when memory comes free."""
+        deadline, enough_mb = time.monotonic() + seconds, self._memory.budget.usable_mb * 1.05 + _WORTH_A_RETRY_MB
+        while time.monotonic() < deadline and self._memory.budget.usable_mb < enough_mb:
+            time.sleep(0.1)
+            self._around.pulse()
+            self._note_budget()
+
+    def _room_mb(self) -> float:
+        return self._memory.budget.usable_mb - self._memory.used_mb()
+
+    def _note_budget(self) -> None:
+        self._around.budget.refresh()
+        self._ladder.note_budget(self._memory.budget.usable_mb, self._memory.budget.allowed_mb)
+
+
+def report_and_flush(step: int, fault: OutOfMemory, around: Surroundings) -> None:
+    """Level 1, which follows every failure."""
+    memory, journal, injected = around.budget.memory, around.journal, fault.injected
+    journal.emit(
+        events.Oom(
+            step=step, phase=fault.phase, rows=fault.rows, length=fault.length, message=fault.message, injected=injected
+        )
+    )
+    if not around.settings.healing.enabled:
+        raise Halt(
+            f"Step {step} ran out of memory, and healing is off. Pass --auto-heal, or lower training.batch_size.",
+            weights_intact=True,
+        )
+    try:
+        freed_mb = memory.flush()
+    except RuntimeError:  # emptying the cache can fail too; the probe tells whether that matters
+        freed_mb = 0.0
+    if not memory.answers():
+        raise Halt(f"{memory.name} no longer answers after: {fault.message} Run the same command again to resume.")
+    pool = "CUDA memory pool" if memory.label == "VRAM" else "the heap"
+    message = f"Flushed {pool} (Freed {freed_mb:,.0f}MB)"
+    journal.emit(events.Heal(step=step, level=1, message=message, freed_mb=round(freed_mb, 1), injected=injected))
+
+
+def _fault(phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
+    return OutOfMemory(phase, message, len(piece), len(piece[0]), piece[0].index if len(piece) == 1 else None, injected)
+
+
+def _seed(seed: int, step: int, device: torch.device) -> None:
+    """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed((seed * 1_000_003 + step) % 2**32)

@@ -1,0 +1,48 @@
+"""The trainer's side of commands and signals. Every command gets exactly one answer."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from moro_core.run import events
+from moro_core.run.commands import Command, Mailbox
+from moro_core.run.directory import RunDirectory
+from moro_core.run.faults import StopRequested
+from moro_core.run.journal import Journal
+
+
+@dataclass
+class StopFlag:
+    """Set from a signal handler or from another thread."""
+
+    reason: str | None = None
+
+
+class Inbox:
+    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag, since: float) -> None:
+        self._mailbox, self._journal, self._stop, self._since = Mailbox(run), journal, stop, since
+        self.waiting: deque[Command] = deque()
+
+    def collect(self) -> None:
+        """Raises `StopRequested` if a stop has come. Other commands wait for their turn."""
+        for command in self._mailbox.take():
+            if command.time < self._since:
+                self.answer(command, "refused", "it was sent to an earlier trainer of this run")
+            elif command.action == "stop":
+                self.answer(command, "applied", "Stopping")
+                self._stop.reason = "on request"
+            else:
+                self.waiting.append(command)
+        if self._stop.reason:
+            raise StopRequested(self._stop.reason)
+
+    def answer(self, command: Command, status: Literal["applied", "refused"], message: str, **details: Any) -> None:
+        step = self._journal.state.step
+        self._journal.emit(
+            events.Answer(id=command.id, action=command.action, step=step, status=status, message=message, **details)
+        )
+
+    def close(self) -> None:
+        for command in (*self.waiting, *self._mailbox.take()):
+            self.answer(command, "refused", "the run ended first")
+        self._mailbox.close()

@@ -1,0 +1,206 @@
+"""Loads a language model and its data, wires them to the loop, and trains to the exported model."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import msgspec
+import torch
+from safetensors import SafetensorError
+
+from moro_core.checkpoints.folder import Identity
+from moro_core.checkpoints.store import Store
+from moro_core.config.settings import Settings
+from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.data.survey import Survey
+from moro_core.data.tokens import Encoder
+from moro_core.device.choice import DTYPES, choose_precision, open_device
+from moro_core.device.memory import Memory
+from moro_core.errors import BadInput
+from moro_core.healing.detector import Detector
+from moro_core.model.language_model import LanguageModel
+from moro_core.model.loading import ModelSource
+from moro_core.run import events
+from moro_core.run.faults import Halt
+from moro_core.run.journal import Journal
+from moro_core.run.progress import Progress
+from moro_core.text import counted, first_line, size
+from moro_core.training.budget_watch import BudgetWatch
+from moro_core.training.drills import Drills
+from moro_core.training.inbox import Inbox
+from moro_core.training.job import Job
+from moro_core.training.language_workload import LanguageWorkload
+from moro_core.training.learner import Learner
+from moro_core.training.loop import Loop
+from moro_core.training.resume import Start, refuse_changes
+from moro_core.training.steering import Steering
+from moro_core.training.surroundings import Surroundings
+from moro_core.training.timeline import Timeline
+
+
+class LanguageRun:
+    def __init__(self, job: Job, journal: Journal, inbox: Inbox, cleanup: ExitStack) -> None:
+        self._job, self._settings, self._journal, self._inbox = job, job.settings, journal, inbox
+        self._cleanup, self._progress = cleanup, Progress(journal, inbox.collect)
+        cleanup.enter_context(_determinism(job.settings.training.deterministic))
+        self._memory = cleanup.enter_context(closing(open_device(job.settings)))
+        self._budget = BudgetWatch(self._memory, journal)
+        self._precision = choose_precision(job.settings.training.precision, self._memory.device)
+
+    def train(self, data: Survey, identity: Identity, start: Start) -> None:
+        settings, journal = self._settings, self._journal
+        self._budget.refresh()
+        self._progress.begin(f"Opening {settings.model.name}")
+        source = ModelSource(settings)
+        _require_room(self._memory, source.least_mb(DTYPES[self._precision]), settings)
+        corpus = self._tokenize(data, source)
+        order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
+        model, learner, fingerprint = self._load(source)
+        identity = msgspec.structs.replace(identity, model=fingerprint)
+        workload = LanguageWorkload(model, corpus, settings, _longest_row(settings, source))
+
+        store = self._cleanup.enter_context(closing(Store(self._job.checkpoint_folder, settings, journal)))
+        detector = Detector(settings.healing)
+        timeline = Timeline(store, learner, detector, identity, self._memory, journal.state, self._job.run.lessons)
+        if start.saved:
+            refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
+        self._begin(timeline, start, corpus, order, workload, data)
+
+        drills = Drills(self._job.drills, journal)
+        drills.warn_of_unreachable()
+        steering = Steering(self._inbox, timeline, workload, self._budget, settings, journal)
+        surroundings = Surroundings(settings, journal, self._budget, drills, steering.pulse)
+        with _saving_on_the_way_out(timeline):
+            Loop(workload, order, corpus.validation.tolist(), timeline, steering, surroundings).train()
+        store.wait()
+        self._export(model)
+
+    def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
+        files = ", ".join(path.name for path in data.fingerprints)
+        self._progress.begin(f"Tokenizing {counted(data.rows, 'row')} of {files}")
+        encoder, seed = Encoder(source.tokenizer), self._settings.project.seed
+        corpus = Corpus.read(
+            data, self._settings.dataset, encoder, seed, lambda done: self._progress.advance(done, data.rows)
+        )
+        if corpus.largest_id >= source.vocabulary_size:
+            raise BadInput(
+                f"model.name: its tokenizer gives the token {corpus.largest_id}, but the model knows only "
+                f"{source.vocabulary_size}. Use the tokenizer that belongs to the model."
+            )
+        return corpus
+
+    def _load(self, source: ModelSource) -> tuple[LanguageModel, Learner, str]:
+        dtype = DTYPES[self._precision]
+        try:
+            module, fingerprint = source.load(dtype, self._progress)
+            model = LanguageModel(module, source.tokenizer, self._memory, dtype)
+            learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
+        except (RuntimeError, MemoryError) as error:
+            if not self._memory.ran_out(error):
+                raise
+            raise _does_not_fit(self._memory, "more", self._settings) from None
+        self._memory.flush()
+        gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
+        self._cleanup.callback(gc.unfreeze)
+        self._budget.refresh()
+        _require_room(self._memory, self._memory.used_mb(), self._settings)
+        if not model.chunks_loss:
+            self._journal.inform("This model has a loss of its own, which needs more memory on long samples")
+        if self._settings.training.gradient_checkpointing and model.recompute_modes == ["off"]:
+            self._journal.warn("This model has no activation checkpointing, so it trains without")
+        return model, learner, fingerprint
+
+    def _begin(
+        self,
+        timeline: Timeline,
+        start: Start,
+        corpus: Corpus,
+        order: SampleOrder,
+        workload: LanguageWorkload,
+        data: Survey,
+    ) -> None:
+        step, total_steps = 0, self._settings.training.total_steps(order.steps_per_epoch)
+        touched = [workload.skipped(0, int(twin), "it repeats an earlier row") for twin in corpus.duplicates]
+        if start.saved:
+            checkpoint, saved = start.saved
+            step, touched = saved.step, saved.touched
+            if step > total_steps:
+                raise BadInput(f"The run is at step {step}, past its end at {total_steps}. Raise training.max_steps.")
+            timeline.restore(checkpoint, saved)
+            timeline.recall_lessons(otherwise=saved.lessons)
+            self._memory.flush()
+        self._journal.emit(
+            events.Ready(
+                step=step,
+                total_steps=total_steps,
+                steps_per_epoch=order.steps_per_epoch,
+                samples=len(corpus.training),
+                validation_samples=len(corpus.validation),
+                clamp_length=workload.clamp_length,
+                trainable_parameters=sum(weight.numel() for weight in timeline.learner.weights.values()),
+                precision=self._precision,
+                resting_mb=round(self._memory.used_mb(), 1),
+                lr_scale=timeline.lessons.lr_scale,
+                certified=[each.step for each in timeline.store.certified()],
+                fingerprints={str(path): checksum for path, checksum in data.fingerprints.items()},
+            )
+        )
+        for entry in touched[len(self._journal.state.data_loss.entries) :]:  # a new journal inherits the ledger
+            self._journal.emit(entry)
+        if not timeline.store.certified():
+            timeline.save()
+            timeline.store.certify(step)
+
+    def _export(self, model: LanguageModel) -> None:
+        final = self._job.run.final
+        try:
+            model.export(final)
+        except (OSError, SafetensorError) as error:
+            raise Halt(
+                f"Cannot write {final}: {first_line(error)}. Fix that, and run the same command again."
+            ) from None
+        self._journal.inform(f"The model is in {final}")
+
+
+@contextmanager
+def _saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
+    """A stop, a bug or a shortage of memory leaves the weights of the last step as good as they were."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Halt) or error.weights_intact:
+            with suppress(RuntimeError):  # the device may be what failed
+                timeline.save()
+        raise
+
+
+@contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.use_deterministic_algorithms(before)
+
+
+def _longest_row(settings: Settings, source: ModelSource) -> int | None:
+    wanted, context = settings.dataset.max_seq_length, source.context_length
+    return min(wanted, context) if wanted and context else wanted or context
+
+
+def _require_room(memory: Memory, needed_mb: float, settings: Settings) -> None:
+    if needed_mb >= memory.budget.usable_mb:
+        raise _does_not_fit(memory, f"at least {size(needed_mb)}", settings)
+
+
+def _does_not_fit(memory: Memory, need: str, settings: Settings) -> BadInput:
+    lora = "" if settings.adapter.type == "lora" else "set adapter.type to lora, "
+    return BadInput(
+        f"{memory.name} has {memory.budget.explain()}, and {settings.model.name} needs {need} before its first step. "
+        f"Raise --vram, lower --vram-safety-margin, {lora}or choose a smaller model."
+    )

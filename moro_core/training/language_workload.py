@@ -1,0 +1,70 @@
+"""The built-in workload: a causal language model on a corpus."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from moro_core.config.settings import Settings
+from moro_core.data.corpus import Corpus
+from moro_core.data.samples import Sample
+from moro_core.model.language_model import LanguageModel
+from moro_core.run.events import ClampMode, Recompute, SampleTouched
+from moro_core.training.workload import Batch
+
+
+class LanguageWorkload:
+    def __init__(self, model: LanguageModel, corpus: Corpus, settings: Settings, longest_row: int | None) -> None:
+        self._model, self._corpus, self._settings, self._longest_row = model, corpus, settings, longest_row
+        self._percentiles: dict[float, int] = {}
+
+    @property
+    def recompute_modes(self) -> Sequence[Recompute]:
+        modes = self._model.recompute_modes
+        return modes[1:] or modes if self._settings.training.gradient_checkpointing else modes
+
+    @property
+    def clamp_length(self) -> int:
+        percentile = self._settings.healing.clamp_percentile
+        if percentile not in self._percentiles:
+            self._percentiles[percentile] = self._corpus.length_at(percentile)
+        return self._percentiles[percentile]
+
+    def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
+        batch: Batch[Sample] = Batch([], [])
+        mode = self._settings.healing.clamp
+        for sample in map(self._corpus.sample, samples):
+            length = clamps.get(sample.index) or self._longest_row or len(sample)
+            batch.rows.extend(sample.clamped(length, mode))
+            if len(sample) > length:
+                reason = "it does not fit in memory" if sample.index in clamps else "it is over dataset.max_seq_length"
+                batch.touched.append(self._entry(step, sample.index, mode, reason, length))
+        return batch
+
+    def loss(self, rows: Sequence[Sample]) -> Tensor:
+        return self._model.loss(rows)
+
+    def set_recompute(self, mode: Recompute) -> None:
+        self._model.set_recompute(mode)
+
+    def describe(self, sample: int) -> str:
+        origin = self._corpus.origin(sample)
+        return f"{origin.file.name} line {origin.line}"
+
+    def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
+        return self._entry(step, sample, "skip", reason, None)
+
+    def _entry(
+        self, step: int, sample: int, action: ClampMode | Literal["skip"], reason: str, length: int | None
+    ) -> SampleTouched:
+        origin, tokens = self._corpus.origin(sample), len(self._corpus.sample(sample))
+        return SampleTouched(
+            step=step,
+            action=action,
+            file=str(origin.file),
+            line=origin.line,
+            reason=reason,
+            tokens=tokens,
+            clamp_length=length,
+            tokens_dropped=0 if action == "window" else tokens - (length or 0),
+        )

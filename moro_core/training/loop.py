@@ -1,0 +1,84 @@
+"""The training loop."""
+
+import math
+from typing import Generic
+
+from moro_core.data.corpus import SampleOrder
+from moro_core.run import events
+from moro_core.run.faults import Diverged, GaveUp, OutOfMemory
+from moro_core.training.recovery import Recovery
+from moro_core.training.schedule import learning_rate
+from moro_core.training.steering import Steering
+from moro_core.training.step import Applied, HealedStep
+from moro_core.training.surroundings import Surroundings
+from moro_core.training.timeline import Timeline
+from moro_core.training.workload import Alone, R, Workload
+
+
+class Loop(Generic[R]):
+    """The journal's state says which step the run is at, so the loop and its viewers cannot disagree."""
+
+    def __init__(
+        self,
+        workload: Workload[R],
+        order: SampleOrder,
+        validation: list[int],
+        timeline: Timeline,
+        steering: Steering,
+        surroundings: Surroundings,
+    ) -> None:
+        self._workload, self._order, self._validation = workload, order, validation
+        self._timeline, self._steering = timeline, steering
+        self._settings, self._journal, self._state = (
+            surroundings.settings,
+            surroundings.journal,
+            surroundings.journal.state,
+        )
+        self._step = HealedStep(workload, timeline.learner, timeline.detector, Alone(), surroundings)
+        self._recovery = Recovery(self._step, workload, timeline, self._samples_at, surroundings)
+
+    def train(self) -> None:
+        while True:
+            self._steering.between_steps()
+            if self._state.step < self._state.total_steps:
+                self._advance(self._state.step + 1)
+            elif self._recovery.last_update_holds(self._state.step):
+                break
+        self._timeline.save()
+        self._validate()
+
+    def _advance(self, step: int, allow_spike: bool = False) -> None:
+        rate = learning_rate(self._settings, step, self._state.total_steps) * self._timeline.lessons.lr_scale
+        match outcome := self._step.take(step, self._samples_at(step), rate, allow_spike=allow_spike):
+            case Applied():
+                self._commit(step, outcome)
+            case Diverged():
+                if self._recovery.after_divergence(step, outcome):
+                    self._advance(step, allow_spike=True)
+            case OutOfMemory():
+                self._recovery.after_failed_update(step, outcome)
+
+    def _commit(self, step: int, applied: Applied) -> None:
+        skipped = self._timeline.lessons.skipped
+        skips = [self._workload.skipped(step, each, skipped[each]) for each in self._order.at(step) if each in skipped]
+        for event in (*skips, *applied.touched, applied.report):
+            self._journal.emit(event)
+        self._recovery.note_healthy(step)
+        if step < self._state.total_steps:
+            if step % self._settings.training.save_steps == 0:
+                self._timeline.save()
+            if step % self._settings.training.eval_steps == 0:
+                self._validate()
+
+    def _validate(self) -> None:
+        step = self._state.step
+        try:
+            loss = self._step.evaluate(step, self._validation)
+        except GaveUp:
+            self._journal.warn(f"Validation at step {step} does not fit in memory, and is left out")
+            return
+        if loss is not None:
+            self._journal.emit(events.Validation(step=step, loss=loss if math.isfinite(loss) else None))
+
+    def _samples_at(self, step: int) -> list[int]:
+        return [sample for sample in self._order.at(step) if sample not in self._timeline.lessons.skipped]

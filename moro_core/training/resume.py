@@ -1,0 +1,105 @@
+"""Where a run starts from. Deciding writes nothing, so a refusal leaves the run as it was."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moro_core.checkpoints.folder import Checkpoint, Damaged, Identity, SavedState
+from moro_core.errors import BadInput
+from moro_core.files import set_aside
+from moro_core.run.state import RunState
+from moro_core.training.job import Job
+
+_WAYS_OUT = "Undo the change, choose another --run-dir, or start again with --resume-from-checkpoint never."
+
+
+class AlreadyFinished(Exception):
+    """There is nothing to do. The message says so."""
+
+
+@dataclass(frozen=True)
+class Start:
+    saved: tuple[Checkpoint, SavedState] | None = None
+    damaged: dict[Checkpoint, str] = field(default_factory=dict)
+    superseded: list[Checkpoint] = field(default_factory=list)  # intact, but not of the history that goes on
+    new_record: bool = False
+
+    def clear_the_way(self, job: Job) -> list[Path]:
+        """Nothing is deleted. Returns the folders that earlier work was moved to."""
+        shelves = [job.run.start_over()] if self.new_record else []
+        shelves.append(set_aside((each.path for each in self.superseded), job.checkpoint_folder))
+        set_aside((each.path for each in self.damaged), job.checkpoint_folder)
+        if job.resume != "auto" or self.saved is None:
+            job.run.lessons.unlink(missing_ok=True)
+            shelves.append(set_aside([job.run.final], job.run.path))
+        return [shelf for shelf in shelves if shelf]
+
+
+def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
+    own = Checkpoint.all_in(job.checkpoint_folder)
+    if job.resume == "never":
+        return Start(superseded=own, new_record=True)
+    start = _newest_intact(own) if job.resume == "auto" else _from_path(job, own)
+    if start.saved:
+        refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
+    if job.resume == "auto":
+        _check_past(job, start, past)
+    return start
+
+
+def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
+    changes = [
+        f"{key} was {was}, and is now {now.settings.get(key)}"
+        for key, was in saved.settings.items()
+        if now.settings.get(key) != was
+    ]
+    if [checksum for _, checksum in saved.data] != [checksum for _, checksum in now.data]:
+        differing = sorted({name for name, _ in set(saved.data) ^ set(now.data)})
+        changes.append(f"the data (dataset.source) has changed: {', '.join(differing) or 'the order of its files'}")
+    if now.model and now.model != saved.model:
+        changes.append(f"the weights of model.name ({now.model_name}) are not those it began with ({saved.model_name})")
+    if changes:
+        raise BadInput("\n".join([f"Cannot resume from {checkpoint}:", *(f"  {each}" for each in changes), _WAYS_OUT]))
+
+
+def _newest_intact(checkpoints: list[Checkpoint]) -> Start:
+    damaged: dict[Checkpoint, str] = {}
+    for checkpoint in reversed(checkpoints):
+        try:
+            return Start((checkpoint, checkpoint.verified()), damaged)
+        except Damaged as damage:
+            damaged[checkpoint] = str(damage)
+    return Start(None, damaged)
+
+
+def _from_path(job: Job, own: list[Checkpoint]) -> Start:
+    path = Path(job.resume).expanduser().resolve()
+    choices = [Checkpoint(path)] if Checkpoint(path).has_manifest else Checkpoint.all_in(path)
+    found = _newest_intact(choices or Checkpoint.all_in(path / "checkpoints"))
+    if found.saved is None:
+        problem = next((f"it is damaged: {why}" for why in found.damaged.values()), "there is no checkpoint there")
+        raise BadInput(
+            f"--resume-from-checkpoint {job.resume}: {problem}. "
+            "Give auto, never, or a folder such as runs/NAME/checkpoints/step-000100."
+        )
+    checkpoint, state = found.saved
+    folder = job.checkpoint_folder.resolve()
+    if checkpoint.path.parent == folder:
+        return Start(found.saved, superseded=[each for each in own if each.step > state.step])
+    is_inside = any(checkpoint.path.is_relative_to(home) for home in (folder, job.run.checkpoints.resolve()))
+    return Start(found.saved, superseded=own, new_record=not is_inside)
+
+
+def _check_past(job: Job, start: Start, past: RunState) -> None:
+    if past.ready and past.completed and job.run.final.is_dir():
+        same_model = past.settings.get("model.name") == job.settings.model.name
+        if same_model and job.settings.training.total_steps(past.ready.steps_per_epoch) <= past.step:
+            raise AlreadyFinished(
+                f"This run has already finished its {past.step:,} steps; the model is in {job.run.final}. To train "
+                "more, raise training.max_steps. To start again, pass --resume-from-checkpoint never."
+            )
+    earlier = Path(past.settings.get("training.checkpoint_dir") or job.run.checkpoints)
+    if start.saved is None and earlier.resolve() != job.checkpoint_folder.resolve() and Checkpoint.all_in(earlier):
+        raise BadInput(
+            f"This run's checkpoints are in {earlier}, not in {job.checkpoint_folder}. "
+            f"Pass --checkpoint-dir {earlier}, or start again with --resume-from-checkpoint never."
+        )

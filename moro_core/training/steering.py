@@ -1,0 +1,113 @@
+"""Carrying out commands on a running trainer."""
+
+import time
+from typing import Any
+
+from moro_core.config.changes import apply_changes, check_live
+from moro_core.config.settings import Settings
+from moro_core.config.sources import from_assignment
+from moro_core.device.budget import Budget
+from moro_core.errors import BadInput
+from moro_core.run import events
+from moro_core.run.commands import ACTIONS, Command
+from moro_core.run.journal import Journal
+from moro_core.text import size
+from moro_core.training.budget_watch import BudgetWatch
+from moro_core.training.inbox import Inbox
+from moro_core.training.timeline import Timeline
+from moro_core.training.workload import Workload
+
+_PAUSED_POLL_SECONDS = 0.1
+
+
+class Steering:
+    def __init__(
+        self,
+        inbox: Inbox,
+        timeline: Timeline,
+        workload: Workload[Any],
+        budget: BudgetWatch,
+        settings: Settings,
+        journal: Journal,
+    ) -> None:
+        self._inbox, self._timeline, self._workload = inbox, timeline, workload
+        self._budget, self._settings, self._journal = budget, settings, journal
+        self._paused = False
+
+    def pulse(self) -> None:
+        """Within a step, only a stop or a change of settings can take effect."""
+        self._inbox.collect()
+        for command in [command for command in self._inbox.waiting if command.action == "set"]:
+            self._inbox.waiting.remove(command)
+            self._carry_out(command)
+
+    def between_steps(self) -> None:
+        """Returns when the run is not paused."""
+        while True:
+            self._inbox.collect()
+            while self._inbox.waiting:
+                self._carry_out(self._inbox.waiting.popleft())
+            if not self._paused:
+                return
+            time.sleep(_PAUSED_POLL_SECONDS)
+            self._budget.refresh()
+
+    def _carry_out(self, command: Command) -> None:
+        try:
+            match command.action:
+                case "pause" | "resume":
+                    self._inbox.answer(command, "applied", self._set_paused(command.action == "pause"))
+                case "checkpoint":
+                    self._inbox.answer(command, "applied", self._checkpoint())
+                case "rollback":
+                    self._inbox.answer(command, "applied", self._roll_back(command.arguments))
+                case "set":
+                    changes = self._change(command.arguments)
+                    message = "Set " + ", ".join(f"{key} = {value}" for key, value in changes.items())
+                    clamp_length = self._workload.clamp_length
+                    self._inbox.answer(command, "applied", message, changes=changes, clamp_length=clamp_length)
+                    self._budget.refresh()
+                case _:
+                    raise BadInput(f"the commands are {', '.join(ACTIONS)}")
+        except BadInput as refusal:
+            self._inbox.answer(command, "refused", str(refusal))
+
+    def _set_paused(self, paused: bool) -> str:
+        if paused == self._paused:
+            raise BadInput("the run is already paused" if paused else "the run is not paused")
+        self._paused = paused
+        return f"{'Paused' if paused else 'Resumed'} after step {self._journal.state.step}"
+
+    def _checkpoint(self) -> str:
+        step = self._journal.state.step
+        self._timeline.save()
+        if not self._timeline.store.holds(step):
+            raise BadInput(f"checkpoint {step} could not be written; the log says why")
+        return f"Checkpoint {step} is on disk"
+
+    def _roll_back(self, arguments: list[str]) -> str:
+        step, certified = self._journal.state.step, [each.step for each in self._timeline.store.certified()]
+        wanted = arguments[0] if arguments else str(max(certified, default=0))
+        if wanted not in map(str, certified):
+            raise BadInput(
+                f"{wanted} is not a certified checkpoint. These are: {', '.join(map(str, certified)) or 'none'}"
+            )
+        found = self._timeline.last_certified(at_most=int(wanted))
+        if found is None or (arguments and found[1].step != int(wanted)):
+            raise BadInput(f"checkpoint {wanted} is damaged")
+        self._timeline.restore(*found)
+        to_step, scale = found[1].step, self._timeline.lessons.lr_scale
+        self._journal.emit(events.Rollback(step=step, to_step=to_step, lr_scale=scale, cause="command"))
+        return f"Rolled back from step {step} to checkpoint {to_step}, rate unchanged"
+
+    def _change(self, assignments: list[str]) -> dict[str, Any]:
+        if not assignments:
+            raise BadInput("write section.key=value, such as healing.spike_factor=4")
+        changes = check_live(self._settings, (item for text in assignments for item in from_assignment(text, "set")))
+        trial, memory = self._settings.model_copy(deep=True), self._budget.memory
+        apply_changes(trial, changes)
+        budget, ready = Budget.of(memory.budget.reading, trial.memory), self._journal.state.ready
+        if ready and budget.usable_mb < min(ready.resting_mb, memory.budget.usable_mb):
+            raise BadInput(f"that leaves {budget.explain()}, and the run holds {size(ready.resting_mb)} at rest")
+        apply_changes(self._settings, changes)
+        return changes

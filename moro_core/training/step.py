@@ -1,0 +1,102 @@
+"""The one healed step. It is a transaction: applied once and whole, or not at all."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from moro_core.healing.detector import Detector
+from moro_core.run import events
+from moro_core.run.faults import Diverged, OutOfMemory
+from moro_core.text import first_line
+from moro_core.training.fitting import Fitted, Fitter
+from moro_core.training.learner import Learner
+from moro_core.training.surroundings import Surroundings
+from moro_core.training.workload import Peers, R, Workload
+
+
+@dataclass(frozen=True)
+class Applied:
+    report: events.Step
+    touched: list[events.SampleTouched]
+
+
+class HealedStep(Generic[R]):
+    def __init__(
+        self, workload: Workload[R], learner: Learner, detector: Detector, peers: Peers, surroundings: Surroundings
+    ) -> None:
+        self._learner, self._detector, self._peers, self._around = learner, detector, peers, surroundings
+        self._memory = surroundings.budget.memory
+        self._training, self._evaluating = Fitter(workload, learner, surroundings), Fitter(workload, None, surroundings)
+
+    def take(
+        self, step: int, samples: Sequence[int], rate: float, *, allow_spike: bool = False
+    ) -> Applied | Diverged | OutOfMemory:
+        """`OutOfMemory` means that the update itself failed, and that the weights must be restored."""
+        try:
+            fitted, grad_norm = self.measure(step, samples)
+            if (loss := fitted.totals.loss) is not None:
+                if fault := self._judge(step, loss, grad_norm, allow_spike):
+                    return fault
+                self._learner.update(rate, grad_norm)
+                self._detector.accept(step, loss)
+        except Exception as error:
+            if not self._memory.ran_out(error):
+                raise
+            return OutOfMemory("optimizer", first_line(error))
+        finally:
+            self._learner.discard_gradients()
+        return Applied(self._report(step, fitted, rate, grad_norm), fitted.touched)
+
+    def measure(self, step: int, samples: Sequence[int]) -> tuple[Fitted, float]:
+        """The loss and the norm of its gradient, with no weight changed."""
+        scaler_before = self._learner.scaler_state
+        while True:
+            fitted = self._training.fit(step, samples)
+            fitted = replace(fitted, totals=self._peers.combine(self._learner.weights.values(), fitted.totals))
+            grad_norm = self._learner.gradient_norm()
+            if math.isfinite(grad_norm):
+                return fitted, grad_norm
+            # An overflow in fp16 is no fault: the scaler has halved its scale, and the same step runs again.
+            if not (math.isfinite(fitted.totals.summed_loss) and self._learner.can_scale_down):
+                self._learner.scaler_state = scaler_before
+                return fitted, grad_norm
+
+    def evaluate(self, step: int, samples: Sequence[int]) -> float | None:
+        """The mean loss, or None without a target token. A failure repeats one batch, not all of them."""
+        size = self._around.settings.training.effective_batch
+        parts = [self._evaluating.fit(step, samples[at : at + size]).totals for at in range(0, len(samples), size)]
+        target_tokens = sum(part.target_tokens for part in parts)
+        return sum(part.summed_loss for part in parts) / target_tokens if target_tokens else None
+
+    def _judge(self, step: int, loss: float, grad_norm: float, allow_spike: bool) -> Diverged | None:
+        fault = self._drill(step) or self._detector.judge(loss, grad_norm)
+        if fault and fault.kind == "spike" and not self._around.settings.healing.enabled:
+            drill = " (injected)" * fault.injected
+            self._around.journal.warn(f"Step {step}: {fault.message}. Healing is off, so it is trained{drill}")
+            return None
+        return None if fault and fault.kind == "spike" and allow_spike and not fault.injected else fault
+
+    def _drill(self, step: int) -> Diverged | None:
+        """A drill shows the real detector a false loss."""
+        for kind, false_loss in (("nan", math.nan), ("spike", 2 * self._detector.threshold + 1)):
+            if self._around.drills.fire(kind, step) and (fault := self._detector.judge(false_loss, 0.0)):
+                return replace(fault, injected=True)
+        return None
+
+    def _report(self, step: int, fitted: Fitted, rate: float, grad_norm: float) -> events.Step:
+        return events.Step(
+            step=step,
+            loss=fitted.totals.loss,
+            lr=rate,
+            grad_norm=grad_norm,
+            tokens=fitted.totals.tokens,
+            target_tokens=fitted.totals.target_tokens,
+            seconds=round(time.monotonic() - fitted.began, 6),
+            memory_mb=round(self._memory.peak_mb(), 1),
+            world_size=self._peers.world_size,
+            ema=self._detector.history.ema,
+            micro_batch=fitted.plan.micro_batch,
+            recompute=fitted.plan.recompute,
+        )

@@ -1,0 +1,18 @@
+"""What every part of a running trainer may need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from moro_core.config.settings import Settings
+from moro_core.run.journal import Journal
+from moro_core.training.budget_watch import BudgetWatch
+from moro_core.training.drills import Drills
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    settings: Settings
+    journal: Journal
+    budget: BudgetWatch
+    drills: Drills
+    pulse: Callable[[], None]  # a sign of life, and the point at which a stop interrupts

@@ -1,0 +1,79 @@
+"""All that the healed step knows of what it trains, and of who trains beside it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from moro_core.run.events import Recompute, SampleTouched
+
+
+class Row(Protocol):
+    """The smallest thing that can be run: a sample, or one window of it."""
+
+    @property
+    def index(self) -> int:
+        """Of its sample."""
+
+    @property
+    def target_tokens(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+
+R = TypeVar("R", bound=Row)
+
+
+@dataclass(frozen=True)
+class Batch(Generic[R]):
+    rows: list[R]
+    touched: list[SampleTouched]  # for the ledger, if the step is applied
+
+
+class Workload(Protocol[R]):
+    @property
+    def recompute_modes(self) -> Sequence[Recompute]:
+        """From the fastest to the leanest."""
+
+    @property
+    def clamp_length(self) -> int:
+        """What a sample that does not fit is first clamped to."""
+
+    def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]: ...
+
+    def loss(self, rows: Sequence[R]) -> Tensor:
+        """Summed over the rows' target tokens."""
+
+    def set_recompute(self, mode: Recompute) -> None: ...
+
+    def describe(self, sample: int) -> str:
+        """Where a person finds it."""
+
+    def skipped(self, step: int, sample: int, reason: str) -> SampleTouched: ...
+
+
+@dataclass(frozen=True)
+class Totals:
+    summed_loss: float
+    tokens: int
+    target_tokens: int
+
+    @property
+    def loss(self) -> float | None:
+        return self.summed_loss / self.target_tokens if self.target_tokens else None
+
+
+class Peers(Protocol):
+    @property
+    def world_size(self) -> int: ...
+
+    def combine(self, weights: Iterable[nn.Parameter], totals: Totals) -> Totals:
+        """Turn each gradient, a mean over this worker's target tokens, into the mean over those of all."""
+
+
+class Alone:
+    world_size = 1
+
+    def combine(self, weights: Iterable[nn.Parameter], totals: Totals) -> Totals:
+        return totals
