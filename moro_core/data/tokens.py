@@ -96,7 +96,8 @@ class Encoder:
         spans, end = [], 0
         for part, answer in zip(parts, answers, strict=False):
             end += len(part)
-            shown = os.path.commonprefix([part[::-1], answer[::-1]])  # a template may trim an answer's start
+            # A template may trim an answer's start.
+            shown = os.path.commonprefix([part[::-1], answer[::-1]])  # noqa: RUF071 (text, not paths)
             spans.append((end - len(shown), end))
         return _Rendering("".join(parts), spans, templated=True)
 

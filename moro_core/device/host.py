@@ -21,6 +21,11 @@ def resident_mb() -> float:
     return psutil.Process().memory_info().rss / MB
 
 
+def trim_heap() -> None:
+    if _malloc_trim:
+        _malloc_trim(0)
+
+
 class HostMemory(Memory):
     device = torch.device("cpu")
     name = "CPU"
@@ -28,7 +33,7 @@ class HostMemory(Memory):
 
     def __init__(self, settings: MemorySettings) -> None:
         self._ram, self._process = Ram(), psutil.Process()
-        self._limit_mb = self._peak_mb = 0.0
+        self._limit_mb = self._peak_mb = self._trimmed_mb = 0.0
         self._kernel_tracks_peak = False
         super().__init__(settings)
 
@@ -51,6 +56,9 @@ class HostMemory(Memory):
     def check(self) -> None:
         if self.peak_mb() > self._limit_mb:
             raise OverBudget(f"Resident memory reached {self._peak_mb:,.0f} MB of a budget of {self._limit_mb:,.0f} MB")
+        # Like CUDA's allocator, give the cache back before failing. Holes in the heap can triple what a step holds.
+        if self.used_mb() > (self._trimmed_mb + self._limit_mb) / 2:
+            self._release_cache()
 
     def ran_out(self, error: BaseException) -> bool:
         return classify(error) in {"host_oom", "oom"}
@@ -74,5 +82,5 @@ class HostMemory(Memory):
         self._limit_mb = usable_mb
 
     def _release_cache(self) -> None:
-        if _malloc_trim:
-            _malloc_trim(0)
+        trim_heap()
+        self._trimmed_mb = self.used_mb()
