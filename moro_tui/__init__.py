@@ -1,0 +1,1 @@
+"""moro's terminal monitor. All of this package is internal: its interface is the `moro-tui` command."""

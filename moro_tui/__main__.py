@@ -1,0 +1,3 @@
+from moro_tui.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""The application: wiring only."""
+
+from textual.app import App
+
+from moro_tui.link import Link
+from moro_tui.screens.monitor import Monitor
+from moro_tui.themes import bundled_themes
+
+
+class MoroApp(App[None]):
+    CSS_PATH = "moro.tcss"
+    TITLE = "moro"
+    ENABLE_COMMAND_PALETTE = False
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self.link = link
+        self._monitor = Monitor(link)
+        for theme in bundled_themes():
+            self.register_theme(theme)
+        self.theme = "dark"
+
+    def get_default_screen(self) -> Monitor:
+        return self._monitor
+
+    def on_ready(self) -> None:
+        """After the first frame, because importing torch holds the interpreter for seconds."""
+        if self.link.trainer:
+            self.link.trainer.start()
+
+    async def action_quit(self) -> None:
+        if self.screen is self._monitor:
+            self._monitor.action_leave()

@@ -1,0 +1,1 @@
+"""Questions and messages, shown over the monitor."""

@@ -1,0 +1,1 @@
+"""The parts of the monitor. Each is drawn from a `RunState` alone."""

@@ -1,0 +1,35 @@
+"""Curves in braille: each character cell is two dots wide and four high."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+_DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
+
+
+def plot(xs: Floats, ys: Floats, width: int, height: int) -> NDArray[np.int64]:
+    """The dots of each cell, for points scaled to 0..1 with `xs` ascending.
+
+    A column of dots shows the least and the greatest of its points, so a one-step spike survives any length of run.
+    """
+    columns, rows = width * 2, height * 4
+    dots = np.zeros((rows, columns), dtype=np.bool_)
+    finite = np.isfinite(ys)
+    if finite.any():
+        x, y = np.rint(xs[finite] * (columns - 1)), (1 - ys[finite].clip(0, 1)) * (rows - 1)
+        covered = np.arange(int(x[0]), int(x[-1]) + 1)
+        line = np.interp(covered, x, y)
+        joints = (line + np.concatenate([line[:1], line[:-1]])) / 2, (line + np.concatenate([line[1:], line[-1:]])) / 2
+        top, bottom = np.minimum.reduce([line, *joints]), np.maximum.reduce([line, *joints])
+        firsts = np.flatnonzero(np.diff(x, prepend=-1))
+        at = x[firsts].astype(np.int64) - covered[0]
+        top[at] = np.minimum(top[at], np.minimum.reduceat(y, firsts))
+        bottom[at] = np.maximum(bottom[at], np.maximum.reduceat(y, firsts))
+        row = np.arange(rows)[:, None]
+        dots[:, covered] = (row >= np.rint(top)) & (row <= np.rint(bottom))
+    cells: NDArray[np.int64] = (dots.reshape(height, 4, width, 2) * _DOT_BITS[None, :, None, :]).sum(axis=(1, 3))
+    return cells
+
+
+def glyph(bits: int) -> str:
+    return chr(0x2800 + bits) if bits else " "

@@ -1,0 +1,67 @@
+"""The five levels: which is in use now, how often each was used, and what that has cost."""
+
+import math
+
+from textual.content import Content
+
+from moro_core.run import events
+from moro_core.run.state import LEVEL_NAMES
+from moro_core.text import size
+from moro_tui.panes.pane import FAINT, Pane, lines
+
+
+class LadderPane(Pane):
+    def heading(self) -> str:
+        return "Ladder" if self.state.settings.get("healing.enabled", True) else "Ladder · healing is off"
+
+    def render(self) -> Content:
+        details, active = self._details(), self._active()
+        rows = []
+        for level, name in LEVEL_NAMES.items():
+            uses = self.state.remedies[level]
+            mark, style = ("●", "bold $warning") if level in active else ("✓", "$success") if uses else ("○", FAINT)
+            count = f"×{uses}" if uses else ""
+            rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<4}", (details[level], FAINT)))
+        gap = [Content()] if self.size.height > len(rows) + 3 else []
+        return lines([*rows, *gap, *self._summary()])
+
+    def _active(self) -> set[int]:
+        """While healing, the level last applied. Otherwise, those that the last step ran with."""
+        state, step = self.state, self.state.last_step
+        if state.state == "healing":
+            return {heal.level for heal in state.heals[-1:]}
+        if step is None or state.ended:
+            return set()
+        split = step.micro_batch < state.settings["training.batch_size"]
+        recomputed = step.recompute != ("on" if state.settings["training.gradient_checkpointing"] else "off")
+        return {level for level, in_use in ((2, split), (3, recomputed)) if in_use}
+
+    def _details(self) -> dict[int, str]:
+        state, settings = self.state, self.state.settings
+        if not settings:
+            return dict.fromkeys(LEVEL_NAMES, "")
+        flush: events.Heal | None = next((heal for heal in reversed(state.heals) if heal.level == 1), None)
+        batch, accumulation = settings["training.batch_size"], settings["training.gradient_accumulation_steps"]
+        micro = state.last_step.micro_batch if state.last_step else batch
+        split = f"→{micro}×{math.ceil(batch * accumulation / micro)}" if 0 < micro < batch else ""
+        return {
+            1: f"freed {size(flush.freed_mb or 0)}" if flush else "",
+            2: f"{batch}×{accumulation}{split}",
+            3: state.last_step.recompute if state.last_step else "",
+            4: f"p{settings['healing.clamp_percentile']:g} = {state.clamp_length:,}" if state.clamp_length else "",
+            5: f"at {settings['healing.spike_factor']:g} × ema",
+        }
+
+    def _summary(self) -> list[Content]:
+        state, loss = self.state, self.state.data_loss
+        counts = ((loss.samples_clamped, "clamped"), (loss.samples_skipped, "skipped"))
+        touched = ", ".join(f"{count:,} {what}" for count, what in counts if count)
+        facts = [
+            ("certified", f"step {state.certified[-1]:,}" if state.certified else "none yet", ""),
+            ("data lost", touched or "none", "$warning" if touched else "$success"),
+        ]
+        if loss.tokens_dropped:
+            facts.append(("", f"{loss.tokens_dropped:,} tokens dropped", "$warning"))
+        if state.lr_scale != 1:
+            facts.append(("rate", f"×{state.lr_scale:.3g}", "$warning"))
+        return [Content.assemble((f"{label:<11}", FAINT), (text, style)) for label, text, style in facts]
