@@ -10,6 +10,7 @@ from moro_tui.themes import bundled_themes
 class MoroApp(App[None]):
     CSS_PATH = "moro.tcss"
     TITLE = "moro"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]  # noqa: RUF012 (Textual's own declaration)
     ENABLE_COMMAND_PALETTE = False
 
     def __init__(self, link: Link) -> None:

@@ -48,7 +48,8 @@ class Link:
             is_routine = isinstance(event, events.Step) and not self.state.just_healed
             if not is_routine and (line := log_line(event, self.state)):
                 entries.append(Entry(event, line))
-            if isinstance(event, events.Answer) and self.pending.pop(event.id, None):
+            if isinstance(event, events.Answer) and event.id in self.pending:
+                del self.pending[event.id]
                 answers.append(event)
         if not self._reader and self.trainer and self.trainer.ended:
             self.state.state = "crashed"

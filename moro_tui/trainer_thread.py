@@ -37,7 +37,7 @@ class TrainerThread(threading.Thread):
             self.exit_code = run_job(self._job, self._hear, self.stop).exit_code
         except AlreadyFinished as finished:
             self.exit_code, self.closing_line = ExitCode.DONE, printable(f"[INFO] {finished}")
-            self.directory = self._job and self._job.run
+            self.directory = self._job.run if self._job else None
         except BadInput as problem:
             self.exit_code, self.closing_line = ExitCode.BAD_INPUT, printable(f"[ERROR] {problem}")
         except Exception as error:
@@ -51,6 +51,6 @@ class TrainerThread(threading.Thread):
 
     def _hear(self, event: events.Event, line: str | None) -> None:
         if isinstance(event, events.Started):
-            self.directory = self._job and self._job.run
+            self.directory = self._job.run if self._job else None
         elif isinstance(event, events.Finished):
             self.closing_line = line or ""

@@ -29,6 +29,7 @@ def prepare_demo(run_dir: Path | None, flags: list[Given], resume: str, drills: 
         "training.learning_rate": 2e-3,
         "training.save_steps": 25,
         "training.eval_steps": 50,
+        "memory.safety_margin_mb": 256,
     }
     settings = resolve([*from_mapping(defaults, "--demo"), *flags])
     if run.events.exists() and not home.is_dir():

@@ -58,6 +58,10 @@ class Ladder:
         self._longest_fitted = 0
         self._allowed_mb = self._usable_mb = self._usual_mb = self._failed_with_mb = 0.0
 
+    @property
+    def lowest_rung(self) -> Plan:
+        return Plan(self.batch_size, self.modes[0])
+
     def note_budget(self, usable_mb: float, allowed_mb: float) -> None:
         """`allowed_mb` is what the settings would give if no other process were there."""
         if abs(allowed_mb - self._allowed_mb) >= 1:

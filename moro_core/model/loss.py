@@ -40,7 +40,8 @@ def chunked_loss(model: Any, ids: Tensor, labels: Tensor, check_memory: Callable
         total += loss.detach()
         check_memory()
     if learning:
-        total = _KnownGradients.apply(total, [torch.cat(hidden_gradients), *weight_gradients], hidden, *weights)
+        gradients = [torch.cat(hidden_gradients), *weight_gradients]
+        total = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
     return total
 
 

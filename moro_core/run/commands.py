@@ -5,7 +5,6 @@ The mailbox is one file of fixed size, written in place, so a command still gets
 
 import fcntl
 import os
-import time
 import uuid
 
 import msgspec
@@ -22,7 +21,6 @@ class Command(msgspec.Struct):
     action: str
     arguments: list[str] = []
     id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
-    time: float = msgspec.field(default_factory=time.time)
 
 
 def send(run: RunDirectory, command: Command) -> None:

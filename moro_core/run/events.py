@@ -106,6 +106,7 @@ class Heal(Event, kw_only=True, tag="heal"):
     level: int
     message: str
     injected: bool = False
+    foreseen: bool = False  # applied before a failure, from the memory of an earlier one
     freed_mb: float | None = None
     micro_batch: tuple[int, int] | None = None  # old and new
     peak_mb: float | None = None

@@ -10,7 +10,7 @@ from moro_core.text import counted, printable, size
 def log_line(event: events.Event, state: RunState) -> str | None:
     """The line for an event that `state` has already taken in, or None if it is not worth one."""
     line = _describe(event, state)
-    if line and getattr(event, "injected", False):
+    if line and getattr(event, "injected", False) and not isinstance(event, events.Drill):
         line += " (injected)"
     return line and printable(line)
 

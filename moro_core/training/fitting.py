@@ -40,6 +40,7 @@ class Fitter(Generic[R]):
         self._note_budget()
         batch = self._workload.batch(step, samples, {})
         climb = self._ladder.climb([len(row) for row in batch.rows], self._workload.clamp_length)
+        self._report_foresight(step, climb.plan)
         while True:
             began, room_mb = time.monotonic(), self._room_mb()
             outcome = self._attempt(step, batch, climb.plan)
@@ -48,6 +49,13 @@ class Fitter(Generic[R]):
                 return Fitted(outcome, climb.plan, batch.touched, began)
             self._heal(step, outcome, climb, room_mb)
             batch = self._workload.batch(step, samples, climb.plan.clamps)
+
+    def _report_foresight(self, step: int, plan: Plan) -> None:
+        if self._learner and plan != self._ladder.lowest_rung:
+            level = 2 if plan.recompute == self._ladder.modes[0] else 3
+            how = f"micro-batch {plan.micro_batch}" + " and activation checkpointing" * (level == 3)
+            message = f"Step {step} starts with {how}, since a piece of its size did not fit before"
+            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True))
 
     def _attempt(self, step: int, batch: Batch[R], plan: Plan) -> Totals | OutOfMemory:
         """Longest first, so that a failure comes early and wastes little."""

@@ -19,16 +19,16 @@ class StopFlag:
 
 
 class Inbox:
-    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag, since: float) -> None:
-        self._mailbox, self._journal, self._stop, self._since = Mailbox(run), journal, stop, since
+    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag) -> None:
+        self._mailbox, self._journal, self._stop = Mailbox(run), journal, stop
         self.waiting: deque[Command] = deque()
+        for command in self._mailbox.take():
+            self.answer(command, "refused", "it was sent before this trainer started")
 
     def collect(self) -> None:
         """Raises `StopRequested` if a stop has come. Other commands wait for their turn."""
         for command in self._mailbox.take():
-            if command.time < self._since:
-                self.answer(command, "refused", "it was sent to an earlier trainer of this run")
-            elif command.action == "stop":
+            if command.action == "stop":
                 self.answer(command, "applied", "Stopping")
                 self._stop.reason = "on request"
             else:

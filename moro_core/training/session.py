@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import traceback
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -33,7 +32,7 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
     _check_model_folder(settings.model.name)
     data = survey(settings.dataset)
     files = [(path.name, checksum) for path, checksum in data.fingerprints.items()]
-    identity, since = Identity(mathematics(settings), files, settings.model.name), time.time()
+    identity = Identity(mathematics(settings), files, settings.model.name)
 
     with run.locked():
         past = RunReader(run).catch_up()
@@ -43,7 +42,7 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
             _check_writable(job.checkpoint_folder)
             write_atomically(run.config, to_toml(settings))
             journal = Journal(run, RunState() if start.new_record else past, listener)
-            inbox = Inbox(run, journal, stop or StopFlag(), since)
+            inbox = Inbox(run, journal, stop or StopFlag())
         except OSError as error:
             raise BadInput(f"Cannot write to {error.filename or run.path}: {error.strerror}.") from None
         with closing(journal):

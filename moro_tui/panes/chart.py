@@ -57,12 +57,12 @@ class LossChart(Pane):
         if high - low < 0.02:
             low, high = max(0.0, low - 0.01), high + 0.01
         raw, smooth = (braille.plot(xs, (ys - low) / (high - low), width, height) for ys in (losses, emas))
-        rows = []
+        rows, labelled = [], set(np.rint(np.linspace(0, height - 1, 2 + height // 4)))
         for row in range(height):
             value = high - (high - low) * row / max(1, height - 1)
-            label = _number(value) if (height - 1 - row) % 2 == 0 or row == 0 else ""
+            label = _number(value) if row in labelled else ""
             cells = [
-                (int(s or r), "$primary" if s else "$secondary 50%") for r, s in zip(raw[row], smooth[row], strict=True)
+                (int(s | r), "$primary" if s else "$secondary 50%") for r, s in zip(raw[row], smooth[row], strict=True)
             ]
             runs = groupby(cells, key=lambda cell: cell[1])
             spans = [("".join(braille.glyph(bits) for bits, _ in run), style) for style, run in runs]
@@ -94,7 +94,7 @@ class LossChart(Pane):
             of_bytes = f" of {size(loading.total / 2**20)}" if loading.message.startswith("Downloading") else ""
             rows.append(bar(share, self.size.width // 2, "$primary") + f" {share:.0%}{of_bytes}")
         blank = [Content()] * max(0, (self.size.height - len(rows)) // 2)
-        return lines([*blank, *(row.truncate(self.size.width, ellipsis=True).center(self.size.width) for row in rows)])
+        return lines([*blank, *(row.pad_left(max(1, (self.size.width - row.cell_length) // 2)) for row in rows)])
 
 
 def _number(value: float) -> str:

@@ -40,7 +40,7 @@ class MemoryGauge(Pane):
         cells[line:] = [("┃", "bold $error"), *[("▓", "$error 35%")] * (self.size.width - line - 1)]
 
         legend = [
-            Content.assemble(("█", colour), (" this run", FAINT)),
+            Content.assemble(("■", colour), (" this run", FAINT)),
             Content.assemble("╎", (f" peak {size(max(self.state.peak_mb, self._used_mb))}", FAINT)),
             Content.assemble(("┃", "$error"), (f" margin {budget.margin_mb:,.0f} MB", FAINT)),
         ]

@@ -31,13 +31,13 @@ _KEYS = (
     Binding("plus,equals_sign", "margin(1)", "margin", key_display="+/-", id="margin_up", tooltip="Move it by 128 MB"),
     Binding("minus", "margin(-1)", show=False, id="margin_down"),
     Binding("question_mark", "help", "help", key_display="?", id="help", tooltip="Show these keys"),
-    Binding("q,ctrl+c", "leave", "quit", id="quit", tooltip="Quit; asks first if that stops the run"),
+    Binding("ctrl+c", "leave", show=False),
+    Binding("q", "leave", "quit", id="quit", tooltip="Quit; asks first if that stops the run"),
 )
 
 
 class Monitor(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = list(_KEYS)
-    HORIZONTAL_BREAKPOINTS: ClassVar = [(0, "-narrow"), (100, "-wide")]
 
     def __init__(self, link: Link) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Monitor(Screen[None]):
                 yield MemoryGauge(self._link)
             yield LadderPane(self._link)
         yield HealLog()
-        yield Footer(compact=True)
+        yield Footer()
 
     def on_mount(self) -> None:
         self._poll()

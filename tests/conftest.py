@@ -1,0 +1,47 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+from tests.support.models import write_model
+from tests.support.workshop import Workshop
+
+collect_ignore = [] if find_spec("textual") else ["tui"]
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def wide_model(tmp_path_factory):
+    """A token takes about 200 KB in a plain pass, and 60 KB with activation checkpointing."""
+    folder = tmp_path_factory.mktemp("models") / "wide"
+    return write_model(folder, hidden_size=64, intermediate_size=2048, num_hidden_layers=6)
+
+
+@pytest.fixture
+def shop(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workshop(tmp_path, tiny_model)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def any_shop(request, shop):
+    """The same test on the CPU and on a GPU."""
+    shop.settings |= {"training.device": request.param, "training.deterministic": True}
+    return shop

@@ -1,0 +1,129 @@
+"""The budget, and what errors mean. Without a GPU, NVML and torch.cuda are faked at their boundary."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pynvml
+import pytest
+import torch
+
+from moro_core.config.settings import MemorySettings
+from moro_core.device.budget import MB, Budget, Reading
+from moro_core.device.cuda import CudaMemory
+from moro_core.device.errors import OverBudget, classify
+from moro_core.device.host import HostMemory, resident_mb
+from moro_core.device.ram import Ram
+
+ERRORS = Path(__file__).parents[3] / "shared" / "errors.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("total", "others", "declared", "usable"),
+    [(24576, 0, 16, 15360), (16376, 1743, 16, 13609), (16376, 0, "auto", 15352), (2000, 1900, "auto", 0)],
+)
+def test_the_budget(total, others, declared, usable):
+    assert Budget.of(Reading(total, others), MemorySettings(vram_gb=declared)).usable_mb == usable
+
+
+def test_a_real_allocation_past_the_budget_is_seen_even_after_it_is_freed():
+    memory = HostMemory(MemorySettings(vram_gb=(resident_mb() + 200) / 1024, safety_margin_mb=0))
+    memory.reset_peak()
+    memory.check()
+    torch.ones(400 * MB, dtype=torch.uint8)
+    with pytest.raises(OverBudget):
+        memory.check()
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job/step", "job", ("memory.max", "memory.current", "inactive_file")),
+        ("4:memory:/job", "memory/job", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_a_control_group_limits_the_ram(tmp_path, membership, folder, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(membership)
+    (group := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
+    (group / files[0]).write_text(str(500 * MB))
+    (group / files[1]).write_text(str(400 * MB))
+    (group / "memory.stat").write_text(f"{files[2]} {100 * MB}\n")
+    assert Ram(tmp_path).read(own_mb=250) == Reading(500, 50)
+
+
+@pytest.mark.skipif(not ERRORS.exists(), reason="needs the shared collection of error texts")
+def test_real_error_texts_are_told_apart():
+    known = {"oom", "host_oom", "maybe_oom", "restart", "hardware", "bug"}
+    cases = [case for case in map(json.loads, ERRORS.read_text().splitlines()) if case["class"] in known]
+    cases = [case for case in cases if not case["name"].startswith("xid")]
+    assert {case["name"]: classify(RuntimeError(case["text"])) for case in cases} == {
+        case["name"]: case["class"] for case in cases
+    }
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """16,376 MB, of which the driver reserves 432 and a neighbour holds 1,743."""
+    card = SimpleNamespace(neighbour=1743, context=0, ours=0, nvml_works=True)
+
+    def free():
+        return (15944 - card.neighbour - card.context - card.ours) * MB
+
+    def memory_info(_handle, version=None):
+        if not card.nvml_works:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+        return pynvml.c_nvmlMemory_v2_t(total=16376 * MB, reserved=432 * MB, free=free())
+
+    def fake(module, name, **behaviour):
+        monkeypatch.setattr(module, name, mock := create_autospec(getattr(module, name), **behaviour))
+        return mock
+
+    properties = SimpleNamespace(name="RTX 4080", total_memory=15944 * MB, uuid="12ab")
+    fake(pynvml, "nvmlInit")
+    fake(pynvml, "nvmlDeviceGetMemoryInfo", side_effect=memory_info)
+    fake(torch.cuda, "get_device_properties", return_value=properties)
+    fake(torch.cuda, "set_device", side_effect=lambda _: setattr(card, "context", 300))
+    fake(torch.cuda, "memory_reserved", side_effect=lambda _: card.ours * MB)
+    fake(torch.cuda, "mem_get_info", side_effect=lambda _: (free(), 15944 * MB))
+    fake(CudaMemory, "answers", return_value=True)
+    card.find = fake(pynvml, "nvmlDeviceGetHandleByUUID")
+    card.cap = fake(torch.cuda, "set_per_process_memory_fraction")
+    return card
+
+
+@pytest.mark.parametrize("nvml_lasts", [True, False])
+def test_the_cap_on_a_card_follows_its_neighbours_and_not_our_own_use(card, nvml_lasts):
+    memory = CudaMemory(0, MemorySettings(vram_gb=16))
+    card.find.assert_called_once_with("GPU-12ab")
+    assert memory.budget.usable_mb == 15944 - 1743 - 1024
+    card.ours, card.neighbour, card.nvml_works = 5000, 4000, nvml_lasts
+    memory.enforce()
+    assert card.cap.call_args.args[0] == pytest.approx((15944 - 4000 - 1024) / 15944)
+
+
+@pytest.mark.gpu
+def test_the_gauge_reads_a_real_card(shop):
+    run = shop.train({"training.device": "cuda:0"})
+    budget, total_mb = run.events("budget")[-1], torch.cuda.get_device_properties(0).total_memory / MB
+    assert (budget["label"], budget["device"]) == ("VRAM", torch.cuda.get_device_name(0))
+    assert budget["total_mb"] == pytest.approx(total_mb, abs=64)
+    assert budget["usable_mb"] == pytest.approx(budget["total_mb"] - budget["others_mb"] - 1024, abs=1)
+    assert all(0 < used <= budget["usable_mb"] for used in run.column("step", "memory_mb"))
+
+
+@pytest.mark.gpu
+def test_a_real_card_is_held_to_the_budget_and_our_own_use_is_not_a_neighbours():
+    torch.cuda.empty_cache()
+    memory = CudaMemory(0, MemorySettings(vram_gb=2))
+    try:
+        before, used_before = memory.budget.reading, memory.used_mb()
+        block = torch.ones(512 * MB, dtype=torch.uint8, device=memory.device)
+        memory.enforce()
+        assert memory.used_mb() - used_before == pytest.approx(block.nbytes / MB, abs=24)
+        assert memory.budget.reading.others_mb == pytest.approx(before.others_mb, abs=200)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.ones(768 * MB, dtype=torch.uint8, device=memory.device)
+    finally:
+        memory.close()

@@ -1,0 +1,55 @@
+"""Fetching from a stand-in for the Hub on loopback."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.models import build_model, byte_tokenizer
+
+
+@pytest.fixture
+def hub(tmp_path):
+    files = tmp_path / "published"
+    build_model(hidden_size=256, intermediate_size=4096).save_pretrained(files, max_shard_size="24MB")
+    byte_tokenizer().save_pretrained(files)
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = files / self.path.rpartition("/")[2]
+            found = "/resolve/" in self.path and path.is_file()
+            self.content = path.read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("Content-Length", str(len(self.content)))
+            self.send_header(
+                *("ETag", hashlib.sha256(self.content).hexdigest()) if found else ("X-Error-Code", "EntryNotFound")
+            )
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            for start in range(0, len(self.content), 2**20):
+                self.wfile.write(self.content[start : start + 2**20])
+                time.sleep(0.15)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_download_reports_its_progress(shop, hub):
+    run = shop.config({"model.name": "orchard/tiny", "training.max_steps": 1})
+    environment = os.environ | {"HF_ENDPOINT": hub, "HF_HOME": str(shop.folder / "cache"), "HF_HUB_OFFLINE": "0"}
+    result = subprocess.run(
+        [sys.executable, "-m", "moro_core", "train"], env=environment, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    reports = [event for event in run.events("loading") if event["message"].startswith("Downloading")]
+    assert any(0 < event["done"] < event["total"] for event in reports)

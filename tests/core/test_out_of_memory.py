@@ -1,0 +1,191 @@
+"""Levels 1 to 4 on real models."""
+
+import pytest
+import torch
+
+from moro_core.data.corpus import SampleOrder
+from moro_core.healing import ladder
+from moro_core.model.language_model import LanguageModel
+from tests.support.limits import train_under_rlimit, train_within
+from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
+
+ROOM_MB = 380
+
+
+def with_long_rows(shop, model, lengths_by_step, steps=6):
+    """Returns the line of each long row."""
+    shop.settings |= {"model.name": str(model), "adapter.type": "none", "training.batch_size": 4}
+    rows, order = texts(8 * steps), SampleOrder(torch.arange(8 * steps).numpy(), 42, 8)
+    for step, length in lengths_by_step.items():
+        rows[order.at(step)[0]] = {"text": text_of(length)}
+    shop.write(rows)
+    return [order.at(step)[0] + 1 for step in lengths_by_step]
+
+
+def out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory()):
+    """`condition` sees the number of the piece, counted from 1, and its rows."""
+    real, pieces = LanguageModel.loss, []
+
+    def loss(self, rows):
+        pieces.append(len(rows))
+        value = real(self, rows)
+        if condition(len(pieces), rows):
+            fail(self)
+        return value
+
+    monkeypatch.setattr(LanguageModel, "loss", loss)
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    monkeypatch.setattr(ladder, "_SHORT_WAIT", (0.01,))
+    monkeypatch.setattr(ladder, "_LONG_WAITS", (0.01,) * 5)
+
+
+def test_a_run_pushed_through_levels_1_to_3_matches_the_unlimited_run(any_shop, wide_model):
+    with_long_rows(any_shop, wide_model, {2: 2400, 4: 700})
+    limited = train_within(any_shop, ROOM_MB)
+    assert_same_training(limited, any_shop.train())
+    assert limited.levels == {1, 2, 3}
+    assert not any(limited.column("oom", "injected")) and not limited.events("rollback")
+    assert max(limited.column("step", "memory_mb")) <= limited.events("budget")[-1]["usable_mb"] + 32
+    assert limited.log.endswith("[SUCCESS] Full training finished with 0 data loss\n")
+
+    plans = [(step["micro_batch"], step["recompute"]) for step in limited.events("step")]
+    assert plans[1] == (1, "on")
+    assert plans[0] == plans[2] == plans[5] == (4, "off"), "only the steps that need a remedy pay for it"
+
+
+def test_a_real_allocator_failure_heals(shop, wide_model):
+    with_long_rows(shop, wide_model, {3: 1200})
+    limited = train_under_rlimit(shop, 420)
+    assert_same_training(limited, shop.train())
+    assert "DefaultCPUAllocator" in limited.events("oom")[0]["message"]
+
+
+def test_a_failure_in_the_middle_of_backward_leaves_no_partial_gradient(any_shop, monkeypatch):
+    any_shop.settings["adapter.type"] = "none"
+    clean, partial = any_shop.train(name="clean"), []
+
+    def fail_once_in_backward(model):
+        def hook(_gradient):
+            handle.remove()
+            partial.append(model.module.lm_head.weight.grad is not None)
+            out_of_memory()
+
+        handle = model.module.model.layers[0].mlp.down_proj.weight.register_hook(hook)
+
+    fail_when(monkeypatch, lambda piece, _: piece == 6, fail_once_in_backward)
+    healed = any_shop.train()
+    assert partial == [True]
+    assert [(oom["step"], oom["phase"]) for oom in healed.events("oom")] == [(3, "backward")]
+    assert_same_training(healed, clean)
+    assert healed.column("step", "grad_norm") == pytest.approx(clean.column("step", "grad_norm"), rel=1e-4)
+
+
+@pytest.mark.parametrize("save_steps", [2, 100])
+def test_a_failure_inside_the_optimizer_update_ends_with_the_same_weights(any_shop, monkeypatch, save_steps):
+    any_shop.settings |= {"training.save_steps": save_steps, "healing.certify_after": 1}
+    clean, real, updates = any_shop.train(name="clean"), torch.optim.AdamW.step, []
+
+    def update_half_and_fail(self):
+        updates.append(self)
+        if len(updates) != 7:
+            return real(self)
+        for weight in self.param_groups[0]["params"][::2]:
+            weight.grad = None
+        real(self)
+        return out_of_memory()
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", update_half_and_fail)
+    healed = any_shop.train()
+    assert healed.column("oom", "phase") == ["optimizer"]
+    assert [(each["to_step"], each["lr_scale"]) for each in healed.events("rollback")] == [(4 * (save_steps == 2), 1)]
+    assert_same_weights(healed, clean)
+
+
+def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model):
+    [line] = with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+    limited = train_within(any_shop, ROOM_MB)
+    assert limited.levels == {1, 2, 3, 4}
+    assert limited.column("step", "target_tokens") == any_shop.train().column("step", "target_tokens")
+    [entry] = limited.ledger
+    assert (entry["file"], entry["line"], entry["action"]) == (str(any_shop.folder / "data.jsonl"), line, "window")
+    assert (limited.finished["samples_clamped"], limited.finished["tokens_dropped"]) == (1, 0)
+    assert "1 sample clamped" in limited.log.splitlines()[-1]
+    assert "0 data loss" not in limited.log
+
+
+def test_truncation_counts_what_it_cut(any_shop, wide_model):
+    with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+    limited = train_within(any_shop, ROOM_MB, {"healing.clamp": "truncate"})
+    cut = 8001 - limited.events("ready")[0]["clamp_length"]
+    assert limited.finished["tokens_dropped"] == limited.ledger[0]["tokens_dropped"] == cut
+    assert f"1 sample clamped, {cut:,} tokens dropped" in limited.log.splitlines()[-1]
+
+
+def test_a_passing_failure_never_leads_to_a_clamp(shop, monkeypatch, short_waits):
+    clean = shop.train(name="clean")
+    fail_when(monkeypatch, lambda piece, _: 15 <= piece < 21)
+    healed = shop.train()
+    assert_same_training(healed, clean)
+    assert healed.levels == {1, 2, 3}
+    assert healed.column("step", "micro_batch")[-1] == 2
+
+
+def test_when_nothing_fits_the_run_gives_up_and_keeps_its_steps(shop, monkeypatch, short_waits):
+    fail_when(monkeypatch, lambda piece, _: piece > 6)
+    run = shop.train()
+    assert (run.finished["status"], run.finished["exit_code"]) == ("gave_up", 3)
+    assert "--vram" in run.finished["message"]
+    assert (run.checkpoints, run.ledger) == ([0, 3], [])
+
+
+def test_evaluation_heals_too(shop, monkeypatch):
+    shop.settings["dataset.validation_ratio"] = 0.2
+    clean = shop.train(name="clean")
+    fail_when(monkeypatch, lambda _, rows: len(rows) > 1 and not torch.is_grad_enabled())
+    healed = shop.train()
+    assert set(healed.column("oom", "phase")) == {"evaluation"}
+    assert healed.column("validation", "loss") == pytest.approx(clean.column("validation", "loss"), abs=1e-5)
+
+
+def test_an_error_that_is_no_shortage_is_not_retried(shop, monkeypatch):
+    fail_when(monkeypatch, lambda piece, _: piece == 5, lambda _: torch.zeros(2) + torch.zeros(3))
+    run = shop.train()
+    assert (run.finished["status"], run.finished["exit_code"], run.levels) == ("crashed", 1, set())
+    assert "Traceback" in run.run.crash_report.read_text()
+    assert run.checkpoints == [0, 2]
+
+
+def test_rows_over_the_length_limit_are_in_the_ledger(shop):
+    shop.write([*texts(7), {"text": text_of(200)}])
+    run = shop.train({"dataset.max_seq_length": 64, "training.epochs": 2})
+    assert [(entry["line"], entry["clamp_length"]) for entry in run.ledger] == [(8, 64)] * 2
+    assert run.finished["samples_clamped"] == 1
+
+
+def test_the_oom_drill_says_that_it_is_one_and_changes_nothing(any_shop):
+    drilled = any_shop.train(inject=["oom@3"])
+    assert_same_training(drilled, any_shop.train(name="clean"))
+    assert [(oom["step"], oom["injected"]) for oom in drilled.events("oom")] == [(3, True)]
+    assert all(drilled.column("heal", "injected"))
+
+
+def test_switching_activation_checkpointing_leaks_no_hook_and_keeps_the_training(shop, monkeypatch):
+    clean, hooks = shop.train(name="clean"), []
+
+    def needs_recompute(model):
+        hooks.append(len(model.module.get_input_embeddings()._forward_hooks))
+        if not model.module.is_gradient_checkpointing:
+            out_of_memory()
+
+    fail_when(monkeypatch, lambda _, rows: max(map(len, rows)) == 31, needs_recompute)
+    healed = shop.train()
+    assert_same_training(healed, clean)
+    assert healed.column("step", "recompute").count("on") > 1
+    assert set(hooks) == {0}

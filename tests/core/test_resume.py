@@ -1,0 +1,122 @@
+"""Stopping, going on, and the checkpoints between."""
+
+import shutil
+
+import pytest
+
+from moro_core.errors import BadInput
+from moro_core.training.resume import AlreadyFinished
+from tests.support.models import write_model
+from tests.support.workshop import assert_same_weights, text_of, texts
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"adapter.dropout": 0.1}, {"adapter.type": "none"}, {"training.precision": "fp16"}],
+    ids=["lora-with-dropout", "all-weights", "fp16"],
+)
+def test_a_run_stopped_in_its_second_epoch_ends_bit_identical(any_shop, settings):
+    any_shop.write(texts(38))
+    any_shop.settings |= settings | {"training.epochs": 3}
+    unbroken = any_shop.train(name="unbroken")
+    stopped = any_shop.train(stop_after=14)
+    assert (stopped.finished["status"], stopped.finished["exit_code"], stopped.checkpoints) == ("stopped", 75, [0, 14])
+    resumed = any_shop.train()
+    assert resumed.losses == unbroken.losses
+    assert resumed.column("step", "ema") == unbroken.column("step", "ema")
+    assert_same_weights(resumed, unbroken)
+    assert "[RESUME] Checkpoint 14 reloaded" in resumed.log
+
+
+@pytest.mark.parametrize("damage", ["truncated", "altered", "incomplete", "no manifest"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(shop, damage):
+    shop.settings["training.save_steps"] = 3
+    unbroken = shop.train(name="unbroken")
+    folder = shop.train(stop_after=7).run.checkpoints / "step-000007"
+    tensors = next(folder.glob("*.safetensors"))
+    content = tensors.read_bytes()
+    {
+        "truncated": lambda: tensors.write_bytes(content[:-100]),
+        "altered": lambda: tensors.write_bytes(content[:-4096] + b"\x01" * 4096),
+        "incomplete": tensors.unlink,
+        "no manifest": (folder / "manifest.json").unlink,
+    }[damage]()
+    resumed = shop.train()
+    assert "Checkpoint 7 is damaged" in resumed.log
+    assert resumed.column("ready", "step") == [0, 6]
+    assert_same_weights(resumed, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"adapter.r": 8}, "adapter.r was 16, and is now 8"),
+        ({"project.seed": 1}, "project.seed"),
+        ({"training.batch_size": 3}, "training.batch_size"),
+    ],
+)
+def test_a_change_of_the_mathematics_is_refused_by_name_and_touches_nothing(shop, change, named):
+    run = shop.train(stop_after=3)
+    before = run.run.events.read_bytes(), run.run.config.read_bytes()
+    with pytest.raises(BadInput, match=named):
+        shop.train(change)
+    assert (run.run.events.read_bytes(), run.run.config.read_bytes()) == before
+
+
+def test_other_data_and_another_model_are_refused(shop):
+    shop.train(stop_after=3)
+    other = shop.train({"model.name": str(write_model(shop.folder / "other", seed=1))})
+    assert other.finished["exit_code"] == 2
+    assert "the weights of model.name" in other.finished["message"]
+    shop.write(texts(41))
+    with pytest.raises(BadInput, match=r"has changed: data\.jsonl"):
+        shop.train()
+
+
+def test_another_split_of_the_same_batch_and_a_moved_run_resume(shop, tiny_model):
+    unbroken = shop.train(name="unbroken")
+    shutil.move(shop.train(stop_after=4).path, shop.record("moved").path)
+    copy = shutil.copytree(tiny_model, shop.folder / "copy")
+    change = {"training.batch_size": 1, "training.gradient_accumulation_steps": 4, "model.name": str(copy)}
+    assert shop.train(change, "moved").losses == pytest.approx(unbroken.losses, abs=1e-5)
+
+
+def test_a_finished_run_is_left_alone_unless_it_is_made_longer(shop):
+    run = shop.train()
+    before = run.run.events.read_bytes()
+    with pytest.raises(AlreadyFinished, match="already finished"):
+        shop.train()
+    assert run.run.events.read_bytes() == before
+    assert shop.train({"training.max_steps": 13}).column("step", "step") == list(range(1, 14))
+
+
+def test_the_ledger_carries_over_a_stop_and_into_a_new_run(shop):
+    shop.write([{"text": text_of(90, row)} for row in range(12)])
+    shop.settings |= {"dataset.max_seq_length": 80, "healing.clamp": "truncate"}
+    checkpoint = shop.train(stop_after=2).run.checkpoints / "step-000002"
+    for run in (shop.train(name="branch", resume=str(checkpoint)), shop.train()):
+        assert (run.finished["samples_clamped"], run.finished["tokens_dropped"], len(run.ledger)) == (12, 132, 12)
+
+
+def test_pruning_keeps_the_last_certified_checkpoint_and_the_next_in_line(shop):
+    run = shop.train({"training.save_steps": 1, "training.keep_checkpoints": 1, "training.max_steps": 20})
+    on_disk = {}
+    for event in run.events("checkpoint"):
+        on_disk[event["step"]] = event["status"]
+        assert "certified" in on_disk.values() or event["step"] == 0
+    assert run.state.certified[-1] >= 10
+    assert len(run.checkpoints) <= 3 and run.checkpoints[-1] == 20
+
+
+def test_a_checkpoint_holds_only_safetensors_and_json(shop):
+    names = {path.name for path in (shop.train().run.checkpoints / "step-000000").iterdir()}
+    assert names == {"tensors-001.safetensors", "state.json", "manifest.json", "certified"}
+
+
+def test_a_second_trainer_is_kept_out(shop):
+    with shop.running(), pytest.raises(BadInput, match="another process"):
+        shop.train()
+
+
+def test_a_failing_listener_does_not_stop_the_trainer(shop):
+    assert shop.train(on_event=lambda event: 1 / 0).finished["status"] == "done"

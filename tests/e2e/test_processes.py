@@ -1,0 +1,48 @@
+"""The installed commands, as real processes."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.workshop import ENDLESS, wait_until
+
+MORO = str(Path(sys.executable).with_name("moro"))
+
+
+def test_the_demo_learns_and_meets_every_level(shop):
+    result = subprocess.run([MORO, "train", "--demo"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    run = shop.record("demo")
+    assert run.losses[-1] < run.losses[0] / 10
+    assert {heal["level"] for heal in run.events("heal", injected=False, foreseen=False)} == {1, 2, 3, 4}
+    assert run.events("heal", level=5, injected=True)
+    assert not any(run.column("oom", "injected"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_saves_and_exits_75_but_a_hang_up_does_not(shop, number):
+    run = shop.config(ENDLESS)
+    with subprocess.Popen([MORO, "train"], stdout=subprocess.PIPE) as trainer:
+        try:
+            wait_until(lambda: run.losses)
+            trainer.stdout.close()
+            trainer.send_signal(signal.SIGHUP)
+            steps = len(run.losses)
+            wait_until(lambda: len(run.losses) > steps + 5)
+            trainer.send_signal(number)
+            assert trainer.wait(60) == 75
+        finally:
+            trainer.kill()
+    assert run.checkpoints[-1] == len(run.losses)
+
+
+def test_bad_data_is_reported_without_importing_torch(shop):
+    shop.config()
+    (shop.folder / "data.jsonl").write_text('{"text": "a"}\nplum\n')
+    result = subprocess.run([sys.executable, "-X", "importtime", MORO, "train"], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "data.jsonl, line 2" in result.stderr
+    assert " torch" not in result.stderr and "Traceback" not in result.stderr

@@ -1,0 +1,51 @@
+"""Training under a real memory limit, in a process of its own so that its memory is known."""
+
+import multiprocessing
+import resource
+
+import psutil
+import torch
+
+from moro_core.device.host import resident_mb, trim_heap
+from moro_core.run.events import Step
+
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["moro_core.training.language_run", "transformers.models.llama.modeling_llama"])
+
+
+def train_within(shop, room_mb, settings=None, name="limited"):
+    """With a budget of `room_mb` over what the process holds at rest."""
+    return _in_a_process(_with_budget, shop, room_mb, settings or {}, name)
+
+
+def train_under_rlimit(shop, room_mb, name="limited"):
+    """With no budget, and an allocator that fails `room_mb` over what the first step left mapped."""
+    return _in_a_process(_with_rlimit, shop, room_mb, {}, name)
+
+
+def _in_a_process(work, shop, room_mb, settings, name):
+    process = processes.Process(target=work, args=(shop, room_mb, settings, name))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    return shop.record(name)
+
+
+def _with_budget(shop, room_mb, settings, name):
+    shop.train({"training.max_steps": 1, "dataset.max_seq_length": 32, "healing.clamp": "truncate"}, f"{name}-warm-up")
+    trim_heap()
+    if shop.settings["training.device"] == "cpu":
+        resting_mb = resident_mb()
+    else:
+        torch.cuda.empty_cache()
+        resting_mb = torch.cuda.memory_reserved() / 2**20
+    shop.train({"memory.vram_gb": (resting_mb + room_mb + 1024) / 1024} | settings, name)
+
+
+def _with_rlimit(shop, room_mb, settings, name):
+    def limit(event):
+        if isinstance(event, Step) and event.step == 1:
+            mapped = psutil.Process().memory_info().data
+            resource.setrlimit(resource.RLIMIT_DATA, (mapped + room_mb * 2**20, resource.RLIM_INFINITY))
+
+    shop.train(settings, name, on_event=limit)

@@ -1,0 +1,43 @@
+"""Tiny real models, with one token for each byte so that a test can count tokens by eye."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML, **options):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    pieces.add_special_tokens(["<|im_start|>", "<|im_end|>", "<s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pieces, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template, **options
+    )
+
+
+def build_model(kind="llama", seed=0, **overrides):
+    shape = {
+        "vocab_size": 259,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 16384,
+        "bos_token_id": None,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape | overrides))
+
+
+def write_model(folder, model=None, **options):
+    transformers.logging.disable_progress_bar()
+    (model or build_model(**options)).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,167 @@
+"""A folder with data and settings, and ways to train in it and read what happened."""
+
+import json
+import random
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from moro_core.config.resolve import resolve
+from moro_core.config.sources import from_mapping
+from moro_core.run.commands import Command, send
+from moro_core.run.directory import RunDirectory
+from moro_core.run.events import Step
+from moro_core.run.reader import RunReader
+from moro_core.training.drills import Drill
+from moro_core.training.inbox import StopFlag
+from moro_core.training.job import Job
+from moro_core.training.session import run_job
+
+WORDS = ["plum", "pear", "fig", "quince", "apple", "cherry", "lime", "date"]
+ENDLESS = {"training.max_steps": 1_000_000, "training.lr_scheduler": "constant", "training.warmup_ratio": 0}
+
+
+def text_of(length, seed=0):
+    chance = random.Random(seed)
+    return " ".join(chance.choices(WORDS, k=length))[: length - 1] + "."
+
+
+def texts(count, length=24):
+    return [{"text": text_of(length + row % 7, seed=row)} for row in range(count)]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Record:
+    """A run directory, read the way a user's script would read it."""
+
+    def __init__(self, path):
+        self.path, self.run = path, RunDirectory(path)
+
+    def events(self, kind=None, **fields):
+        lines = self.run.events.read_text().split("\n")[:-1] if self.run.events.exists() else []
+        wanted = fields | ({"type": kind} if kind else {})
+        events = (json.loads(line, parse_constant=pytest.fail) for line in lines)
+        return [event for event in events if all(event.get(key) == value for key, value in wanted.items())]
+
+    def column(self, kind, field):
+        return [event[field] for event in self.events(kind)]
+
+    @property
+    def state(self):
+        return RunReader(self.run).catch_up()
+
+    @property
+    def finished(self):
+        return self.events("finished")[-1]
+
+    @property
+    def losses(self):
+        return self.column("step", "loss")
+
+    @property
+    def levels(self):
+        return set(self.column("heal", "level"))
+
+    @property
+    def ledger(self):
+        entries = map(json.loads, self.run.ledger.read_text().splitlines())
+        return [entry for entry in entries if entry["type"] == "sample"]
+
+    @property
+    def log(self):
+        return self.run.log.read_text()
+
+    @property
+    def weights(self):
+        return load_file(next(self.run.final.glob("*.safetensors")))
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.run.checkpoints.glob("step-*"))
+
+    def command(self, action, *arguments):
+        command = Command(action, list(arguments))
+        send(self.run, command)
+        return wait_until(lambda: self.events("command", id=command.id))[0]
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(one.weights, other.weights, rtol=0, atol=tolerance)
+
+
+def assert_same_training(one, other):
+    assert one.finished["status"] == "done", one.log
+    assert one.column("step", "step") == other.column("step", "step")
+    assert one.losses == pytest.approx(other.losses, abs=1e-4)
+
+
+class Workshop:
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.settings = {
+            "model.name": str(model),
+            "dataset.source": str(folder / "data.jsonl"),
+            "dataset.validation_ratio": 0,
+            "training.device": "cpu",
+            "training.precision": "fp32",
+            "training.batch_size": 2,
+            "training.gradient_accumulation_steps": 2,
+            "training.learning_rate": 1e-3,
+        }
+        self.write(texts(40))
+
+    def write(self, rows):
+        (self.folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def config(self, settings=None):
+        tree = {}
+        for key, value in (self.settings | {"project.name": "run"} | (settings or {})).items():
+            section, name = key.split(".")
+            tree.setdefault(section, {})[name] = value
+        (self.folder / "moro.yaml").write_text(yaml.safe_dump(tree))
+        return self.record()
+
+    def record(self, name="run"):
+        return Record(self.folder / "runs" / name)
+
+    def job(self, settings=None, name="run", inject=(), resume="auto"):
+        resolved = resolve(from_mapping(self.settings | (settings or {}), "test"))
+        return Job(resolved, self.record(name).run, resume, tuple(map(Drill.parse, inject)))
+
+    def train(self, settings=None, name="run", *, stop_after=None, on_event=None, **options):
+        stop = StopFlag()
+
+        def listen(event, _line):
+            if on_event:
+                on_event(event)
+            if isinstance(event, Step) and event.step == stop_after:
+                stop.reason = "by the test"
+
+        run_job(self.job(settings, name, **options), listen, stop)
+        return self.record(name)
+
+    @contextmanager
+    def running(self, settings=None, **options):
+        """A trainer in a thread that has taken its first step."""
+        stop, record = StopFlag(), self.record()
+        steps_before = len(record.events("step"))
+        thread = threading.Thread(target=run_job, args=(self.job(ENDLESS | (settings or {}), **options), None, stop))
+        thread.start()
+        try:
+            wait_until(lambda: len(record.events("step")) > steps_before or not thread.is_alive())
+            yield record
+        finally:
+            stop.reason = "by the test"
+            thread.join()

@@ -1,0 +1,40 @@
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from moro_tui.app import MoroApp
+from moro_tui.link import Link
+from moro_tui.trainer_thread import TrainerThread
+from tests.support.workshop import ENDLESS
+
+
+async def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        await asyncio.sleep(0.05)
+    return result
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+@pytest.fixture
+def monitor(shop):
+    """The app with a real trainer in its thread."""
+
+    @asynccontextmanager
+    async def open_monitor(settings=ENDLESS, size=(120, 40), **options):
+        trainer = TrainerThread(lambda: shop.job(settings, **options))
+        app = MoroApp(Link(trainer=trainer))
+        try:
+            async with app.run_test(size=size) as pilot:
+                await until(lambda: app.link.state.step or trainer.ended)
+                yield pilot
+        finally:
+            trainer.finish()
+
+    return open_monitor

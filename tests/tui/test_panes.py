@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from moro_tui.app import MoroApp
+from moro_tui.link import Link
+from moro_tui.panes import braille
+from moro_tui.panes.heal_log import HealLog
+from tests.tui.conftest import screen_text, until
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 48)])
+async def test_the_four_panes_show_a_healed_run(monitor, size):
+    async with monitor({"project.name": "[/b]old"}, size, inject=["nan@4"]) as pilot:
+        await until(lambda: "[SUCCESS]" in screen_text(pilot.app))
+        shown = screen_text(pilot.app)
+    for expected in ("[/b]old", "DONE", "10/10", "Loss 5.", "▼5", "┃", "margin 1,024 MB", "✓ 5 Roll back ×1"):
+        assert expected in shown
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"), [({"model.name": "nobody/nothing"}, "cannot load"), ({"dataset.source": "[x]"}, "[x]")]
+)
+async def test_a_failure_is_a_readable_message(monitor, settings, says):
+    async with monitor(settings) as pilot:
+        await until(lambda: "The run could not go on" in screen_text(pilot.app))
+        assert says in pilot.app.screen.text
+        await pilot.press("q")
+        await until(lambda: pilot.app.return_code is not None)
+        assert pilot.app.link.trainer.exit_code == 2
+
+
+async def test_the_heal_log_follows_the_tail_until_it_is_scrolled(shop):
+    with shop.running({"training.save_steps": 1}) as run:
+        async with MoroApp(Link(run=run.run)).run_test(size=(80, 24)) as pilot:
+            log = pilot.app.screen.query_one(HealLog)
+            await until(lambda: log.scroll_y == log.max_scroll_y > 20)
+            await pilot.press("pageup")
+            await pilot.pause()
+            held_at, lines = log.scroll_y, log.option_count
+            await until(lambda: log.option_count > lines + 10)
+            assert 0 < log.scroll_y == held_at
+            await pilot.press("end")
+            lines = log.option_count
+            await until(lambda: log.option_count > lines + 10 and log.scroll_y == log.max_scroll_y)
+
+
+def test_a_one_step_spike_shows_among_a_million_steps():
+    losses = np.zeros(10**6)
+    losses[[500_000, 7]] = 1, np.nan
+    cells = braille.plot(np.linspace(0, 1, len(losses)), losses, 40, 5)
+    assert np.count_nonzero(cells[0]) == 1 and cells[-1].all()
