@@ -16,6 +16,7 @@ class MoroApp(App[None]):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.link = link
+        self.animation_level = "none"  # every frame of one would cross the connection
         self._monitor = Monitor(link)
         for theme in bundled_themes():
             self.register_theme(theme)

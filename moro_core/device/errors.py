@@ -12,7 +12,7 @@ class OverBudget(MemoryError):
 
 # The first match decides.
 _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
-    ("hardware", r"uncorrectable (ECC|NVLink) error"),
+    ("hardware", r"uncorrectable (ECC|NVLink) error|fallen off the bus"),
     ("bug", r"device-side assert triggered|out of resource: shared memory|failed to extend /dev/shm"),
     ("restart", r"NCCL|Error out of memory at line|DEVICE_LOST"),
     ("oom", r"(CUDA|HIP|XPU|MPS backend) out of memory|Invalid buffer size"),

@@ -72,13 +72,16 @@ class Ladder:
             self._too_large.clear()
 
     def climb(self, lengths: Sequence[int], clamp_length: int) -> "Climb":
-        """Start a step on the lowest rung that is not known to fail."""
+        return Climb(self, self.first_rung(lengths), clamp_length)
+
+    def first_rung(self, lengths: Sequence[int]) -> Plan:
+        """The lowest that is not known to fail."""
         *_, top = rungs = list(self._rungs())
         longest = max(lengths, default=0)
         for plan in rungs:
             if min(plan.micro_batch, len(lengths)) * longest < self._too_large.get(plan.recompute, float("inf")):
-                return Climb(self, plan, clamp_length)
-        return Climb(self, top, clamp_length)
+                return plan
+        return top
 
     def fitted(self, climb: "Climb", longest: int) -> None:
         self._longest_fitted = max(self._longest_fitted, longest)
@@ -143,6 +146,10 @@ class Climb:
             return SwitchRecompute(stronger[0])
         self.plan = replace(self.plan, micro_batch=1)
         return self._wait_or_clamp(fault.sample, fault.length)
+
+    def come_down(self, lengths: Sequence[int]) -> None:
+        """After a clamp, the rows that are left may need none of the other remedies."""
+        self.plan = replace(self._ladder.first_rung(lengths), clamps=self.plan.clamps)
 
     def _wait_or_clamp(self, sample: int, length: int) -> TryAgain | Clamp | None:
         waits, waited = self._ladder.waits(length), self._waits_by_sample.get(sample, 0)

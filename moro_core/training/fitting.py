@@ -47,8 +47,9 @@ class Fitter(Generic[R]):
             if isinstance(outcome, Totals):
                 self._ladder.fitted(climb, max(map(len, batch.rows), default=0))
                 return Fitted(outcome, climb.plan, batch.touched, began)
-            self._heal(step, outcome, climb, room_mb)
-            batch = self._workload.batch(step, samples, climb.plan.clamps)
+            if isinstance(self._heal(step, outcome, climb, room_mb), Clamp):
+                batch = self._workload.batch(step, samples, climb.plan.clamps)
+                climb.come_down([len(row) for row in batch.rows])
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
         if self._learner and plan != self._ladder.lowest_rung:
@@ -91,7 +92,7 @@ class Fitter(Generic[R]):
             _seed(self._around.settings.project.seed, step, self._memory.device)
         self._memory.reset_peak()
 
-    def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> None:
+    def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> Remedy:
         peak_mb = self._memory.peak_mb()
         if self._learner:
             self._learner.discard_gradients()  # half accumulated: the whole step starts again
@@ -106,6 +107,7 @@ class Fitter(Generic[R]):
             )
         self._carry_out(step, remedy, fault, peak_mb)
         self._journal.emit(events.Retry(step=step))
+        return remedy
 
     def _carry_out(self, step: int, remedy: Remedy, fault: OutOfMemory, peak_mb: float) -> None:
         def record(level: int, message: str, **details: Any) -> None:

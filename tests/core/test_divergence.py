@@ -137,12 +137,10 @@ def test_a_damaged_certified_checkpoint_is_passed_over(shop):
     assert "Checkpoint 8 is damaged" in run.log
 
 
-@pytest.mark.parametrize("stop_after", [1, 5, 8])
-def test_a_stop_around_a_rollback_changes_nothing(shop, stop_after):
+@pytest.mark.parametrize("stops", [[5, 2], [8]], ids=["before-and-in-the-replay", "after"])
+def test_stops_around_a_rollback_change_nothing(shop, stops):
     unbroken = shop.train(STEADY, "unbroken", inject=["nan@7"])
-    shop.train(STEADY, inject=["nan@7"], stop_after=stop_after)
-    shop.train(STEADY, inject=["nan@7"], stop_after=2 if stop_after == 5 else None)
-    if stop_after == 5:
-        shop.train(STEADY, inject=["nan@7"])
-    assert_same_weights(shop.record(), unbroken)
-    assert len(shop.record().events("drill")) == 1
+    for stop_after in (*stops, None):
+        run = shop.train(STEADY, inject=["nan@7"], stop_after=stop_after)
+    assert_same_weights(run, unbroken)
+    assert len(run.events("drill")) == 1

@@ -181,7 +181,7 @@ def test_switching_activation_checkpointing_leaks_no_hook_and_keeps_the_training
 
     def needs_recompute(model):
         hooks.append(len(model.module.get_input_embeddings()._forward_hooks))
-        if not model.module.is_gradient_checkpointing:
+        if not model.module.get_base_model().model.layers[0].gradient_checkpointing:
             out_of_memory()
 
     fail_when(monkeypatch, lambda _, rows: max(map(len, rows)) == 31, needs_recompute)

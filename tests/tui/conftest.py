@@ -10,7 +10,7 @@ from moro_tui.trainer_thread import TrainerThread
 from tests.support.workshop import ENDLESS
 
 
-async def until(condition, seconds=90):
+async def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

@@ -10,10 +10,10 @@ from tests.tui.conftest import screen_text, until
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)])
 async def test_the_four_panes_show_a_healed_run(monitor, size):
-    async with monitor({"project.name": "[/b]old"}, size, inject=["nan@4"]) as pilot:
+    async with monitor({"project.name": "[b]old"}, size, inject=["nan@4"]) as pilot:
         await until(lambda: "[SUCCESS]" in screen_text(pilot.app))
         shown = screen_text(pilot.app)
-    for expected in ("[/b]old", "DONE", "10/10", "Loss 5.", "▼5", "┃", "margin 1,024 MB", "✓ 5 Roll back ×1"):
+    for expected in ("[b]old", "DONE", "10/10", "Loss 5.", "▼5", "┃", "margin 1,024 MB", "✓ 5 Roll back ×1"):
         assert expected in shown
 
 
@@ -36,12 +36,12 @@ async def test_the_heal_log_follows_the_tail_until_it_is_scrolled(shop):
             await until(lambda: log.scroll_y == log.max_scroll_y > 20)
             await pilot.press("pageup")
             await pilot.pause()
-            held_at, lines = log.scroll_y, log.option_count
-            await until(lambda: log.option_count > lines + 10)
+            held_at, lines = log.scroll_y, len(log.entries)
+            await until(lambda: len(log.entries) > lines + 10)
             assert 0 < log.scroll_y == held_at
             await pilot.press("end")
-            lines = log.option_count
-            await until(lambda: log.option_count > lines + 10 and log.scroll_y == log.max_scroll_y)
+            lines = len(log.entries)
+            await until(lambda: len(log.entries) > lines + 10 and log.scroll_y == log.max_scroll_y)
 
 
 def test_a_one_step_spike_shows_among_a_million_steps():
