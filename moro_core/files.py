@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing so that a crash leaves the old content or the new."""
 
 import codecs
+import fcntl
 import hashlib
 import os
 import shutil
@@ -82,3 +83,11 @@ def set_aside(paths: Iterable[Path], parent: Path) -> Path | None:
     for path in present:
         path.rename(shelf / path.name)
     return shelf
+
+
+def try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

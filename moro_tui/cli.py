@@ -36,7 +36,10 @@ def train(
     try:
         _show(Link(trainer=trainer))
     finally:
-        trainer.finish()
+        if trainer.is_alive() and not trainer.stop.reason:
+            print("The monitor has failed, but training goes on. Ctrl-C saves and stops.", file=sys.stderr)
+        if trainer.is_alive():
+            trainer.join()
     print(trainer.closing_line, file=sys.stderr if trainer.failed else sys.stdout)
     raise typer.Exit(trainer.exit_code)
 

@@ -43,12 +43,6 @@ class TrainerThread(threading.Thread):
         except Exception as error:
             self.closing_line = printable(f"[ERROR] {type(error).__name__}: {first_line(error)}")
 
-    def finish(self) -> None:
-        """Stop with a checkpoint, unless the run is over, and wait for it."""
-        self.stop.reason = self.stop.reason or "on request"
-        if self.is_alive():
-            self.join()
-
     def _hear(self, event: events.Event, line: str | None) -> None:
         if isinstance(event, events.Started):
             self.directory = self._job.run if self._job else None

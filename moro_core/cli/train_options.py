@@ -68,7 +68,7 @@ class TrainOptions:
             return prepare_demo(self._run_dir, flags, self.resume_from_checkpoint, drills)
         settings = resolve([*self._file(flags), *flags])
         run = RunDirectory(self._run_dir or Path(settings.training.output_dir, str(settings.project.name)))
-        return lambda: Job(settings, run, self.resume_from_checkpoint, drills)
+        return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags))
 
     @property
     def _run_dir(self) -> Path | None:

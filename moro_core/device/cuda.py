@@ -12,7 +12,7 @@ from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.device.ram import Ram
 
-_LARGEST_CONTEXT_MB = 1024
+_USUAL_CONTEXT_MB, _LARGEST_CONTEXT_MB = 300, 1024
 
 
 class CudaMemory(Memory):
@@ -32,6 +32,8 @@ class CudaMemory(Memory):
         after = self._in_use()
         grown = after.others_mb - before.others_mb
         self._context_mb = min(max(0.0, grown), _LARGEST_CONTEXT_MB)
+        if self._card is None:  # without NVML, the first reading has itself created the context
+            self._context_mb = _USUAL_CONTEXT_MB
         super().__init__(settings)
 
     def used_mb(self) -> float:

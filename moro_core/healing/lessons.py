@@ -37,6 +37,11 @@ class Lessons(msgspec.Struct):
         self.rollbacks = max(0, self.rollbacks - (len(self.cuts) - len(kept)))
         self.cuts = kept
 
+    def give_up(self) -> None:
+        """The cuts that did not help are taken back, so that a start with better settings has a fresh chance."""
+        self.cuts = self.cuts[: max(0, len(self.cuts) - self.rollbacks)]
+        self.rollbacks = self.furthest_failure = 0
+
     def made_progress(self, step: int, healthy_steps: int) -> bool:
         """Scraping past a failure is no progress: the run has to stay healthy for a while beyond it."""
         if self.rollbacks and step >= self.furthest_failure + healthy_steps:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moro_core.errors import BadInput
-from moro_core.files import set_aside
+from moro_core.files import set_aside, try_lock
 from moro_core.text import did_you_mean
 
 _LOCK_PATIENCE_SECONDS = 1.0
@@ -49,7 +49,7 @@ class RunDirectory:
             raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
         with lock:
             deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
-            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+            while not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise BadInput(
                         f"{self.path} is being trained by another process. "
@@ -62,7 +62,7 @@ class RunDirectory:
         """A shared lock, so that viewers need no write access and never mistake each other for the trainer."""
         try:
             with self._lock.open() as lock:
-                return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+                return not try_lock(lock.fileno(), fcntl.LOCK_SH)
         except OSError:
             return False
 
@@ -70,11 +70,3 @@ class RunDirectory:
         """Move the earlier run into a run directory of its own, and say where."""
         parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
         return set_aside((*parts, self.checkpoints, self.final), self.path)
-
-
-def _try_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -28,6 +28,7 @@ class Started(Event, kw_only=True, tag="started"):
     pid: int
     host: str
     settings: dict[str, Any]  # as given at this start
+    flagged: list[str] = []  # those of them that were given on the command line
     steered: dict[str, Any]  # earlier live changes that still hold
 
 

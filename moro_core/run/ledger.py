@@ -28,6 +28,9 @@ class DataLoss:
         self.tokens_dropped += entry.tokens_dropped
         (self._skipped if entry.action == "skip" else self._clamped).add((entry.file, entry.line))
 
+    def has_clamped(self, entry: SampleTouched) -> bool:
+        return (entry.file, entry.line) in self._clamped
+
     def up_to(self, step: int) -> "DataLoss":
         kept = DataLoss()
         for entry in self.entries:

@@ -96,7 +96,7 @@ class Fitter(Generic[R]):
         peak_mb = self._memory.peak_mb()
         if self._learner:
             self._learner.discard_gradients()  # half accumulated: the whole step starts again
-        report_and_flush(step, fault, self._around)
+        flush_or_halt(step, fault, self._around)
         self._note_budget()
         remedy = climb.remedy(fault, flush_could_help=self._room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
         if remedy is None:
@@ -144,7 +144,7 @@ class Fitter(Generic[R]):
         self._ladder.note_budget(self._memory.budget.usable_mb, self._memory.budget.allowed_mb)
 
 
-def report_and_flush(step: int, fault: OutOfMemory, around: Surroundings) -> None:
+def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
     """Level 1, which follows every failure."""
     memory, journal, injected = around.budget.memory, around.journal, fault.injected
     journal.emit(
@@ -157,6 +157,8 @@ def report_and_flush(step: int, fault: OutOfMemory, around: Surroundings) -> Non
             f"Step {step} ran out of memory, and healing is off. Pass --auto-heal, or lower training.batch_size.",
             weights_intact=True,
         )
+    if memory.label == "RAM":
+        around.finish_saves()
     try:
         freed_mb = memory.flush()
     except RuntimeError:  # emptying the cache can fail too; the probe tells whether that matters

@@ -14,6 +14,7 @@ class Job:
     run: RunDirectory
     resume: str = "auto"  # or "never", or a path
     drills: tuple[Drill, ...] = ()
+    flagged: tuple[str, ...] = ()  # the settings that were given on the command line
 
     @property
     def checkpoint_folder(self) -> Path:

@@ -60,17 +60,21 @@ class LanguageRun:
         identity = msgspec.structs.replace(identity, model=fingerprint)
         workload = LanguageWorkload(model, corpus, settings, _longest_row(settings, source))
 
+        if start.saved:
+            refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
+            if (step := start.saved[1].step) > (end := settings.training.total_steps(order.steps_per_epoch)):
+                raise BadInput(f"The run is at step {step}, past its end at {end}. Raise training.max_steps.")
+        for shelf in start.commit(self._job):
+            journal.inform(f"Earlier work was moved to {shelf}")
         store = self._cleanup.enter_context(closing(Store(self._job.checkpoint_folder, settings, journal)))
         detector = Detector(settings.healing)
         timeline = Timeline(store, learner, detector, identity, self._memory, journal.state, self._job.run.lessons)
-        if start.saved:
-            refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
         self._begin(timeline, start, corpus, order, workload, data)
 
         drills = Drills(self._job.drills, journal)
         drills.warn_of_unreachable()
         steering = Steering(self._inbox, timeline, workload, self._budget, settings, journal)
-        surroundings = Surroundings(settings, journal, self._budget, drills, steering.pulse)
+        surroundings = Surroundings(settings, journal, self._budget, drills, steering.pulse, store.wait)
         with _saving_on_the_way_out(timeline):
             Loop(workload, order, corpus.validation.tolist(), timeline, steering, surroundings).train()
         store.wait()
@@ -125,8 +129,6 @@ class LanguageRun:
         if start.saved:
             checkpoint, saved = start.saved
             step, touched = saved.step, saved.touched
-            if step > total_steps:
-                raise BadInput(f"The run is at step {step}, past its end at {total_steps}. Raise training.max_steps.")
             timeline.restore(checkpoint, saved)
             timeline.recall_lessons(otherwise=saved.lessons)
             self._memory.flush()

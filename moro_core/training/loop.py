@@ -3,6 +3,8 @@
 import math
 from typing import Generic
 
+import msgspec
+
 from moro_core.data.corpus import SampleOrder
 from moro_core.run import events
 from moro_core.run.faults import Diverged, GaveUp, OutOfMemory
@@ -61,7 +63,7 @@ class Loop(Generic[R]):
     def _commit(self, step: int, applied: Applied) -> None:
         skipped = self._timeline.lessons.skipped
         skips = [self._workload.skipped(step, each, skipped[each]) for each in self._order.at(step) if each in skipped]
-        for event in (*skips, *applied.touched, applied.report):
+        for event in (*skips, *applied.touched, applied.report):  # the report is what moves the run to this step
             self._journal.emit(event)
         self._recovery.note_healthy(step)
         if step < self._state.total_steps:
@@ -73,11 +75,14 @@ class Loop(Generic[R]):
     def _validate(self) -> None:
         step = self._state.step
         try:
-            loss = self._step.evaluate(step, self._validation)
+            evaluation = self._step.evaluate(step, self._validation)
         except GaveUp:
             self._journal.warn(f"Validation at step {step} does not fit in memory, and is left out")
             return
-        if loss is not None:
+        for entry in evaluation.touched:
+            if not self._state.data_loss.has_clamped(entry):
+                self._journal.emit(msgspec.structs.replace(entry, reason=f"{entry.reason} (held out for validation)"))
+        if (loss := evaluation.loss) is not None:
             self._journal.emit(events.Validation(step=step, loss=loss if math.isfinite(loss) else None))
 
     def _samples_at(self, step: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Level 5: going back to a certified checkpoint, and finding out whether the weights or the data are at fault."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Generic, Literal
 
@@ -9,12 +10,13 @@ from moro_core.healing.lessons import Cut
 from moro_core.run import events
 from moro_core.run.faults import Diverged, GaveUp, Halt, OutOfMemory
 from moro_core.text import counted
-from moro_core.training.fitting import report_and_flush
+from moro_core.training.fitting import flush_or_halt
 from moro_core.training.step import HealedStep
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.timeline import Timeline
 from moro_core.training.workload import R, Workload
 
+_RETRIES_OF_AN_UPDATE = 3
 _HARD_SAMPLES_NAMED = 5
 _FEW_SKIPS, _LARGEST_SKIPPED_SHARE = 16, 0.05
 
@@ -31,6 +33,7 @@ class Recovery(Generic[R]):
         self._step, self._workload, self._timeline, self._samples_at = healed_step, workload, timeline, samples_at
         self._around, self._journal = surroundings, surroundings.journal
         self._healing, self._detector = surroundings.settings.healing, timeline.detector
+        self._failed_updates: Counter[int] = Counter()
 
     def after_divergence(self, step: int, fault: Diverged) -> bool:
         """Returns whether the spike is the data's doing, so that the step is to be trained as it is."""
@@ -46,8 +49,14 @@ class Recovery(Generic[R]):
         return False
 
     def after_failed_update(self, step: int, fault: OutOfMemory) -> None:
-        report_and_flush(step, fault, self._around)
-        self._roll_back(step, "oom", "the optimizer update ran out of memory")
+        flush_or_halt(step, fault, self._around)
+        if self._timeline.learner.torn:
+            self._roll_back(step, "oom", "the optimizer update ran out of memory")
+            return
+        self._failed_updates[step] += 1
+        if self._failed_updates[step] > _RETRIES_OF_AN_UPDATE:
+            raise GaveUp(f"The update of step {step} does not fit in memory. Free some memory.", weights_intact=True)
+        self._journal.emit(events.Retry(step=step))
 
     def last_update_holds(self, step: int) -> bool:
         """Every update is judged by the step after it, except the last. Rolls back if that one did harm."""
@@ -55,7 +64,7 @@ class Recovery(Generic[R]):
         if not all(map(is_finite, self._timeline.learner.weights.values())):
             fault = Diverged("nan", "the weights are not finite after the last update")
         for trained_at, earlier in () if fault else self._detector.history.recent[-1:]:
-            loss = self._step.evaluate(step, self._samples_at(trained_at))
+            loss = self._step.evaluate(step, self._samples_at(trained_at)).loss
             if loss is not None and not self._detector.is_usual(loss, earlier):
                 fault = self._detector.judge(loss, 0.0)
         if fault is None or (fault.kind == "spike" and not self._healing.enabled):
@@ -81,10 +90,14 @@ class Recovery(Generic[R]):
         advice = (
             "Free some memory" if cause == "oom" else "Lower training.learning_rate, or look at that step's samples"
         )
+        found = self._timeline.last_certified(at_most=step - 1)
         if lessons.rollbacks >= self._healing.max_rollbacks:
             tried = counted(lessons.rollbacks, "rollback")
+            lessons.give_up()
+            self._timeline.keep_lessons()
+            if found:  # the later ones are suspect, and a resume would take the newest
+                self._timeline.store.discard_after(found[1].step)
             raise GaveUp(f"At step {step} {why}, and {tried} brought no progress. {advice}.")
-        found = self._timeline.last_certified(at_most=step - 1)
         if found is None:
             raise GaveUp(f"At step {step} {why}, and no intact certified checkpoint is left. {advice}.")
 
@@ -102,11 +115,11 @@ class Recovery(Generic[R]):
 
     def _weights_are_healthy(self, step: int) -> bool:
         if recent := self._detector.history.recent:
-            losses = ((self._step.evaluate(step, self._samples_at(then)), earlier) for then, earlier in recent)
+            losses = ((self._step.evaluate(step, self._samples_at(then)).loss, earlier) for then, earlier in recent)
             return all(loss is None or self._detector.is_usual(loss, earlier) for loss, earlier in losses)
         # Nothing has been trained yet, so there is no usual loss: any finite one will do.
         samples = self._samples_at(step) + self._samples_at(step + 1)
-        return any(math.isfinite(self._step.evaluate(step, [sample]) or math.nan) for sample in samples)
+        return any(math.isfinite(self._step.evaluate(step, [sample]).loss or math.nan) for sample in samples)
 
     def _skip_non_finite(self, step: int, samples: Sequence[int]) -> bool:
         found = {}
@@ -126,7 +139,7 @@ class Recovery(Generic[R]):
         return bool(found)
 
     def _name_hard(self, step: int, samples: Sequence[int]) -> bool:
-        losses = {sample: self._step.evaluate(step, [sample]) or 0.0 for sample in samples}
+        losses = {sample: self._step.evaluate(step, [sample]).loss or 0.0 for sample in samples}
         by_loss = sorted(losses, key=losses.__getitem__, reverse=True)
         hard = [sample for sample in by_loss if losses[sample] > self._detector.threshold] or by_loss[:1]
         self._timeline.lessons.hard.update(hard)

@@ -1,14 +1,20 @@
 """Where a run starts from. Deciding writes nothing, so a refusal leaves the run as it was."""
 
-from dataclasses import dataclass, field
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged, Identity, SavedState
+from moro_core.config.resolve import to_toml
 from moro_core.errors import BadInput
-from moro_core.files import set_aside
+from moro_core.files import set_aside, try_lock, write_atomically
 from moro_core.run.state import RunState
 from moro_core.training.job import Job
 
+_OWNER = "owner"  # in a checkpoint folder outside the run: the run's path
 _WAYS_OUT = "Undo the change, choose another --run-dir, or start again with --resume-from-checkpoint never."
 
 
@@ -22,28 +28,56 @@ class Start:
     damaged: dict[Checkpoint, str] = field(default_factory=dict)
     superseded: list[Checkpoint] = field(default_factory=list)  # intact, but not of the history that goes on
     new_record: bool = False
+    config: bytes = b""  # the settings as they were given, before any live change
 
-    def clear_the_way(self, job: Job) -> list[Path]:
-        """Nothing is deleted. Returns the folders that earlier work was moved to."""
-        shelves = [job.run.start_over()] if self.new_record else []
-        shelves.append(set_aside((each.path for each in self.superseded), job.checkpoint_folder))
+    def begin(self, job: Job) -> list[Path]:
+        """Returns the folders that earlier work was moved to. Nothing is deleted."""
+        shelf = job.run.start_over() if self.new_record else None
         set_aside((each.path for each in self.damaged), job.checkpoint_folder)
+        may_be_refused = self.saved is not None and not self.new_record
+        return [*filter(None, [shelf]), *([] if may_be_refused else self.commit(job))]
+
+    def commit(self, job: Job) -> list[Path]:
+        """What has to wait until the model is known to be the run's own. Harmless to repeat."""
+        shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.lessons.unlink(missing_ok=True)
             shelves.append(set_aside([job.run.final], job.run.path))
+        with suppress(OSError):  # a full disk must not keep a run from resuming
+            write_atomically(job.run.config, self.config)
+            if job.settings.training.checkpoint_dir:
+                (job.checkpoint_folder / _OWNER).write_bytes(bytes(job.run.path))
         return [shelf for shelf in shelves if shelf]
 
 
+@contextmanager
+def claimed_checkpoint_folder(job: Job) -> Iterator[None]:
+    """Two runs in one folder would prune each other's checkpoints."""
+    folder = job.checkpoint_folder
+    if not job.settings.training.checkpoint_dir:
+        yield
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        owner = (folder / _OWNER).open("a")
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Choose another --checkpoint-dir.") from None
+    with owner:
+        if not try_lock(owner.fileno(), fcntl.LOCK_EX):
+            raise BadInput(f"Another run is saving to {folder}. Choose another --checkpoint-dir.")
+        yield
+
+
 def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
-    own = Checkpoint.all_in(job.checkpoint_folder)
+    own, config = Checkpoint.all_in(job.checkpoint_folder), to_toml(job.settings)
     if job.resume == "never":
-        return Start(superseded=own, new_record=True)
+        return Start(superseded=own, new_record=True, config=config)
     start = _newest_intact(own) if job.resume == "auto" else _from_path(job, own)
     if start.saved:
         refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
     if job.resume == "auto":
         _check_past(job, start, past)
-    return start
+    return replace(start, config=config)
 
 
 def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
@@ -97,6 +131,12 @@ def _check_past(job: Job, start: Start, past: RunState) -> None:
                 f"This run has already finished its {past.step:,} steps; the model is in {job.run.final}. To train "
                 "more, raise training.max_steps. To start again, pass --resume-from-checkpoint never."
             )
+    owner = job.checkpoint_folder / _OWNER
+    if start.saved and not past.ready and owner.is_file() and owner.read_bytes() not in (b"", bytes(job.run.path)):
+        raise BadInput(
+            f"The checkpoints in {job.checkpoint_folder} belong to {os.fsdecode(owner.read_bytes())}. Choose another "
+            f"--checkpoint-dir, or go on from them with --resume-from-checkpoint {job.checkpoint_folder}."
+        )
     earlier = Path(past.settings.get("training.checkpoint_dir") or job.run.checkpoints)
     if start.saved is None and earlier.resolve() != job.checkpoint_folder.resolve() and Checkpoint.all_in(earlier):
         raise BadInput(

@@ -9,10 +9,8 @@ from typing import Any
 
 from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import apply_changes, mathematics
-from moro_core.config.resolve import to_toml
 from moro_core.data.survey import Survey, survey
 from moro_core.errors import BadInput, ExitCode
-from moro_core.files import write_atomically
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, StopRequested
 from moro_core.run.journal import Journal, Listener
@@ -22,7 +20,7 @@ from moro_core.run.state import RunState
 from moro_core.text import first_line
 from moro_core.training.inbox import Inbox, StopFlag
 from moro_core.training.job import Job
-from moro_core.training.resume import Start, plan_start
+from moro_core.training.resume import Start, claimed_checkpoint_folder, plan_start
 from moro_core.version import __version__
 
 
@@ -34,13 +32,11 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
     files = [(path.name, checksum) for path, checksum in data.fingerprints.items()]
     identity = Identity(mathematics(settings), files, settings.model.name)
 
-    with run.locked():
+    with run.locked(), claimed_checkpoint_folder(job):
         past = RunReader(run).catch_up()
         start = plan_start(job, identity, past)
         try:
-            shelves = start.clear_the_way(job)
-            _check_writable(job.checkpoint_folder)
-            write_atomically(run.config, to_toml(settings))
+            shelves = start.begin(job)
             journal = Journal(run, RunState() if start.new_record else past, listener)
             inbox = Inbox(run, journal, stop or StopFlag())
         except OSError as error:
@@ -58,17 +54,15 @@ def _check_model_folder(name: str) -> None:
         raise BadInput(f"model.name: {name} is not a model's folder: it holds no config.json.")
 
 
-def _check_writable(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise BadInput(f"Cannot write checkpoints to {folder}. Choose another --checkpoint-dir.")
-
-
 def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> None:
     had_trained, given = journal.state.step, job.settings.flat()
-    steered = _still_steered(journal.state, given)
+    steered = _still_steered(journal.state, job)
     host = socket.gethostname()
-    journal.emit(events.Started(version=__version__, pid=os.getpid(), host=host, settings=given, steered=steered))
+    journal.emit(
+        events.Started(
+            version=__version__, pid=os.getpid(), host=host, settings=given, flagged=[*job.flagged], steered=steered
+        )
+    )
     journal.inform(f"Run directory: {job.run.path}")
     apply_changes(job.settings, steered)
     if steered:
@@ -82,10 +76,16 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
         journal.warn(f"The run had reached step {had_trained}, but has no intact checkpoint. It starts again")
 
 
-def _still_steered(past: RunState, given: dict[str, Any]) -> dict[str, Any]:
-    """A live change outlasts a restart, unless the user has since given that setting a new value."""
-    earlier = past.started.settings if past.started else {}
-    return {key: value for key, value in past.steered.items() if earlier.get(key) == given.get(key)}
+def _still_steered(past: RunState, job: Job) -> dict[str, Any]:
+    """A live change outlasts a restart, unless the user has since given that setting a new value or a new flag."""
+    if not (earlier := past.started):
+        return {}
+    given, newly_flagged = job.settings.flat(), set(job.flagged) - set(earlier.flagged)
+    return {
+        key: value
+        for key, value in past.steered.items()
+        if earlier.settings.get(key) == given.get(key) and key not in newly_flagged
+    }
 
 
 def _train(job: Job, data: Survey, identity: Identity, start: Start, journal: Journal, inbox: Inbox) -> events.Finished:
@@ -100,7 +100,8 @@ def _train(job: Job, data: Survey, identity: Identity, start: Start, journal: Jo
         status, code, message = "done", ExitCode.DONE, ""
     except StopRequested as reason:
         saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
-        message = f"Stopped {reason} after step {state.step}. The same command resumes {saved}."
+        command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
+        message = f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
         status, code = "stopped", ExitCode.STOPPED
     except GaveUp as reason:
         status, code, message = "gave_up", ExitCode.GAVE_UP, str(reason)

@@ -8,7 +8,7 @@ from typing import Generic
 
 from moro_core.healing.detector import Detector
 from moro_core.run import events
-from moro_core.run.faults import Diverged, OutOfMemory
+from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.text import first_line
 from moro_core.training.fitting import Fitted, Fitter
 from moro_core.training.learner import Learner
@@ -19,6 +19,12 @@ from moro_core.training.workload import Peers, R, Workload
 @dataclass(frozen=True)
 class Applied:
     report: events.Step
+    touched: list[events.SampleTouched]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float | None  # None without a target token
     touched: list[events.SampleTouched]
 
 
@@ -33,7 +39,7 @@ class HealedStep(Generic[R]):
     def take(
         self, step: int, samples: Sequence[int], rate: float, *, allow_spike: bool = False
     ) -> Applied | Diverged | OutOfMemory:
-        """`OutOfMemory` means that the update itself failed, and that the weights must be restored."""
+        """`OutOfMemory` is a failure after the backward pass. The learner knows whether it has torn the weights."""
         try:
             fitted, grad_norm = self.measure(step, samples)
             if (loss := fitted.totals.loss) is not None:
@@ -42,7 +48,7 @@ class HealedStep(Generic[R]):
                 self._learner.update(rate, grad_norm)
                 self._detector.accept(step, loss)
         except Exception as error:
-            if not self._memory.ran_out(error):
+            if isinstance(error, Halt) or not self._memory.ran_out(error):
                 raise
             return OutOfMemory("optimizer", first_line(error))
         finally:
@@ -63,12 +69,13 @@ class HealedStep(Generic[R]):
                 self._learner.scaler_state = scaler_before
                 return fitted, grad_norm
 
-    def evaluate(self, step: int, samples: Sequence[int]) -> float | None:
-        """The mean loss, or None without a target token. A failure repeats one batch, not all of them."""
+    def evaluate(self, step: int, samples: Sequence[int]) -> Evaluation:
+        """A failure repeats one batch, not all of them."""
         size = self._around.settings.training.effective_batch
-        parts = [self._evaluating.fit(step, samples[at : at + size]).totals for at in range(0, len(samples), size)]
-        target_tokens = sum(part.target_tokens for part in parts)
-        return sum(part.summed_loss for part in parts) / target_tokens if target_tokens else None
+        parts = [self._evaluating.fit(step, samples[at : at + size]) for at in range(0, len(samples), size)]
+        target_tokens = sum(part.totals.target_tokens for part in parts)
+        loss = sum(part.totals.summed_loss for part in parts) / target_tokens if target_tokens else None
+        return Evaluation(loss, [entry for part in parts for entry in part.touched])
 
     def _judge(self, step: int, loss: float, grad_norm: float, allow_spike: bool) -> Diverged | None:
         fault = self._drill(step) or self._detector.judge(loss, grad_norm)

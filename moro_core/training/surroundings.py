@@ -16,3 +16,4 @@ class Surroundings:
     budget: BudgetWatch
     drills: Drills
     pulse: Callable[[], None]  # a sign of life, and the point at which a stop interrupts
+    finish_saves: Callable[[], None]  # a save in flight holds a copy of the weights

@@ -120,7 +120,7 @@ class Monitor(Screen[None]):
                 trainer.stop.reason = "on request"
                 self.query_one(StatusBar).redraw()
 
-        detail = "A checkpoint is saved first, and the same command resumes from it."
+        detail = "A checkpoint is saved first, so the run can be resumed from this step."
         self.app.push_screen(Confirm("Stop training and quit?", detail, "save and quit"), stop)
 
     def _send(self, action: str, *arguments: str) -> None:

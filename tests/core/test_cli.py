@@ -11,7 +11,7 @@ import pytest
 
 from moro_core.cli import main
 from moro_core.cli.train_options import ModelSize, TrainOptions
-from tests.support.workshop import assert_same_weights, texts
+from tests.support.workshop import ENDLESS, assert_same_weights, texts
 
 
 @pytest.fixture
@@ -156,3 +156,11 @@ def test_ctl_and_status(shop, moro):
         assert moro("ctl run stop").code == 0
     assert "stopped" in moro("status run").out
     assert json.loads(moro("status run --json").out)["workers"] == []
+
+
+def test_a_new_flag_undoes_a_live_change(shop, moro):
+    with shop.running() as run:
+        run.command("set", "healing.enabled=false")
+    step = run.finished["step"]
+    shop.config(ENDLESS | {"training.max_steps": step + 2})
+    assert moro(f"train --auto-heal --inject oom@{step + 1}").code == 0

@@ -144,3 +144,9 @@ def test_stops_around_a_rollback_change_nothing(shop, stops):
         run = shop.train(STEADY, inject=["nan@7"], stop_after=stop_after)
     assert_same_weights(run, unbroken)
     assert len(run.events("drill")) == 1
+
+
+def test_a_run_that_gave_up_is_rescued_by_a_lower_rate(shop):
+    shop.settings |= MEMORISING | {"training.save_steps": 1}
+    assert shop.train({"training.learning_rate": 50.0}).finished["status"] == "gave_up"
+    assert_same_weights(shop.train(), shop.train(name="clean"))

@@ -1,5 +1,7 @@
 """Levels 1 to 4 on real models."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -108,11 +110,14 @@ def test_a_failure_inside_the_optimizer_update_ends_with_the_same_weights(any_sh
     assert_same_weights(healed, clean)
 
 
-def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model):
-    [line] = with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model, tiny_model):
+    [line] = with_long_rows(any_shop, wide_model, {2: 10_000}, steps=3)
     limited = train_within(any_shop, ROOM_MB)
     assert limited.levels == {1, 2, 3, 4}
-    assert limited.column("step", "target_tokens") == any_shop.train().column("step", "target_tokens")
+    unlimited = any_shop.train(
+        {"model.name": str(tiny_model), "training.batch_size": 1, "training.gradient_accumulation_steps": 8}
+    )
+    assert limited.column("step", "target_tokens") == unlimited.column("step", "target_tokens")
     [entry] = limited.ledger
     assert (entry["file"], entry["line"], entry["action"]) == (str(any_shop.folder / "data.jsonl"), line, "window")
     assert (limited.finished["samples_clamped"], limited.finished["tokens_dropped"]) == (1, 0)
@@ -121,9 +126,9 @@ def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_mod
 
 
 def test_truncation_counts_what_it_cut(any_shop, wide_model):
-    with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+    with_long_rows(any_shop, wide_model, {2: 10_000}, steps=3)
     limited = train_within(any_shop, ROOM_MB, {"healing.clamp": "truncate"})
-    cut = 8001 - limited.events("ready")[0]["clamp_length"]
+    cut = 10_001 - limited.events("ready")[0]["clamp_length"]
     assert limited.finished["tokens_dropped"] == limited.ledger[0]["tokens_dropped"] == cut
     assert f"1 sample clamped, {cut:,} tokens dropped" in limited.log.splitlines()[-1]
 
@@ -189,3 +194,20 @@ def test_switching_activation_checkpointing_leaks_no_hook_and_keeps_the_training
     assert_same_training(healed, clean)
     assert healed.column("step", "recompute").count("on") > 1
     assert set(hooks) == {0}
+
+
+def test_a_failure_before_the_optimizer_moves_reloads_nothing(shop, monkeypatch):
+    clean, real, calls = shop.train(name="clean"), torch.nn.utils.get_total_norm, itertools.count(1)
+    monkeypatch.setattr(
+        torch.nn.utils, "get_total_norm", lambda each: out_of_memory() if next(calls) == 5 else real(each)
+    )
+    healed = shop.train()
+    assert (healed.column("oom", "step"), healed.events("rollback")) == ([5], [])
+    assert_same_weights(healed, clean)
+
+
+def test_a_clamped_validation_sample_is_in_the_ledger_once(shop):
+    shop.write([{"text": text_of(90, row)} for row in range(10)])
+    run = shop.train({"dataset.max_seq_length": 64, "dataset.validation_ratio": 0.2, "training.eval_steps": 1})
+    assert sum("validation" in entry["reason"] for entry in run.ledger) == 2
+    assert run.finished["samples_clamped"] == 10

@@ -7,7 +7,7 @@ import pytest
 from moro_core.errors import BadInput
 from moro_core.training.resume import AlreadyFinished
 from tests.support.models import write_model
-from tests.support.workshop import assert_same_weights, text_of, texts
+from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts
 
 
 @pytest.mark.parametrize(
@@ -120,3 +120,22 @@ def test_a_second_trainer_is_kept_out(shop):
 
 def test_a_failing_listener_does_not_stop_the_trainer(shop):
     assert shop.train(on_event=lambda event: 1 / 0).finished["status"] == "done"
+
+
+def test_a_resume_that_is_refused_for_its_model_moves_nothing(shop):
+    run = shop.train({"training.save_steps": 2}, stop_after=5)
+    before = run.checkpoints, run.run.config.read_bytes()
+    other = {"model.name": str(write_model(shop.folder / "other", seed=1))}
+    assert shop.train(other, resume=str(run.run.checkpoints / "step-000002")).finished["exit_code"] == 2
+    assert (run.checkpoints, run.run.config.read_bytes()) == before
+
+
+def test_a_checkpoint_folder_serves_one_run_even_if_its_directory_is_lost(shop):
+    shop.settings["training.checkpoint_dir"] = "saves"
+    with shop.running() as run, pytest.raises(BadInput, match="Another run is saving"):
+        shop.train(name="other")
+    with pytest.raises(BadInput, match="belong to"):
+        shop.train(ENDLESS, name="other")
+    step = run.finished["step"]
+    shutil.rmtree(run.path)
+    assert shop.train(ENDLESS, stop_after=step + 1).column("step", "step") == [step + 1]

@@ -46,3 +46,13 @@ def test_bad_data_is_reported_without_importing_torch(shop):
     assert result.returncode == 2
     assert "data.jsonl, line 2" in result.stderr
     assert " torch" not in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_reader_that_stalls_does_not_stall_the_trainer(shop):
+    run = shop.config({"training.max_steps": 200})
+    with subprocess.Popen([MORO, "train"], stdout=subprocess.PIPE, pipesize=4096) as trainer:
+        try:
+            wait_until(lambda: run.events("finished"))
+            assert trainer.communicate()[0].endswith(b"0 data loss\n")
+        finally:
+            trainer.kill()

@@ -1,5 +1,6 @@
 """Training under a real memory limit, in a process of its own so that its memory is known."""
 
+import gc
 import multiprocessing
 import resource
 
@@ -33,6 +34,7 @@ def _in_a_process(work, shop, room_mb, settings, name):
 
 def _with_budget(shop, room_mb, settings, name):
     shop.train({"training.max_steps": 1, "dataset.max_seq_length": 32, "healing.clamp": "truncate"}, f"{name}-warm-up")
+    gc.collect()
     trim_heap()
     if shop.settings["training.device"] == "cpu":
         resting_mb = resident_mb()

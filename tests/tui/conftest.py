@@ -35,6 +35,7 @@ def monitor(shop):
                 await until(lambda: app.link.state.step or trainer.ended)
                 yield pilot
         finally:
-            trainer.finish()
+            trainer.stop.reason = "by the test"
+            trainer.join()
 
     return open_monitor
