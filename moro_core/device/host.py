@@ -33,12 +33,22 @@ class HostMemory(Memory):
 
     def __init__(self, settings: MemorySettings) -> None:
         self._ram, self._process = Ram(), psutil.Process()
-        self._limit_mb = self._peak_mb = self._trimmed_mb = 0.0
+        self._limit_mb = self._peak_mb = self._trimmed_mb = self._flushed_mb = 0.0
         self._kernel_tracks_peak = False
         super().__init__(settings)
 
     def used_mb(self) -> float:
         return self._process.memory_info().rss / MB
+
+    def room_mb(self) -> float:
+        """Holes in the heap count as room, since `check` gives them back, unless they alone are over the budget."""
+        used_mb = self.used_mb()
+        return self.budget.usable_mb - (used_mb if used_mb > self._limit_mb else min(used_mb, self._flushed_mb))
+
+    def flush(self) -> float:
+        freed_mb = super().flush()
+        self._flushed_mb = self.used_mb()
+        return freed_mb
 
     def peak_mb(self) -> float:
         self._peak_mb = max(self._peak_mb, self._recent_peak_mb())

@@ -32,6 +32,10 @@ class Memory(ABC):
         self._release_cache()
         return max(0.0, before - self.used_mb())
 
+    def room_mb(self) -> float:
+        """What a step could take. A flush is worth a retry only if it makes this grow."""
+        return self.budget.usable_mb - self.used_mb()
+
     @abstractmethod
     def used_mb(self) -> float:
         """What counts against the budget now."""

@@ -32,6 +32,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
         case events.Divergence():
             return f"[WARN] Step {event.step} rejected: {event.message}"
+        case events.Heal(foreseen=True) if _repeats_the_last_step(event, state):
+            return None
         case events.Heal():
             return f"[HEAL] Level {event.level}: {event.message}"
         case events.Retry():
@@ -66,6 +68,12 @@ def _step(event: events.Step, state: RunState) -> str | None:
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
     memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"
     return f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}{' (STABLE)' * state.just_healed}"
+
+
+def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:
+    if not (last := state.last_step) or not event.micro_batch:
+        return False
+    return (last.micro_batch, last.recompute != "off") == (event.micro_batch[1], event.level == 3)
 
 
 def _ready(event: events.Ready, state: RunState) -> str:

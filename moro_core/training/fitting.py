@@ -42,7 +42,7 @@ class Fitter(Generic[R]):
         climb = self._ladder.climb([len(row) for row in batch.rows], self._workload.clamp_length)
         self._report_foresight(step, climb.plan)
         while True:
-            began, room_mb = time.monotonic(), self._room_mb()
+            began, room_mb = time.monotonic(), self._memory.room_mb()
             outcome = self._attempt(step, batch, climb.plan)
             if isinstance(outcome, Totals):
                 self._ladder.fitted(climb, max(map(len, batch.rows), default=0))
@@ -55,8 +55,8 @@ class Fitter(Generic[R]):
         if self._learner and plan != self._ladder.lowest_rung:
             level = 2 if plan.recompute == self._ladder.modes[0] else 3
             how = f"micro-batch {plan.micro_batch}" + " and activation checkpointing" * (level == 3)
-            message = f"Step {step} starts with {how}, since a piece of its size did not fit before"
-            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True))
+            message, sizes = f"Step {step} is long, and starts with {how}", (self._ladder.batch_size, plan.micro_batch)
+            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True, micro_batch=sizes))
 
     def _attempt(self, step: int, batch: Batch[R], plan: Plan) -> Totals | OutOfMemory:
         """Longest first, so that a failure comes early and wastes little."""
@@ -98,7 +98,7 @@ class Fitter(Generic[R]):
             self._learner.discard_gradients()  # half accumulated: the whole step starts again
         flush_or_halt(step, fault, self._around)
         self._note_budget()
-        remedy = climb.remedy(fault, flush_could_help=self._room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
+        remedy = climb.remedy(fault, flush_could_help=self._memory.room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
         if remedy is None:
             raise GaveUp(
                 f"Step {step} does not fit in {self._memory.budget.explain()}, even {fault.length} tokens at a time. "
@@ -135,9 +135,6 @@ class Fitter(Generic[R]):
             time.sleep(0.1)
             self._around.pulse()
             self._note_budget()
-
-    def _room_mb(self) -> float:
-        return self._memory.budget.usable_mb - self._memory.used_mb()
 
     def _note_budget(self) -> None:
         self._around.budget.refresh()

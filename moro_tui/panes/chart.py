@@ -34,7 +34,8 @@ class LossChart(Pane):
             return self._waiting()
         if width < 4 or height < 1:
             return Content()
-        heals = {heal.step: f"▼{heal.level}" for heal in sorted(self.state.heals, key=lambda heal: heal.level)}
+        faults = sorted((heal for heal in self.state.heals if not heal.foreseen), key=lambda heal: heal.level)
+        heals = {heal.step: f"▼{heal.level}" for heal in faults if heal.step <= self._last_step}
         saves = {step: f"{'◆' if certified else '◇'}{step}" for step, certified in self.state.checkpoints.items()}
         ends = {1: "1", self._last_step: f"{self._last_step:,}"}
         above = self._marks([(step, label, "$warning") for step, label in reversed(heals.items())], width)
