@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/moro-tui --demo
+	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
 
 test: install
 	$(BIN)/pytest

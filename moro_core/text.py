@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
+def without_urls(text: str) -> str:
+    """For echoing what a user typed: the URL of a notification service holds its password."""
+    return re.sub(r"\b(\w{1,30}://)\S+", r"\1...", text)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a leading space; empty if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

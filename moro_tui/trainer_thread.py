@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Callable
 
-from moro_core.errors import BadInput, ExitCode
+from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.text import first_line, printable
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
-from moro_core.training.resume import AlreadyFinished
 from moro_core.training.session import run_job
 
 
@@ -34,7 +33,7 @@ class TrainerThread(threading.Thread):
     def run(self) -> None:
         try:
             self._job = self._make_job()
-            self.exit_code = run_job(self._job, self._hear, self.stop).exit_code
+            self.exit_code = run_job(self._job, self._hear, self.stop)
         except AlreadyFinished as finished:
             self.exit_code, self.closing_line = ExitCode.DONE, printable(f"[INFO] {finished}")
             self.directory = self._job.run if self._job else None

@@ -1,6 +1,7 @@
 """One checkpoint on disk. Reading this much of it needs no torch."""
 
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 
 from moro_core.errors import BadInput
-from moro_core.files import sha256, write_atomically
+from moro_core.files import set_aside, sha256, write_atomically
 from moro_core.healing.detector import LossHistory
 from moro_core.healing.lessons import Lessons
 from moro_core.run.events import SampleTouched
@@ -74,6 +75,13 @@ class Checkpoint:
 
     def certify(self) -> None:
         write_atomically(self.path / _CERTIFICATE, b"")
+
+    def put_away(self) -> None:
+        """A damaged checkpoint is kept for a look, unless the disk is too full even for that."""
+        try:
+            set_aside([self.path], self.path.parent)
+        except OSError:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def seal(self, state: bytes) -> None:
         """Add the state and the checksums to a folder that holds the tensors."""

@@ -1,5 +1,6 @@
 """A run's checkpoints: written in the background, certified when the steps after them prove healthy, and pruned."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,8 @@ from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
 from moro_core.checkpoints.tensors import write_tensors
 from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
-from moro_core.files import atomic_folder, remove_folder, set_aside
+from moro_core.device.errors import classify
+from moro_core.files import PARTIAL_SUFFIX, atomic_folder, remove_folder
 from moro_core.run import events
 from moro_core.run.journal import Journal
 from moro_core.text import first_line
@@ -27,6 +29,9 @@ class Store:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="moro-checkpoints")
         self._jobs: list[Future[None]] = []
         self._on_probation = [saved.step for saved in Checkpoint.all_in(folder) if not saved.certified]
+        self.failures = 0  # writes in a row
+        for remnant in folder.glob(f".step-*{PARTIAL_SUFFIX}"):  # of a process that died in the middle of a write
+            shutil.rmtree(remnant, ignore_errors=True)
 
     def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float) -> None:
         """Training goes on beside the write if `spare_mb` of RAM can hold a copy."""
@@ -67,7 +72,7 @@ class Store:
             return checkpoint.verified()
         except Damaged as damage:
             self._journal.emit(events.Checkpoint(step=checkpoint.step, status="damaged", message=str(damage)))
-            set_aside([checkpoint.path], self._folder)
+            checkpoint.put_away()
             return None
 
     def discard_after(self, step: int) -> None:
@@ -80,10 +85,17 @@ class Store:
 
     def wait(self) -> None:
         while self._jobs:
-            self._jobs.pop(0).result()
+            with self._journal.heartbeat.opaque():
+                self._jobs.pop(0).result()
+
+    def make_room(self) -> None:
+        """On a full disk, keep only what a resume and a rollback need."""
+        self._submit(partial(self._prune, 1))
+        self.wait()
 
     def close(self) -> None:
-        self._writer.shutdown()
+        with self._journal.heartbeat.opaque():
+            self._writer.shutdown()
 
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._writer.submit(job))
@@ -95,7 +107,11 @@ class Store:
                 Checkpoint(draft).seal(state)
         except (OSError, SafetensorError, Damaged, MemoryError, RuntimeError) as error:
             self._journal.emit(events.Checkpoint(step=step, status="failed", message=first_line(error)))
+            self.failures += 1
+            if classify(error) == "disk":
+                self._prune(keep=1)
         else:
+            self.failures = 0
             self._journal.emit(events.Checkpoint(step=step, status="saved"))
             self._prune()
 
@@ -111,10 +127,10 @@ class Store:
         except OSError as error:
             self._journal.warn(f"Checkpoint {step} could not be certified: {first_line(error)}")
 
-    def _prune(self) -> None:
+    def _prune(self, keep: int | None = None) -> None:
         saved = Checkpoint.all_in(self._folder)
         last_certified = max((place for place, each in enumerate(saved) if each.certified), default=-1)
-        for place, checkpoint in enumerate(saved[: -self._settings.training.keep_checkpoints]):
+        for place, checkpoint in enumerate(saved[: -(keep or self._settings.training.keep_checkpoints)]):
             if place not in (last_certified, last_certified + 1):  # the next in line must live to be certified
                 self._remove(checkpoint)
 

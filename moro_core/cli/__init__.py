@@ -4,13 +4,17 @@ from typing import Annotated
 
 import typer
 
-from moro_core.cli import ctl, status, train
+from moro_core.cli import ctl, doctor, launch, status, train
 from moro_core.cli.shell import new_app, run_app, show_version
 
 app = new_app(help="A self-healing fine-tuning trainer.", no_args_is_help=True)
 app.command("train")(train.train)
+app.command("launch")(launch.launch)
 app.command("ctl")(ctl.ctl)
 app.command("status")(status.status)
+app.command("doctor")(doctor.doctor)
+app.command("supervisor", hidden=True)(launch.supervisor)
+app.command("worker", hidden=True)(launch.worker)
 
 
 @app.callback()

@@ -10,10 +10,12 @@ from moro_core.errors import BadInput, ExitCode
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS, Command, send
 from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import last_beat
 from moro_core.run.reader import RunReader
 from moro_core.text import did_you_mean, printable
 
 _POLL_SECONDS = 0.05
+_SECONDS_TO_READ_THE_MAILBOX = 60
 _SAY_WAITING_AFTER_SECONDS = 3
 
 
@@ -28,6 +30,8 @@ def ctl(
         raise BadInput(f"{action} is not a command.{did_you_mean(action, ACTIONS)} They are: {', '.join(ACTIONS)}.")
     if action != "set" and (extra := (arguments or [])[1 if action == "rollback" else 0 :]):
         raise BadInput(f"{action} does not take {extra[0]}. Leave it out.")
+    if any("://" in each or each.lstrip().startswith("notify") for each in arguments or ()):
+        raise BadInput("notify.urls cannot change during a run, and a URL is never sent through the run directory.")
     reader, command = RunReader(RunDirectory.find(run)), Command(action, arguments or [])
     reader.skip_history()
     send(reader.run, command)
@@ -39,16 +43,22 @@ def ctl(
 
 def _await_answer(reader: RunReader, command: Command, timeout: float) -> events.Answer:
     began, said_so = time.monotonic(), False
-    while (waited := time.monotonic() - began) < timeout:
+    deadline = began + timeout
+    while (now := time.monotonic()) < deadline:
         alive = reader.run.has_trainer()
         for event in reader.new_events():
             if isinstance(event, events.Answer) and event.id == command.id:
                 return event
+            if isinstance(event, events.Restart):
+                deadline = min(deadline, time.monotonic() + event.wait_seconds + _SECONDS_TO_READ_THE_MAILBOX)
+        backlog = beat.backlog if (beat := last_beat(reader.run)) else None
+        if backlog and backlog.answer and backlog.answer.id == command.id:
+            return backlog.answer
         if not alive:
             raise BadInput(f"The trainer ended before it answered. See `moro status {reader.run.path}`.")
-        if waited > _SAY_WAITING_AFTER_SECONDS and not said_so:
+        if now - began > _SAY_WAITING_AFTER_SECONDS and not said_so:
             print("Waiting for the trainer to finish what it is doing...", file=sys.stderr)
             said_so = True
         time.sleep(_POLL_SECONDS)
-    print("No answer yet. The command still stands, and its answer will be in train.log.", file=sys.stderr)
+    print("No answer came. Unless the trainer died with the command, its answer will be in train.log.", file=sys.stderr)
     raise typer.Exit(ExitCode.CRASH)

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from moro_core.errors import BadInput, ExitCode
+from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.version import __version__
@@ -24,6 +24,9 @@ def run_app(app: typer.Typer, name: str) -> None:
             reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not cost a line
     try:
         app(prog_name=name)
+    except AlreadyFinished as finished:
+        print(f"[INFO] {printable(str(finished))}")
+        sys.exit(ExitCode.DONE)
     except BadInput as problem:
         print(f"[ERROR] {printable(str(problem))}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT)

@@ -1,31 +1,38 @@
 """`moro status`"""
 
 import json
+import time
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
-from moro_core.text import duration, printable, size
+from moro_core.run.story import Incident
+from moro_core.text import counted, duration, printable, size
+
+_INCIDENTS_TOLD = 30
 
 
 def status(
     run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Say where a run stands: live, ended or dead."""
+    """Say where a run stands, and tell its story: each fault, its remedy and its cost."""
     directory = RunDirectory.find(run)
     state = RunReader(directory).catch_up()
     if as_json:
         print(json.dumps(_facts(state, directory)))
     else:
-        print(printable("\n".join(f"{label:<12} {text}" for label, text in _lines(state, directory) if text)))
+        lines = [f"{label:<12} {text}" for label, text in _lines(state, directory) if text]
+        print(printable("\n".join(lines + _story(state))))
 
 
 def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
     started, loss = state.started, state.data_loss
+    has_worker = not state.ended and state.state != "restarting"
     return {
         "name": state.settings.get("project.name"),
         "state": state.state,
@@ -35,12 +42,15 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "lr_scale": state.lr_scale,
         "eta_seconds": state.eta_seconds,
         "goodput": state.goodput,
-        "workers": [{"rank": 0, "pid": started.pid, "host": started.host}] if started and not state.ended else [],
+        "workers": [{"rank": 0, "pid": started.pid, "host": started.host}] if started and has_worker else [],
+        "supervisor_pid": started.supervisor_pid if started and not state.ended else None,
         "heals": {str(level): state.remedies[level] for level in LEVEL_NAMES},
         "certified": state.certified,
         "samples_clamped": loss.samples_clamped,
         "samples_skipped": loss.samples_skipped,
         "tokens_dropped": loss.tokens_dropped,
+        "incidents": [_incident_facts(incident) for incident in state.story.incidents],
+        "findings": msgspec.to_builtins(state.findings),
         "message": state.finished.message if state.finished else "",
         "final": str(run.final) if state.state == "done" else None,
     }
@@ -51,6 +61,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     heals = [f"{name} x{state.remedies[level]}" for level, name in LEVEL_NAMES.items() if state.remedies[level]]
     closing = {
         "done": f"The model is in {run.final}",
+        "hung": "The trainer has fallen silent. Unless a supervisor does so, kill it and resume the run.",
         "dead": f"The trainer died. Resume with `moro train --run-dir {run.path}`.",
     }.get(state.state, state.finished and state.finished.message)
     return [
@@ -62,6 +73,32 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Heals", ", ".join(heals) or "none"),
         ("Certified", ", ".join(map(str, state.certified)) or "none"),
         ("Data", state.data_loss.summary()),
-        ("Goodput", f"{state.goodput:.0%}"),
+        ("Goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)} went into steps that were kept"),
         ("Note", closing),
     ]
+
+
+def _incident_facts(incident: Incident) -> dict[str, Any]:
+    return vars(incident) | {"samples": msgspec.to_builtins(incident.samples)}
+
+
+def _story(state: RunState) -> list[str]:
+    incidents, lines = state.story.incidents, []
+    if incidents:
+        seconds, steps = sum(each.seconds for each in incidents), sum(each.steps_redone for each in incidents)
+        lines += ["", f"{counted(len(incidents), 'fault')} cost {duration(seconds)} and {counted(steps, 'step')}:"]
+    if (untold := len(incidents) - _INCIDENTS_TOLD) > 0:
+        lines.append(f"(the first {untold:,} are left out here; --json has them all)")
+    for incident in incidents[-_INCIDENTS_TOLD:]:
+        drill, redone = " (injected)" * incident.injected, counted(incident.steps_redone, "step")
+        lines += ["", f"{_clock(incident.time)}  Step {incident.step}: {incident.fault}{drill}"]
+        lines += [f"    Remedy: {remedy}" for remedy in incident.remedies]
+        lines += [f"    Data:   {each.file} line {each.line} ({each.action})" for each in incident.samples]
+        lines.append(f"    Cost:   {duration(incident.seconds)}, {redone} redone")
+    if findings := state.findings[-_INCIDENTS_TOLD:]:
+        lines += ["", "Health:", *(f"{_clock(finding.time)}  {finding.message}" for finding in findings)]
+    return lines
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

@@ -8,11 +8,8 @@ import typer
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import stop_on_signals
 from moro_core.cli.train_options import TrainOptions, with_train_options
-from moro_core.errors import ExitCode
-from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
-from moro_core.training.resume import AlreadyFinished
 from moro_core.training.session import run_job
 
 
@@ -25,9 +22,5 @@ def train(options: TrainOptions) -> None:
 def train_with_log_lines(make_job: Callable[[], Job]) -> int:
     stop = StopFlag()
     stop_on_signals(stop)
-    try:
-        with closing(Printer()) as printer:
-            return run_job(make_job(), printer, stop).exit_code
-    except AlreadyFinished as finished:
-        print(f"[INFO] {printable(str(finished))}")
-        return ExitCode.DONE
+    with closing(Printer()) as printer:
+        return run_job(make_job(), printer, stop)

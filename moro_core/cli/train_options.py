@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -55,7 +56,9 @@ class TrainOptions:
     vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
     checkpoint_dir: Annotated[str | None, _flag("Keep the checkpoints outside the run.", metavar="DIR")] = None
     resume_from_checkpoint: Annotated[str, _flag("auto (the default), never, or a path.", metavar="FROM")] = "auto"
-    inject: Annotated[list[str] | None, _flag("A fire drill: oom, nan or spike.", metavar="KIND@STEP")] = None
+    inject: Annotated[
+        list[str] | None, _flag("A fire drill: oom, nan, spike, hang, crash or corrupt.", metavar="KIND@STEP")
+    ] = None
 
     def prepare(self) -> Callable[[], Job]:
         """Check the flags and the config now. The rest may be slow, and is left to whoever runs the job."""
@@ -85,7 +88,7 @@ class TrainOptions:
     def _flags(self) -> list[Given]:
         for one, other in (("model", "model_size"), ("data", "data_dir"), ("vram", "vram_auto")):
             if getattr(self, one) and getattr(self, other):
-                raise BadInput(f"--{one} and --{other.replace('_', '-')} say the same thing. Keep one of them.")
+                raise BadInput(f"--{one} and --{other.replace('_', '-')} cannot both hold. Keep one of them.")
         values = (
             ("--model", "model.name", self.model),
             ("--model-size", "model.name", self.model_size and _MODELS[self.model_size]),
@@ -98,6 +101,8 @@ class TrainOptions:
             ("--checkpoint-dir", "training.checkpoint_dir", self.checkpoint_dir),
         )
         given = [item for flag, key, value in values if value is not None for item in from_mapping({key: value}, flag)]
+        if urls := os.environ.get("MORO_NOTIFY_URLS", "").split():
+            given += from_mapping({"notify.urls": urls}, "MORO_NOTIFY_URLS")
         return given + [item for text in self.assignments or () for item in from_assignment(text)]
 
 

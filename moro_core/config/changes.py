@@ -12,9 +12,10 @@ LIVE_KEYS = (
     "training.learning_rate",
     "training.logging_steps",
     "training.save_steps",
+    "training.save_minutes",
     "training.eval_steps",
     "training.keep_checkpoints",
-    *(key for key in known_keys() if key.startswith(("memory.", "healing."))),
+    *(key for key in known_keys() if key.startswith(("memory.", "healing.", "health."))),
 )
 
 # Together with the data's and the model's content, these decide every gradient.

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from moro_core.config.settings import Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
 from moro_core.errors import BadInput
-from moro_core.text import did_you_mean
+from moro_core.text import did_you_mean, without_urls
 
 _KEYS = known_keys()
 _REQUIRED = {
@@ -81,7 +81,7 @@ def validate(given: dict[str, Given]) -> Settings:
 
 
 def to_toml(settings: Settings) -> bytes:
-    return tomli_w.dumps(settings.model_dump(exclude_none=True)).encode(errors="backslashreplace")
+    return tomli_w.dumps(settings.model_dump(exclude_none=True, exclude={"notify"})).encode(errors="backslashreplace")
 
 
 def _misplaced(item: Given) -> str | None:
@@ -90,7 +90,7 @@ def _misplaced(item: Given) -> str | None:
         return f"{item.origin}: {item.key} is a section, and takes keys such as {first}."
     if item.key in _KEYS:
         return None
-    return f"{item.origin}: {item.key} is not a setting.{_suggestion(item.key)}"
+    return f"{item.origin}: {without_urls(item.key)} is not a setting.{_suggestion(item.key)}"
 
 
 def _suggestion(key: str) -> str:
@@ -120,5 +120,6 @@ def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given]) -> list[s
             continue
         item, want = given[key], " or ".join(dict.fromkeys(wants)).replace(" or be ", " or ")
         hint = did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if isinstance(item.value, str) else ""
-        messages.append(f"{item.origin}: {key} is {reprlib.repr(item.value)}, but should {want}.{hint}")
+        shown = "not shown here" if key == "notify.urls" else reprlib.repr(item.value)
+        messages.append(f"{item.origin}: {key} is {shown}, but should {want}.{hint}")
     return messages

@@ -98,6 +98,7 @@ class TrainingSettings(Section):
     max_steps: Count | None = None
     logging_steps: Count = 1
     save_steps: Count = 100
+    save_minutes: Positive = 4.0
     eval_steps: Count = 100
     keep_checkpoints: Count = 3
 
@@ -136,6 +137,23 @@ class HealingSettings(Section):
     max_rollbacks: Whole = 5
 
 
+class HealthSettings(Section):
+    max_temperature: Annotated[Positive, Field(ge=40)] | Auto = "auto"
+    audit_share: Annotated[NonNegative, Field(le=1)] = 0.005
+
+
+class ClusterSettings(Section):
+    heartbeat_timeout: Annotated[Positive, Field(ge=1)] = 30.0
+    max_restarts: Whole = 10
+    recovery: Literal["replace", "elastic", "restart"] = "replace"
+    collective_timeout: Positive = 300.0
+
+
+class NotifySettings(Section):
+    # They hold secrets, so no dump of the settings has them.
+    urls: Annotated[list[Name], BeforeValidator(_as_list)] = Field(default=[], exclude=True, repr=False)
+
+
 class Settings(Section):
     project: ProjectSettings = Field(default_factory=ProjectSettings)
     model: ModelSettings
@@ -144,6 +162,9 @@ class Settings(Section):
     training: TrainingSettings = Field(default_factory=TrainingSettings)
     memory: MemorySettings = Field(default_factory=MemorySettings)
     healing: HealingSettings = Field(default_factory=HealingSettings)
+    health: HealthSettings = Field(default_factory=HealthSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    notify: NotifySettings = Field(default_factory=NotifySettings)
 
     @property
     def learning_rate(self) -> float:

@@ -12,6 +12,7 @@ import yaml
 from moro_core.config.settings import known_keys
 from moro_core.errors import BadInput
 from moro_core.files import encoding_of
+from moro_core.text import without_urls
 
 MAX_CONFIG_BYTES = 1 << 20
 _KEYS = known_keys()
@@ -28,6 +29,16 @@ class Given:
     base: Path  # what a relative path in the value is relative to
 
 
+class _AsTyped(yaml.SafeLoader):
+    """Leaves scalars as text for each setting's type to convert. YAML would read 1.10 as 1.1, and 010 as 8."""
+
+
+_AsTyped.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
 def from_mapping(values: Mapping[str, Any], origin: str) -> list[Given]:
     return [Given(key, value, origin, Path.cwd()) for key, value in _flatten(values)]
 
@@ -37,13 +48,17 @@ def from_assignment(assignment: str, origin: str = "--set") -> list[Given]:
     list, mapping, null or quoted string."""
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals or not key or not text:
-        raise BadInput(f"{origin} {assignment}: write section.key=value, such as training.learning_rate=1e-4.")
+        raise BadInput(
+            f"{origin} {without_urls(assignment)}: write section.key=value, such as training.learning_rate=1e-4."
+        )
     value: Any = text
     if text.startswith(("[", "{", '"', "'")) or text == "null":
         try:
-            value = yaml.safe_load(text)
+            value = yaml.load(text, _AsTyped)
         except (yaml.YAMLError, ValueError, RecursionError):
-            raise BadInput(f"{origin} {assignment}: a bracket or a quote in the value is not closed.") from None
+            raise BadInput(
+                f"{origin} {without_urls(assignment)}: a bracket or a quote in the value is not closed."
+            ) from None
     return from_mapping({key: value}, origin)
 
 
@@ -88,7 +103,7 @@ def _read(path: Path) -> str:
 def _parse_yaml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
     try:
         lines = _yaml_lines(path, yaml.compose(text, yaml.SafeLoader))
-        return yaml.safe_load(text) or {}, lines
+        return yaml.load(text, _AsTyped) or {}, lines
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."

@@ -67,6 +67,10 @@ class Corpus:
     def largest_id(self) -> int:
         return int(self._ids.max())
 
+    def without_target_within(self, length: int) -> int:
+        """How many training samples have nothing to learn in their first `length` tokens."""
+        return sum(not self.sample(index).targets[:length].any() for index in self.training)
+
     def length_at(self, percentile: float) -> int:
         """The length of a real training sample that this share of them do not exceed."""
         return int(np.percentile(np.diff(self._ends)[self.training], percentile, method="inverted_cdf"))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -92,6 +93,19 @@ def _container_of(path: Path, start: str) -> str:
     return "jsonl" if looks_like_json or path.suffix.lower() in _JSON_SUFFIXES else "csv"
 
 
+class _RepeatedKey(Exception):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return fields
+
+
+_decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_object)  # numbers stay as written
+
+
 def _json_lines(path: Path, file: TextIO) -> Iterator[Record | BrokenRow]:
     rows = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
     for position, (number, line) in enumerate(rows):
@@ -99,7 +113,9 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[Record | BrokenRow]:
         if position == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
             raise BadInput(f"{origin}: this is one JSON document. Save it as JSONL, with one object on each line.")
         try:
-            fields = json.loads(line.rstrip(), parse_int=str, parse_float=str)  # a number stays as it was written
+            fields = _decoder.decode(line.rstrip())
+        except _RepeatedKey as key:
+            yield BrokenRow(origin, f"the key {key} is there twice. Keep one of them.")
         except json.JSONDecodeError as error:
             problem = error.msg.removesuffix(" at")
             yield BrokenRow(origin, f"not JSON: {problem} at column {error.colno}. Each line takes one whole object.")
@@ -116,14 +132,26 @@ def _table(path: Path, file: TextIO) -> Iterator[Record | BrokenRow]:
     rows = _table_rows(path, file)
     origin, header = next(rows, (Origin(path, 1), []))
     names = [name.strip() for name in header]
+    while names and not names[-1]:  # text under a nameless last column is the overflow of the cell before it
+        names.pop()
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise BadInput(f"{origin}: two columns are named {repeated}. Rename one of them.")
     for origin, cells in rows:
         if len(cells) < len(names) or any(cells[len(names) :]):
             reason = f"{len(cells)} cells, but the header has {len(names)}. Quote cells that hold the separator."
             yield BrokenRow(origin, reason)
+        elif [cell.strip("\ufeff ") for cell in cells[: len(names)]] == names and len(names) > 1:
+            yield BrokenRow(origin, "this is the header again. Remove the line.")
+        elif any(_swallows_rows(cell, len(names)) for cell in cells):
+            yield BrokenRow(origin, 'a quote opens a cell that runs over the next rows. Write that quote as "".')
         else:
             yield Record(origin, dict(zip(names, cells, strict=False)))
+
+
+def _swallows_rows(cell: str, columns: int) -> bool:
+    """Most TSV files do not escape quotes, so two stray ones can join all the rows between them."""
+    later_lines = cell.split("\n")[1:] if columns > 1 and "\t" in cell else []
+    return bool(later_lines) and all(line.count("\t") == columns - 1 and line[0] != "\t" for line in later_lines)
 
 
 def _table_rows(path: Path, file: TextIO) -> Iterator[tuple[Origin, list[str]]]:
@@ -135,7 +163,8 @@ def _table_rows(path: Path, file: TextIO) -> Iterator[tuple[Origin, list[str]]]:
         if line.strip():
             break
     separator = max(",;\t", key="".join(opening).count)
-    reader = csv.reader(chain(opening, file), delimiter=separator, strict=True)
+    is_spaced = f"{separator} " in "".join(opening)
+    reader = csv.reader(chain(opening, file), delimiter=separator, strict=True, skipinitialspace=is_spaced)
     origin = Origin(path, 1)
     try:
         for cells in reader:

@@ -9,7 +9,7 @@ from moro_core.demo.conversations import write_conversations
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
 from moro_core.run.directory import RunDirectory
-from moro_core.run.reader import RunReader
+from moro_core.run.reader import recorded_state
 from moro_core.training.drills import Drill
 from moro_core.training.job import Job
 
@@ -47,7 +47,9 @@ def prepare_demo(run_dir: Path | None, flags: list[Given], resume: str, drills: 
         if all(item.key != "memory.vram_gb" for item in flags):
             held_mb = resting_mb(home / "tiny-llama", settings.training.device)
             settings.memory.vram_gb = round((held_mb + _ROOM_FOR_STEPS_MB + settings.memory.safety_margin_mb) / 1024, 3)
-        again = resume == "auto" and RunReader(run).catch_up().completed
-        return Job(settings, run, "never" if again else resume, (*drills, _DRILL))
+        if resume == "auto" and recorded_state(run).completed:
+            with run.locked():
+                run.start_over()
+        return Job(settings, run, resume, (*drills, _DRILL))
 
     return make_job

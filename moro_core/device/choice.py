@@ -1,34 +1,58 @@
 """Which device trains, and in what precision."""
 
+from collections.abc import Mapping
+
 import torch
 
 from moro_core.config.settings import Settings
-from moro_core.device.cuda import CudaMemory
+from moro_core.device.cuda import CudaMemory, card_uuid
 from moro_core.device.host import HostMemory
 from moro_core.device.memory import Memory
+from moro_core.device.sensors import GpuSensor, find_card, nvml
 from moro_core.errors import BadInput
+from moro_core.run.faults import GaveUp
+from moro_core.run.journal import Journal
 from moro_core.text import counted
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_IDLE_MB = 1024  # a desktop or an idle context
 
 
-def open_device(settings: Settings) -> Memory:
+def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Memory:
     wanted, cards = settings.training.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index, retired = int(wanted.partition(":")[2] or 0), journal.state.retired_gpus
+    if restarted and journal.state.memory_label == "VRAM" and index >= cards:
+        raise GaveUp("The run's GPU is gone. Check it with `moro doctor`, and then run the same command again.")
     if wanted == "cpu" or (wanted == "auto" and not cards):
         return HostMemory(settings.memory)
-    index = int(wanted.partition(":")[2] or 0)
     if index >= cards:
-        reason = (
-            f"PyTorch sees {counted(cards, 'GPU')}" if torch.version.cuda else "this PyTorch was built without CUDA"
-        )
+        reason = f"PyTorch sees {counted(cards, 'GPU')}" if torch.version.cuda else "this PyTorch has no CUDA"
         raise BadInput(f"training.device is {wanted}, but {reason}. Pass --device {'cuda:0' if cards else 'cpu'}.")
+    if why := retired.get(card_uuid(index)):
+        if (free := _free_card(cards, retired)) is not None:
+            journal.warn(f"cuda:{index} was taken out, so the run moves to cuda:{free}")
+            index = free
+        elif restarted:
+            raise GaveUp(f"{why} No other GPU is free.")
+        else:  # whoever starts the run again may have reset the card
+            journal.warn(f"No other GPU is free, so cuda:{index} is used again, although it was taken out: {why}")
     return CudaMemory(index, settings.memory)
 
 
+def _free_card(cards: int, retired: Mapping[str, str]) -> int | None:
+    with nvml():
+        for index in range(cards):
+            if (uuid := card_uuid(index)) in retired or (card := find_card(uuid)) is None:
+                continue
+            gpu = GpuSensor(card).read()
+            if gpu.used_mb is not None and gpu.used_mb < _IDLE_MB and not gpu.ecc_uncorrected and not gpu.lost:
+                return index
+    return None
+
+
 def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
     if device.type == "cpu":
-        return "fp32" if wanted == "auto" else wanted  # few processors are faster in 16 bits, and most much slower
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if wanted == "auto":
-        return "bf16" if has_bf16 else "fp16"
-    return wanted
+        return "fp32"  # few processors are faster in 16 bits, and most much slower
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -1,7 +1,6 @@
 """The budget on a GPU: a cap on what PyTorch's allocator reserves."""
 
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
 
 import pynvml
 import torch
@@ -11,6 +10,7 @@ from moro_core.device.budget import MB, Reading
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.device.ram import Ram
+from moro_core.device.sensors import find_card, nvml
 
 _USUAL_CONTEXT_MB, _LARGEST_CONTEXT_MB = 300, 1024
 
@@ -22,7 +22,8 @@ class CudaMemory(Memory):
         self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(index)
         self.name, self._allocator_total_mb = properties.name, properties.total_memory / MB
-        self._card = _nvml_card(str(properties.uuid))
+        self.uuid, self._cleanup = card_uuid(index), ExitStack()
+        self._card = find_card(self.uuid) if self._cleanup.enter_context(nvml()) else None
 
         # The margin pays for this process's context, so the context must not count as a neighbour too. It is
         # measured as it comes into being, because inside a container NVML's process ids are not ours.
@@ -64,8 +65,7 @@ class CudaMemory(Memory):
     def close(self) -> None:
         with suppress(RuntimeError):
             self._cap(self._allocator_total_mb)
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
+        self._cleanup.close()
 
     def _in_use(self) -> Reading:
         """Everything on the card but what our allocator holds. The driver's reserve is left out of the total."""
@@ -92,10 +92,7 @@ class CudaMemory(Memory):
         torch.cuda.empty_cache()
 
 
-def _nvml_card(uuid: str) -> Any | None:
-    """NVML and CUDA number the cards differently, so they are matched by UUID."""
-    try:
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByUUID(uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
-    except pynvml.NVMLError:
-        return None
+def card_uuid(index: int) -> str:
+    """As NVML spells it."""
+    uuid = str(torch.cuda.get_device_properties(index).uuid)
+    return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-ErrorClass = Literal["oom", "host_oom", "maybe_oom", "restart", "hardware", "bug"]
+ErrorClass = Literal["oom", "host_oom", "maybe_oom", "restart", "hardware", "disk", "corrupt_checkpoint", "bug"]
 
 
 class OverBudget(MemoryError):
@@ -14,6 +14,8 @@ class OverBudget(MemoryError):
 _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
     ("hardware", r"uncorrectable (ECC|NVLink) error|fallen off the bus"),
     ("bug", r"device-side assert triggered|out of resource: shared memory|failed to extend /dev/shm"),
+    ("disk", r"No space left on device|[Qq]uota exceeded|File too large|PytorchStreamWriter failed"),
+    ("corrupt_checkpoint", r"PytorchStreamReader failed"),
     ("restart", r"NCCL|Error out of memory at line|DEVICE_LOST"),
     ("oom", r"(CUDA|HIP|XPU|MPS backend) out of memory|Invalid buffer size"),
     ("host_oom", r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|could not create a primitive$"),

@@ -15,6 +15,7 @@ class Memory(ABC):
     name: str
     label: Literal["VRAM", "RAM"]
     budget: Budget
+    uuid: str | None = None  # of a GPU
 
     def __init__(self, settings: MemorySettings) -> None:
         self._settings = settings

@@ -1,15 +1,17 @@
 """Levels 1 to 4: how to attempt a step, and what to change when it runs out of memory."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from moro_core.run.events import Recompute
+from moro_core.run.events import Piece, Recompute
 from moro_core.run.faults import OutOfMemory
 
 QUIET_STEPS = 50
 SHORTEST_CLAMP = 16
 _SHORT_WAIT = (2.0,)
 _LONG_WAITS = (2.0, 4.0, 8.0, 16.0, 30.0)
+_CAUTION = 0.6  # of a lethal size; a kill costs too much to find the limit by trying
 _NOTABLE_CHANGE = 0.05  # of the budget; other processes move it a little all the time
 
 
@@ -51,9 +53,11 @@ class Ladder:
     A piece's size is its rows times its longest row: the tokens that it holds once padded.
     """
 
-    def __init__(self, batch_size: int, modes: Sequence[Recompute]) -> None:
+    def __init__(self, batch_size: int, modes: Sequence[Recompute], lethal: Sequence[Piece] = ()) -> None:
+        """`lethal` pieces were running when the kernel killed a process. They are never forgotten."""
         self.batch_size, self.modes = batch_size, modes
         self._too_large: dict[Recompute, int] = {}
+        self._lethal = [piece for piece in lethal if piece.recompute in modes]
         self._quiet_steps = 0
         self._longest_fitted = 0
         self._allowed_mb = self._usable_mb = self._usual_mb = self._failed_with_mb = 0.0
@@ -71,17 +75,25 @@ class Ladder:
         if usable_mb > self._failed_with_mb * (1 + _NOTABLE_CHANGE):
             self._too_large.clear()
 
-    def climb(self, lengths: Sequence[int], clamp_length: int) -> "Climb":
-        return Climb(self, self.first_rung(lengths), clamp_length)
+    def climb(self, lengths: Sequence[int], clamp_length: int, clamps: Mapping[int, int] | None = None) -> "Climb":
+        return Climb(self, replace(self.first_rung(lengths), clamps=clamps or {}), clamp_length)
 
     def first_rung(self, lengths: Sequence[int]) -> Plan:
         """The lowest that is not known to fail."""
         *_, top = rungs = list(self._rungs())
         longest = max(lengths, default=0)
         for plan in rungs:
-            if min(plan.micro_batch, len(lengths)) * longest < self._too_large.get(plan.recompute, float("inf")):
+            if min(plan.micro_batch, len(lengths)) * longest < self._limit(plan.recompute):
                 return plan
         return top
+
+    def lethal_clamps(self, lengths: Mapping[int, int], clamp_length: int) -> dict[int, int]:
+        """A length that was killed alone twice has failed alone twice, so its like are clamped without a try."""
+        alone = sorted(piece.length for piece in self._lethal if (piece.rows, piece.recompute) == (1, self.modes[-1]))
+        if len(alone) < 2:
+            return {}
+        shorter = _shorter(alone[0], clamp_length)
+        return {sample: shorter for sample, length in lengths.items() if length >= alone[0] and length > shorter}
 
     def fitted(self, climb: "Climb", longest: int) -> None:
         self._longest_fitted = max(self._longest_fitted, longest)
@@ -105,6 +117,11 @@ class Ladder:
     def stop_waiting(self) -> None:
         """The shortage has lasted, so it is the new normal."""
         self._accept_budget(self._usable_mb)
+
+    def _limit(self, mode: Recompute) -> float:
+        stronger = self.modes[self.modes.index(mode) :]
+        lethal = (_CAUTION * piece.rows * piece.length for piece in self._lethal if piece.recompute in stronger)
+        return min([self._too_large.get(mode, math.inf), *lethal])
 
     def _accept_budget(self, usable_mb: float) -> None:
         self._usual_mb, self._longest_fitted = usable_mb, 0
@@ -160,9 +177,13 @@ class Climb:
             self._ladder.stop_waiting()
         if length <= SHORTEST_CLAMP:
             return None
-        shorter = max(SHORTEST_CLAMP, self._clamp_length if self._clamp_length < length else length // 2)
+        shorter = _shorter(length, self._clamp_length)
         self.plan = replace(self.plan, clamps={**self.plan.clamps, sample: shorter})
         return Clamp(sample, shorter)
+
+
+def _shorter(length: int, clamp_length: int) -> int:
+    return max(SHORTEST_CLAMP, clamp_length if clamp_length < length else length // 2)
 
 
 def _half(rows: int) -> int:

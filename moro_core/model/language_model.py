@@ -1,7 +1,7 @@
 """A loaded model, and the few things that training asks of it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ _PROBE_TOKENS = 8
 
 
 class LanguageModel:
-    def __init__(self, module: Any, tokenizer: Any, memory: Memory, dtype: torch.dtype) -> None:
+    def __init__(
+        self, module: Any, tokenizer: Any, memory: Memory, dtype: torch.dtype, beat: Callable[[], None]
+    ) -> None:
         self.module = module.to(memory.device)
-        self._tokenizer, self._memory, self._dtype = tokenizer, memory, dtype
+        self._tokenizer, self._memory, self._dtype, self._beat = tokenizer, memory, dtype, beat
         self._has_adapter = hasattr(module, "peft_config")
         self._model = module.get_base_model() if self._has_adapter else module
         self._recompute: Recompute = "off"
@@ -42,7 +44,7 @@ class LanguageModel:
         ids, labels, mask = (torch.from_numpy(array).to(self._memory.device) for array in _padded(rows))
         with self._autocast():
             if self.chunks_loss:
-                return chunked_loss(self._model, ids, labels, self._memory.check)
+                return chunked_loss(self._model, ids, labels, self._check_in)
             return own_loss(self._model, ids, labels, mask)
 
     @property
@@ -76,11 +78,15 @@ class LanguageModel:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._memory.device.type, self._dtype, enabled=self._dtype != torch.float32)
 
-    def _after_layer(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    def _check_in(self) -> None:
+        self._beat()
         self._memory.check()
+
+    def _after_layer(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        self._check_in()
         hidden = output[0] if isinstance(output, tuple) else output
         if isinstance(hidden, Tensor) and hidden.requires_grad:
-            hidden.register_hook(lambda _: self._memory.check())
+            hidden.register_hook(lambda _: self._check_in())
 
 
 def _layers(model: nn.Module) -> nn.ModuleList:

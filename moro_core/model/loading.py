@@ -106,6 +106,8 @@ def _check_targets(outline: nn.Module, adapter: AdapterSettings) -> None:
     layers = dict(outline.named_modules())
     matrices = {name.split(".")[-2] for name, weight in outline.named_parameters() if weight.ndim == 2}
     for target in adapter.target_modules:
+        if "," in target:
+            raise BadInput(f"adapter.target_modules: write a list in brackets, as [{target}].")
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             raise BadInput(
                 f"adapter.target_modules: the model has no layer {target}.{did_you_mean(target, matrices)} "

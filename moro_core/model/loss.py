@@ -17,7 +17,7 @@ def own_loss(model: Any, ids: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return mean.float() * (labels[:, 1:] != IGNORED).sum()
 
 
-def chunked_loss(model: Any, ids: Tensor, labels: Tensor, check_memory: Callable[[], None]) -> Tensor:
+def chunked_loss(model: Any, ids: Tensor, labels: Tensor, between_chunks: Callable[[], None]) -> Tensor:
     """With logits for the target positions only, a chunk at a time. Each chunk's gradient is taken at once, so
     that its logits need not be kept. Rows are padded on the right, where a causal model needs no mask."""
     head = model.get_output_embeddings()
@@ -38,7 +38,7 @@ def chunked_loss(model: Any, ids: Tensor, labels: Tensor, check_memory: Callable
             for summed, gradient in zip(weight_gradients, of_weights, strict=True):
                 summed += gradient
         total += loss.detach()
-        check_memory()
+        between_chunks()
     if learning:
         gradients = [torch.cat(hidden_gradients), *weight_gradients]
         total = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """The files of a run, and the lock that says whether a trainer holds it."""
 
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,10 +23,13 @@ class RunDirectory:
         self.ledger = path / "lineage.jsonl"
         self.lessons = path / "healing.json"
         self.crash_report = path / "crash.txt"
+        self.stacks = path / "stacks.txt"
+        self.output = path / "output.log"
         self.checkpoints = path / "checkpoints"
         self.final = path / "final"
         self.control = path / "control"
         self.mailbox = self.control / "commands"
+        self.heartbeat = self.control / "heartbeat"
         self._lock = self.control / "lock"
 
     @classmethod
@@ -40,8 +44,8 @@ class RunDirectory:
         raise BadInput(f"{name} is not a run: it holds no events.jsonl.{hint}")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the run as its one trainer. The kernel lets go when the process dies, however it dies."""
+    def locked(self) -> Iterator[int]:
+        """Hold the run as its one trainer. The kernel lets go when every process with the descriptor has died."""
         try:
             self.control.mkdir(parents=True, exist_ok=True)
             lock = self._lock.open("a")
@@ -51,12 +55,24 @@ class RunDirectory:
             deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
             while not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
-                    raise BadInput(
-                        f"{self.path} is being trained by another process. "
-                        f"Watch it with `moro-tui attach {self.path}`, or choose another --run-dir."
-                    )
+                    self.refuse_if_taken()
                 time.sleep(0.05)
-            yield
+            yield lock.fileno()
+
+    def refuse_if_taken(self) -> None:
+        if self.has_trainer():
+            raise BadInput(
+                f"{self.path} is being trained by another process. "
+                f"Watch it with `moro-tui attach {self.path}`, or choose another --run-dir."
+            )
+
+    def refuse_if_foreign(self) -> None:
+        if os.path.exists(self.events) or os.path.exists(self.control):  # noqa: PTH110 (never raises)
+            return
+        if taken := next((path for path in (self.config, self.final, self.log) if os.path.lexists(path)), None):
+            raise BadInput(
+                f"{self.path} is not a run, and its {taken.name} would be replaced. Choose another --run-dir."
+            )
 
     def has_trainer(self) -> bool:
         """A shared lock, so that viewers need no write access and never mistake each other for the trainer."""

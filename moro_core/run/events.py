@@ -14,6 +14,8 @@ Status = Literal["done", "stopped", "gave_up", "crashed"]
 Phase = Literal["forward", "backward", "optimizer", "evaluation"]
 Recompute = Literal["off", "on", "offload"]
 ClampMode = Literal["window", "truncate"]
+Severity = Literal["info", "restart", "hardware"]
+RestartCause = Literal["crash", "hang", "memory", "device"]
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="type"):
@@ -30,6 +32,7 @@ class Started(Event, kw_only=True, tag="started"):
     settings: dict[str, Any]  # as given at this start
     flagged: list[str] = []  # those of them that were given on the command line
     steered: dict[str, Any]  # earlier live changes that still hold
+    supervisor_pid: int | None = None
 
 
 class Loading(Event, kw_only=True, tag="loading"):
@@ -64,6 +67,7 @@ class Budget(Event, kw_only=True, tag="budget"):
     margin_mb: float
     usable_mb: float
     used_mb: float
+    gpu: str | None = None  # its UUID
 
 
 class Step(Event, kw_only=True, tag="step"):
@@ -170,6 +174,79 @@ class Notice(Event, kw_only=True, tag="notice"):
     message: str
 
 
+class Piece(msgspec.Struct, frozen=True):
+    """Rows that are run together."""
+
+    rows: int
+    length: int  # of the longest
+    recompute: Recompute
+    learning: bool
+
+
+class Restart(Event, kw_only=True, tag="restart"):
+    """The supervisor has lost its worker, and starts another."""
+
+    step: int
+    cause: RestartCause
+    message: str
+    attempt: int  # since the last progress
+    wait_seconds: float
+    piece: Piece | None = None  # what was running at a kill for memory
+    injected: bool = False
+
+
+class Corruption(Event, kw_only=True, tag="corruption"):
+    """A result differed from its recomputation, and the attempt was discarded."""
+
+    step: int
+    message: str
+    injected: bool = False
+
+
+class Gpu(msgspec.Struct, kw_only=True):
+    """None is a value that this card or driver does not report."""
+
+    name: str
+    index: int | None = None  # as nvidia-smi counts
+    uuid: str | None = None
+    pci: str | None = None
+    total_mb: int | None = None
+    used_mb: int | None = None
+    processes: dict[int, int | None] | None = None  # MB by process id
+    use_percent: int | None = None
+    power_w: int | None = None
+    power_limit_w: int | None = None
+    temperature_c: int | None = None
+    slowdown_c: int | None = None
+    throttled: list[str] | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    lost: bool = False
+
+
+class Health(Event, kw_only=True, tag="health"):
+    gpus: list[Gpu]
+    ram_total_mb: float
+    ram_available_mb: float
+    disk_free_mb: float | None
+
+
+class Finding(Event, kw_only=True, tag="finding"):
+    severity: Severity
+    kind: str
+    message: str
+    xid: int | None = None
+    pci: str | None = None
+    pid: int | None = None
+    gpu: str | None = None  # its UUID, if it is a GPU of this run
+
+
+class Cooling(Event, kw_only=True, tag="cooling"):
+    step: int
+    began: bool
+    message: str
+
+
 class Finished(Event, kw_only=True, tag="finished"):
     status: Status
     step: int
@@ -178,6 +255,7 @@ class Finished(Event, kw_only=True, tag="finished"):
     samples_skipped: int
     tokens_dropped: int
     message: str = ""
+    restartable: bool = False  # a new process may get further
 
 
 AnyEvent = (
@@ -197,6 +275,11 @@ AnyEvent = (
     | Drill
     | Answer
     | Notice
+    | Restart
+    | Corruption
+    | Health
+    | Finding
+    | Cooling
     | Finished
 )
 

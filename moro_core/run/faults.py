@@ -41,3 +41,11 @@ class Halt(Exception):
 
 class GaveUp(Halt):
     """Healing has tried all that it may."""
+
+
+class NeedsRestart(Halt):
+    """This process can no longer use its device, but a new one may."""
+
+
+class HardwareFault(NeedsRestart):
+    """The run's GPU is taken out."""

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from moro_core.run import events
 from moro_core.run.state import RunState
-from moro_core.text import counted, printable, size
+from moro_core.text import counted, duration, printable, size
 
 
 def log_line(event: events.Event, state: RunState) -> str | None:
@@ -45,7 +45,7 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
         case events.Checkpoint(status="damaged"):
             return f"[WARN] Checkpoint {event.step} is damaged and was passed over: {event.message}"
         case events.Checkpoint(status="failed"):
-            return f"[WARN] Checkpoint {event.step} was not saved: {event.message}"
+            return f"[WARN] Checkpoint {event.step} was not saved: {event.message}. The save will be tried again"
         case events.SampleTouched() if event.step:
             return _sample(event)
         case events.Drill():
@@ -56,6 +56,14 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return f"[CTL] Refused {event.action}: {event.message}"
         case events.Notice():
             return f"[{'WARN' if event.level == 'warning' else 'INFO'}] {event.message}"
+        case events.Restart():
+            return f"[WARN] {event.message} Restart {event.attempt} follows in {duration(event.wait_seconds)}"
+        case events.Corruption():
+            return f"[WARN] Silent corruption at step {event.step}: {event.message}. The attempt is discarded"
+        case events.Finding():
+            return f"[WARN] {event.message}"
+        case events.Cooling():
+            return f"[WARN] {event.message}. Training is paused" if event.began else f"[RESUME] {event.message}"
         case events.Finished():
             return _closing(event, state)
     return None

@@ -21,6 +21,7 @@ class Progress:
 
     def report(self, done: float, total: float) -> bool:
         """Never raises, so a library may call it. Returns whether a report was due."""
+        self._journal.pulse()
         due = time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS
         if due and done:
             self._reported_at = time.monotonic()

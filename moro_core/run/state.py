@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from moro_core.run import events
 from moro_core.run.ledger import DataLoss
+from moro_core.run.story import Story
 
-Activity = Literal["starting", "training", "healing", "paused", "dead"] | events.Status
+Activity = Literal["starting", "training", "healing", "paused", "restarting", "hung", "dead"] | events.Status
 ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
 LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
@@ -66,6 +67,15 @@ class RunState:
     checkpoints: dict[int, bool] = field(default_factory=dict)  # step: certified?
     data_loss: DataLoss = field(default_factory=DataLoss)
     drills_fired: set[tuple[str, int]] = field(default_factory=set)
+    story: Story = field(default_factory=Story)
+
+    health: events.Health | None = None
+    findings: list[events.Finding] = field(default_factory=list)
+    retired_gpus: dict[str, str] = field(default_factory=dict)  # UUID: why
+    memory_kills: list[events.Restart] = field(default_factory=list)  # since the user last started the run
+    last_drill: str | None = None  # fired since the last step
+    paused_by_command: bool = False
+    stopping: bool = False
 
     wall_seconds: float = 0.0
     _clock: float | None = None  # None while the run is cleanly ended: that time is nobody's loss
@@ -75,24 +85,25 @@ class RunState:
         if self._clock is not None:
             self.wall_seconds += max(0.0, event.time - self._clock)
         self._clock = event.time
+        self.story.apply(event, self.step, self.started is not None and self.state not in {*ENDED, "restarting"})
         match event:
             case events.Step():
                 self._on_step(event)
             case events.Started():
-                self.state, self.started, self.finished, self.loading = "starting", event, None, None
-                self.settings, self.steered = event.settings | event.steered, dict(event.steered)
+                self._on_start(event)
             case events.Loading():
                 self.loading = event
             case events.Ready():
                 self._go_back_to(event.step, event.lr_scale)
                 self.state, self.ready, self.loading, self.clamp_length = "training", event, None, event.clamp_length
                 self.checkpoints |= dict.fromkeys(event.certified, True)
+                self.retired_gpus.pop((self.budget and self.budget.gpu) or "", None)
             case events.Budget():
                 self.budget = event
             case events.Validation():
                 self.validations.append(event)
                 self.state = "training"
-            case events.Oom() | events.Divergence():
+            case events.Oom() | events.Divergence() | events.Corruption():
                 self.state = "healing"
             case events.Heal():
                 self._on_heal(event)
@@ -107,13 +118,36 @@ class RunState:
                 self.data_loss.add(event)
             case events.Drill():
                 self.drills_fired.add((event.kind, event.step))
+                self.last_drill = event.kind
+            case events.Restart():
+                self.state, self.loading = "restarting", None
+                self.memory_kills += [event] if event.cause == "memory" else []
+            case events.Health():
+                self.health = event
+            case events.Finding():
+                self._on_finding(event)
+            case events.Cooling():
+                self.state = "paused" if event.began else "training"
             case events.Answer(status="applied"):
                 self._on_command(event)
             case events.Finished():
                 self.state, self.finished, self.loading, self._clock = event.status, event, None, None
                 self.completed |= event.status == "done"
 
+    def _on_start(self, event: events.Started) -> None:
+        if self.state != "restarting":
+            self.memory_kills = []
+        self.state, self.started, self.finished, self.loading = "starting", event, None, None
+        self.settings, self.steered = event.settings | event.steered, dict(event.steered)
+        self.last_drill, self.paused_by_command, self.stopping = None, False, False
+
+    def _on_finding(self, event: events.Finding) -> None:
+        self.findings.append(event)
+        if event.severity == "hardware" and event.gpu:
+            self.retired_gpus.setdefault(event.gpu, event.message)
+
     def _on_step(self, event: events.Step) -> None:
+        self.last_drill = None
         self.just_healed = self.state == "healing"
         self.state, self.step, self.last_step = "training", event.step, event
         self.peak_mb = max(self.peak_mb, event.memory_mb)
@@ -131,10 +165,10 @@ class RunState:
         self.settings |= event.changes
         self.steered |= event.changes
         self.clamp_length = event.clamp_length or self.clamp_length
-        if event.action == "pause":
-            self.state = "paused"
-        elif event.action == "resume":
-            self.state = "training"
+        self.stopping |= event.action == "stop"
+        if event.action in {"pause", "resume"}:
+            self.paused_by_command = event.action == "pause"
+            self.state = "paused" if self.paused_by_command else "training"
             self._recent.clear()
 
     def _go_back_to(self, step: int, lr_scale: float) -> None:

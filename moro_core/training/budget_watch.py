@@ -24,6 +24,7 @@ class BudgetWatch:
             margin_mb=budget.margin_mb,
             usable_mb=round(budget.usable_mb, 1),
             used_mb=round(self.memory.used_mb(), 1),
+            gpu=self.memory.uuid,
         )
         if (
             told is None

@@ -1,5 +1,8 @@
 """Fire drills: faults on request, to show that healing works before it is needed."""
 
+import resource
+import signal
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +11,7 @@ from moro_core.run import events
 from moro_core.run.journal import Journal
 from moro_core.text import did_you_mean
 
-KINDS = ("oom", "nan", "spike")
+KINDS = ("oom", "nan", "spike", "hang", "crash", "corrupt")
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,22 @@ class Drills:
         self._journal.emit(events.Drill(step=step, kind=kind))
         return True
 
+    def strike_the_process(self, step: int) -> None:
+        """These two are real: only a supervisor, or the user, gets the run going again."""
+        if self.fire("crash", step):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.SIGSEGV)
+        if self.fire("hang", step):
+            threading.Event().wait()
+
     def warn_of_unreachable(self) -> None:
         state = self._journal.state
+        if (
+            state.started
+            and not state.started.supervisor_pid
+            and {"hang", "crash"} & {each.kind for each in self._drills}
+        ):
+            self._journal.warn("Nothing will restart this run after its drill. `moro launch` would")
         for drill in sorted(self._drills, key=lambda drill: drill.step):
             if not state.step < drill.step <= state.total_steps and (drill.kind, drill.step) not in state.drills_fired:
                 self._journal.warn(f"The drill {drill.kind}@{drill.step} is outside the steps that are left to train")

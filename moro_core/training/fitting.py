@@ -1,20 +1,18 @@
-"""Running samples piece by piece, and climbing levels 1 to 4 of the ladder until they fit in memory."""
+"""Climbing levels 1 to 4 of the ladder until a batch fits in memory."""
 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
-
-import torch
 
 from moro_core.healing.ladder import Clamp, Climb, Ladder, Plan, Remedy, Split, SwitchRecompute, TryAgain
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, OutOfMemory
-from moro_core.text import duration, first_line
-from moro_core.training.learner import Learner
+from moro_core.run.faults import GaveUp, Halt, NeedsRestart, OutOfMemory
+from moro_core.text import duration
+from moro_core.training.attempt import Attempts
 from moro_core.training.surroundings import Surroundings
-from moro_core.training.workload import Batch, R, Totals, Workload
+from moro_core.training.workload import R, Totals
 
 _WORTH_A_RETRY_MB = 64
 
@@ -28,22 +26,27 @@ class Fitted:
 
 
 class Fitter(Generic[R]):
-    """With a learner it leaves the gradient of the mean loss behind. Without one it only evaluates."""
-
-    def __init__(self, workload: Workload[R], learner: Learner | None, surroundings: Surroundings) -> None:
-        self._workload, self._learner, self._around = workload, learner, surroundings
-        self._memory, self._journal = surroundings.budget.memory, surroundings.journal
-        modes = workload.recompute_modes
-        self._ladder = Ladder(surroundings.settings.training.batch_size, modes if learner else modes[:1])
+    def __init__(self, attempts: Attempts[R], surroundings: Surroundings) -> None:
+        self._attempts, self._workload, self._learner = attempts, attempts.workload, attempts.learner
+        self._around, self._memory, self._journal = surroundings, surroundings.budget.memory, surroundings.journal
+        kills, learning = self._journal.state.memory_kills, self._learner is not None
+        modes = [mode for mode in self._workload.recompute_modes if mode != "offload" or not kills]  # it takes RAM
+        lethal = [kill.piece for kill in kills if kill.piece and kill.piece.learning == learning]
+        self._ladder = Ladder(surroundings.settings.training.batch_size, modes if learning else modes[:1], lethal)
 
     def fit(self, step: int, samples: Sequence[int]) -> Fitted:
         self._note_budget()
-        batch = self._workload.batch(step, samples, {})
-        climb = self._ladder.climb([len(row) for row in batch.rows], self._workload.clamp_length)
+        batch, clamp_length = self._workload.batch(step, samples, {}), self._workload.clamp_length
+        lengths = {row.index: len(row) for row in batch.rows}
+        if clamps := self._ladder.lethal_clamps(lengths, clamp_length):
+            batch = self._workload.batch(step, samples, clamps)
+        for sample, length in clamps.items():
+            self._carry_out(step, Clamp(sample, length), OutOfMemory("forward", "killed", 1, lengths[sample]), 0.0)
+        climb = self._ladder.climb([len(row) for row in batch.rows], clamp_length, clamps)
         self._report_foresight(step, climb.plan)
         while True:
             began, room_mb = time.monotonic(), self._memory.room_mb()
-            outcome = self._attempt(step, batch, climb.plan)
+            outcome = self._attempts.run(step, batch.rows, climb.plan)
             if isinstance(outcome, Totals):
                 self._ladder.fitted(climb, max(map(len, batch.rows), default=0))
                 return Fitted(outcome, climb.plan, batch.touched, began)
@@ -52,45 +55,11 @@ class Fitter(Generic[R]):
                 climb.come_down([len(row) for row in batch.rows])
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
-        if self._learner and plan != self._ladder.lowest_rung:
+        if self._learner and replace(plan, clamps={}) != self._ladder.lowest_rung:
             level = 2 if plan.recompute == self._ladder.modes[0] else 3
             how = f"micro-batch {plan.micro_batch}" + " and activation checkpointing" * (level == 3)
             message, sizes = f"Step {step} is long, and starts with {how}", (self._ladder.batch_size, plan.micro_batch)
             self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True, micro_batch=sizes))
-
-    def _attempt(self, step: int, batch: Batch[R], plan: Plan) -> Totals | OutOfMemory:
-        """Longest first, so that a failure comes early and wastes little."""
-        rows = sorted(batch.rows, key=len, reverse=True)
-        target_tokens = sum(row.target_tokens for row in rows)
-        pieces = [rows[start : start + plan.micro_batch] for start in range(0, len(rows), plan.micro_batch)]
-        if pieces and self._learner and self._around.drills.fire("oom", step):
-            return _fault("forward", "fire drill", pieces[0], injected=True)
-
-        self._begin(step, plan)
-        losses = []
-        for piece in pieces if target_tokens else ():
-            self._around.pulse()
-            phase: events.Phase = "forward" if self._learner else "evaluation"
-            try:
-                with torch.set_grad_enabled(self._learner is not None):
-                    loss = self._workload.loss(piece)
-                if self._learner:
-                    phase = "backward"
-                    self._learner.backward(loss / target_tokens)
-                self._memory.check()
-                losses.append(loss.detach())
-            except Exception as error:
-                if not self._memory.ran_out(error):
-                    raise
-                return _fault(phase, first_line(error), piece)  # leaving the block frees the failed pass
-        return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
-
-    def _begin(self, step: int, plan: Plan) -> None:
-        if self._learner:
-            self._learner.discard_gradients()
-            self._workload.set_recompute(plan.recompute)
-            _seed(self._around.settings.project.seed, step, self._memory.device)
-        self._memory.reset_peak()
 
     def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> Remedy:
         peak_mb = self._memory.peak_mb()
@@ -149,7 +118,7 @@ def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
             step=step, phase=fault.phase, rows=fault.rows, length=fault.length, message=fault.message, injected=injected
         )
     )
-    if not around.settings.healing.enabled:
+    if not around.settings.healing.enabled and memory.answers():
         raise Halt(
             f"Step {step} ran out of memory, and healing is off. Pass --auto-heal, or lower training.batch_size.",
             weights_intact=True,
@@ -158,20 +127,12 @@ def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
         around.finish_saves()
     try:
         freed_mb = memory.flush()
-    except RuntimeError:  # emptying the cache can fail too; the probe tells whether that matters
+    except RuntimeError as error:  # emptying the cache can fail too
+        if not memory.ran_out(error):
+            raise
         freed_mb = 0.0
     if not memory.answers():
-        raise Halt(f"{memory.name} no longer answers after: {fault.message} Run the same command again to resume.")
+        raise NeedsRestart(f"{memory.name} no longer answers after: {fault.message.rstrip('.')}.")
     pool = "CUDA memory pool" if memory.label == "VRAM" else "the heap"
     message = f"Flushed {pool} (Freed {freed_mb:,.0f}MB)"
     journal.emit(events.Heal(step=step, level=1, message=message, freed_mb=round(freed_mb, 1), injected=injected))
-
-
-def _fault(phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
-    return OutOfMemory(phase, message, len(piece), len(piece[0]), piece[0].index if len(piece) == 1 else None, injected)
-
-
-def _seed(seed: int, step: int, device: torch.device) -> None:
-    """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed((seed * 1_000_003 + step) % 2**32)

@@ -19,14 +19,16 @@ class StopFlag:
 
 
 class Inbox:
-    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag) -> None:
+    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag, *, keeps_waiting: bool) -> None:
+        """Across a restart, a command that is waiting still stands. Otherwise it was meant for a dead trainer."""
         self._mailbox, self._journal, self._stop = Mailbox(run), journal, stop
         self.waiting: deque[Command] = deque()
-        for command in self._mailbox.take():
+        for command in () if keeps_waiting else self._mailbox.take():
             self.answer(command, "refused", "it was sent before this trainer started")
 
     def collect(self) -> None:
         """Raises `StopRequested` if a stop has come. Other commands wait for their turn."""
+        self._journal.pulse()
         for command in self._mailbox.take():
             if command.action == "stop":
                 self.answer(command, "applied", "Stopping")
@@ -44,5 +46,5 @@ class Inbox:
 
     def close(self) -> None:
         for command in (*self.waiting, *self._mailbox.take()):
-            self.answer(command, "refused", "the run ended first")
+            self.answer(command, "refused", "the trainer ended first")
         self._mailbox.close()

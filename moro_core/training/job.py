@@ -1,5 +1,6 @@
 """What a trainer has been asked to do."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,25 @@ class Job:
     resume: str = "auto"  # or "never", or a path
     drills: tuple[Drill, ...] = ()
     flagged: tuple[str, ...] = ()  # the settings that were given on the command line
+    supervised: bool = False  # a supervisor holds the run's lock, and restarts the trainer
+    restarted: bool = False
 
     @property
     def checkpoint_folder(self) -> Path:
         return Path(self.settings.training.checkpoint_dir or self.run.checkpoints)
+
+    def encode(self) -> bytes:
+        """For another process, through a pipe: this holds the secrets of `notify.urls`."""
+        settings = self.settings.model_dump() | {"notify": {"urls": self.settings.notify.urls}}
+        drills = [f"{drill.kind}@{drill.step}" for drill in self.drills]
+        return json.dumps(vars(self) | {"settings": settings, "run": str(self.run.path), "drills": drills}).encode()
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Job":
+        fields = json.loads(content)
+        fields["settings"], fields["run"] = (
+            Settings.model_validate(fields["settings"]),
+            RunDirectory(Path(fields["run"])),
+        )
+        fields["drills"], fields["flagged"] = tuple(map(Drill.parse, fields["drills"])), tuple(fields["flagged"])
+        return cls(**fields)

@@ -7,27 +7,30 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import msgspec
 import torch
-from safetensors import SafetensorError
 
 from moro_core.checkpoints.folder import Identity
 from moro_core.checkpoints.store import Store
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey
 from moro_core.data.tokens import Encoder
 from moro_core.device.choice import DTYPES, choose_precision, open_device
+from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.errors import BadInput
 from moro_core.healing.detector import Detector
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.run import events
-from moro_core.run.faults import Halt
+from moro_core.run.faults import Halt, HardwareFault
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
-from moro_core.text import counted, first_line, size
+from moro_core.text import counted, size
 from moro_core.training.budget_watch import BudgetWatch
 from moro_core.training.drills import Drills
+from moro_core.training.export import export_patiently
+from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
 from moro_core.training.language_workload import LanguageWorkload
@@ -38,17 +41,31 @@ from moro_core.training.steering import Steering
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.timeline import Timeline
 
+_OF_A_BROKEN_DEVICE = {"restart", "hardware", "maybe_oom"}
+_CHECKPOINTS_OF_WARNING, _LEAST_FREE_DISK_MB = 3, 100
+
 
 class LanguageRun:
     def __init__(self, job: Job, journal: Journal, inbox: Inbox, cleanup: ExitStack) -> None:
         self._job, self._settings, self._journal, self._inbox = job, job.settings, journal, inbox
         self._cleanup, self._progress = cleanup, Progress(journal, inbox.collect)
         cleanup.enter_context(_determinism(job.settings.training.deterministic))
-        self._memory = cleanup.enter_context(closing(open_device(job.settings)))
+        self._memory = cleanup.enter_context(closing(open_device(job.settings, journal, restarted=job.restarted)))
         self._budget = BudgetWatch(self._memory, journal)
+        self._health = HealthWatch(self._memory, [job.run.path, job.checkpoint_folder], job.settings.health, journal)
         self._precision = choose_precision(job.settings.training.precision, self._memory.device)
 
     def train(self, data: Survey, identity: Identity, start: Start) -> None:
+        with self._health.watching():
+            with self._journal.heartbeat.opaque():
+                model, loop, timeline, surroundings = self._assemble(data, identity, start)
+            with _saving_on_the_way_out(timeline):
+                loop.train()
+            export_patiently(model.export, self._job.run.final, timeline, surroundings)
+
+    def _assemble(
+        self, data: Survey, identity: Identity, start: Start
+    ) -> tuple[LanguageModel, Loop[Sample], Timeline, Surroundings]:
         settings, journal = self._settings, self._journal
         self._budget.refresh()
         self._progress.begin(f"Opening {settings.model.name}")
@@ -68,17 +85,16 @@ class LanguageRun:
             journal.inform(f"Earlier work was moved to {shelf}")
         store = self._cleanup.enter_context(closing(Store(self._job.checkpoint_folder, settings, journal)))
         detector = Detector(settings.healing)
-        timeline = Timeline(store, learner, detector, identity, self._memory, journal.state, self._job.run.lessons)
+        timeline = Timeline(store, learner, detector, identity, self._memory, journal, self._job.run.lessons)
         self._begin(timeline, start, corpus, order, workload, data)
 
         drills = Drills(self._job.drills, journal)
         drills.warn_of_unreachable()
-        steering = Steering(self._inbox, timeline, workload, self._budget, settings, journal)
-        surroundings = Surroundings(settings, journal, self._budget, drills, steering.pulse, store.wait)
-        with _saving_on_the_way_out(timeline):
-            Loop(workload, order, corpus.validation.tolist(), timeline, steering, surroundings).train()
-        store.wait()
-        self._export(model)
+        self._health.needed_disk_mb = _CHECKPOINTS_OF_WARNING * timeline.checkpoint_mb + _LEAST_FREE_DISK_MB
+        steering = Steering(self._inbox, timeline, workload, self._budget, self._health, settings, journal)
+        surroundings = Surroundings(settings, journal, self._budget, self._health, drills, steering.pulse, store.wait)
+        loop = Loop(workload, order, corpus.validation.tolist(), timeline, steering, surroundings)
+        return model, loop, timeline, surroundings
 
     def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
         files = ", ".join(path.name for path in data.fingerprints)
@@ -92,13 +108,20 @@ class LanguageRun:
                 f"model.name: its tokenizer gives the token {corpus.largest_id}, but the model knows only "
                 f"{source.vocabulary_size}. Use the tokenizer that belongs to the model."
             )
+        if self._settings.healing.clamp == "truncate" and (limit := _longest_row(self._settings, source)):
+            emptied = corpus.without_target_within(limit)
+            problem = f"Cut to {limit:,} tokens, {emptied:,} of {counted(len(corpus.training), 'sample')} lose their whole answer"
+            if emptied == len(corpus.training):
+                raise BadInput(f"{problem}. Raise dataset.max_seq_length, or set healing.clamp to window.")
+            if emptied:
+                self._journal.warn(problem)
         return corpus
 
     def _load(self, source: ModelSource) -> tuple[LanguageModel, Learner, str]:
         dtype = DTYPES[self._precision]
         try:
             module, fingerprint = source.load(dtype, self._progress)
-            model = LanguageModel(module, source.tokenizer, self._memory, dtype)
+            model = LanguageModel(module, source.tokenizer, self._memory, dtype, self._journal.heartbeat.beat)
             learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
             if not self._memory.ran_out(error):
@@ -125,6 +148,7 @@ class LanguageRun:
         data: Survey,
     ) -> None:
         step, total_steps = 0, self._settings.training.total_steps(order.steps_per_epoch)
+        is_extension = self._journal.state.completed and start.saved and start.saved[1].step == self._journal.state.step
         touched = [workload.skipped(0, int(twin), "it repeats an earlier row") for twin in corpus.duplicates]
         if start.saved:
             checkpoint, saved = start.saved
@@ -150,30 +174,22 @@ class LanguageRun:
         )
         for entry in touched[len(self._journal.state.data_loss.entries) :]:  # a new journal inherits the ledger
             self._journal.emit(entry)
-        if not timeline.store.certified():
+        if is_extension or not timeline.store.certified():  # the start counts as certified
             timeline.save()
             timeline.store.certify(step)
-
-    def _export(self, model: LanguageModel) -> None:
-        final = self._job.run.final
-        try:
-            model.export(final)
-        except (OSError, SafetensorError) as error:
-            raise Halt(
-                f"Cannot write {final}: {first_line(error)}. Fix that, and run the same command again."
-            ) from None
-        self._journal.inform(f"The model is in {final}")
 
 
 @contextmanager
 def _saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
-    """A stop, a bug or a shortage of memory leaves the weights of the last step as good as they were."""
+    """A stop, a bug or a shortage of memory leaves the weights of the last step good. A broken device does not."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, Halt) or error.weights_intact:
-            with suppress(RuntimeError):  # the device may be what failed
+        if error.weights_intact if isinstance(error, Halt) else classify(error) not in _OF_A_BROKEN_DEVICE:
+            with suppress(RuntimeError):
                 timeline.save()
+        elif (isinstance(error, HardwareFault) or classify(error) == "hardware") and timeline.store.certified():
+            timeline.store.discard_after(timeline.store.certified()[-1].step)  # the fault may be older than its news
         raise
 
 
@@ -201,6 +217,8 @@ def _require_room(memory: Memory, needed_mb: float, settings: Settings) -> None:
 
 
 def _does_not_fit(memory: Memory, need: str, settings: Settings) -> BadInput:
+    if not memory.budget.usable_mb:
+        return BadInput(f"{memory.name} has {memory.budget.explain()}. Raise --vram, or lower --vram-safety-margin.")
     lora = "" if settings.adapter.type == "lora" else "set adapter.type to lora, "
     return BadInput(
         f"{memory.name} has {memory.budget.explain()}, and {settings.model.name} needs {need} before its first step. "

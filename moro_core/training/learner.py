@@ -33,10 +33,12 @@ class Learner:
     def discard_gradients(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)
 
+    def gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
     def gradient_norm(self) -> float:
         """Once for each gradient: in fp16 this also removes the loss scale, and adapts it."""
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        if not gradients:
+        if not (gradients := self.gradients()):
             return 0.0
         self._scaler.unscale_(self._optimizer)
         self._scaler.update()

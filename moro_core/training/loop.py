@@ -30,7 +30,7 @@ class Loop(Generic[R]):
         surroundings: Surroundings,
     ) -> None:
         self._workload, self._order, self._validation = workload, order, validation
-        self._timeline, self._steering = timeline, steering
+        self._timeline, self._steering, self._health = timeline, steering, surroundings.health
         self._settings, self._journal, self._state = (
             surroundings.settings,
             surroundings.journal,
@@ -42,7 +42,10 @@ class Loop(Generic[R]):
     def train(self) -> None:
         while True:
             self._steering.between_steps()
-            if self._state.step < self._state.total_steps:
+            if self._health.too_hot:
+                self._timeline.save()
+                self._health.wait_until_cool(meanwhile=self._steering.between_steps)
+            elif self._state.step < self._state.total_steps:
                 self._advance(self._state.step + 1)
             elif self._recovery.last_update_holds(self._state.step):
                 break
@@ -67,7 +70,8 @@ class Loop(Generic[R]):
             self._journal.emit(event)
         self._recovery.note_healthy(step)
         if step < self._state.total_steps:
-            if step % self._settings.training.save_steps == 0:
+            if self._timeline.save_is_due(self._settings.training) or self._health.wants_checkpoint:
+                self._health.wants_checkpoint = False
                 self._timeline.save()
             if step % self._settings.training.eval_steps == 0:
                 self._validate()

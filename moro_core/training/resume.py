@@ -9,17 +9,14 @@ from pathlib import Path
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged, Identity, SavedState
 from moro_core.config.resolve import to_toml
-from moro_core.errors import BadInput
+from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.files import set_aside, try_lock, write_atomically
 from moro_core.run.state import RunState
 from moro_core.training.job import Job
 
 _OWNER = "owner"  # in a checkpoint folder outside the run: the run's path
+_RATE = "training.learning_rate"
 _WAYS_OUT = "Undo the change, choose another --run-dir, or start again with --resume-from-checkpoint never."
-
-
-class AlreadyFinished(Exception):
-    """There is nothing to do. The message says so."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,8 @@ class Start:
     def begin(self, job: Job) -> list[Path]:
         """Returns the folders that earlier work was moved to. Nothing is deleted."""
         shelf = job.run.start_over() if self.new_record else None
-        set_aside((each.path for each in self.damaged), job.checkpoint_folder)
+        for checkpoint in self.damaged:
+            checkpoint.put_away()
         may_be_refused = self.saved is not None and not self.new_record
         return [*filter(None, [shelf]), *([] if may_be_refused else self.commit(job))]
 
@@ -127,6 +125,9 @@ def _check_past(job: Job, start: Start, past: RunState) -> None:
     if past.ready and past.completed and job.run.final.is_dir():
         same_model = past.settings.get("model.name") == job.settings.model.name
         if same_model and job.settings.training.total_steps(past.ready.steps_per_epoch) <= past.step:
+            was, now = past.started and past.started.settings.get(_RATE), job.settings.training.learning_rate
+            if was != now:
+                raise BadInput(f"This run has finished, with {_RATE} {was} and not {now}. {_WAYS_OUT}")
             raise AlreadyFinished(
                 f"This run has already finished its {past.step:,} steps; the model is in {job.run.final}. To train "
                 "more, raise training.max_steps. To start again, pass --resume-from-checkpoint never."

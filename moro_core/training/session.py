@@ -3,6 +3,7 @@
 import os
 import socket
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from moro_core.config.changes import apply_changes, mathematics
 from moro_core.data.survey import Survey, survey
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, StopRequested
-from moro_core.run.journal import Journal, Listener
+from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, StopRequested
+from moro_core.run.journal import Journal, Listener, open_journal
+from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
-from moro_core.run.reader import RunReader
+from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
 from moro_core.text import first_line
 from moro_core.training.inbox import Inbox, StopFlag
@@ -24,43 +26,72 @@ from moro_core.training.resume import Start, claimed_checkpoint_folder, plan_sta
 from moro_core.version import __version__
 
 
-def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> events.Finished:
-    """Raises `BadInput` or `AlreadyFinished` only while the run is still untouched. Later failures are events."""
-    settings, run = job.settings, job.run
-    _check_model_folder(settings.model.name)
-    data = survey(settings.dataset)
-    files = [(path.name, checksum) for path, checksum in data.fingerprints.items()]
-    identity = Identity(mathematics(settings), files, settings.model.name)
+def check_job(job: Job) -> None:
+    """Raise what `run_job` would raise, without writing anything."""
+    _, identity = _examine(job)
+    job.run.refuse_if_taken()
+    plan_start(job, identity, recorded_state(job.run))
 
-    with run.locked(), claimed_checkpoint_folder(job):
-        past = RunReader(run).catch_up()
+
+def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> int:
+    """Returns the exit code. Raises `BadInput` or `AlreadyFinished` only while the run is still untouched."""
+    data, identity = _examine(job)
+    with ExitStack() as held:
+        if not job.supervised:
+            held.enter_context(job.run.locked())
+        held.enter_context(claimed_checkpoint_folder(job))
+        past = recorded_state(job.run)
         start = plan_start(job, identity, past)
         try:
             shelves = start.begin(job)
-            journal = Journal(run, RunState() if start.new_record else past, listener)
-            inbox = Inbox(run, journal, stop or StopFlag())
+            state = RunState() if start.new_record else past
+            journal = held.enter_context(open_journal(job.run, state, job.settings, listener))
+            inbox = Inbox(job.run, journal, stop or StopFlag(), keeps_waiting=job.restarted)
         except OSError as error:
-            raise BadInput(f"Cannot write to {error.filename or run.path}: {error.strerror}.") from None
-        with closing(journal):
-            _announce(job, start, shelves, journal)
-            finished = _train(job, data, identity, start, journal, inbox)
-            journal.emit(finished)
-            return finished
+            raise BadInput(f"Cannot write to {error.filename or job.run.path}: {error.strerror}.") from None
+        _announce(job, start, shelves, journal)
+
+        def train() -> None:
+            with closing(inbox), ExitStack() as cleanup:
+                with journal.heartbeat.opaque():
+                    Progress(journal, inbox.collect).begin("Starting PyTorch")
+                    from moro_core.training.language_run import LanguageRun
+
+                    run = LanguageRun(job, journal, inbox, cleanup)
+                run.train(data, identity, start)
+
+        return _to_the_end(train, job, journal)
 
 
-def _check_model_folder(name: str) -> None:
-    folder = Path(name)
+def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
+    saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
+    command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
+    return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
+
+
+def _examine(job: Job) -> tuple[Survey, Identity]:
+    settings, folder = job.settings, Path(job.settings.model.name)
     if folder.is_absolute() and not os.path.isfile(folder / "config.json"):  # noqa: PTH113 (never raises)
-        raise BadInput(f"model.name: {name} is not a model's folder: it holds no config.json.")
+        raise BadInput(f"model.name: {folder} is not a model's folder: it holds no config.json.")
+    job.run.refuse_if_foreign()
+    if settings.notify.urls:
+        open_services(settings.notify.urls)
+    data = survey(settings.dataset)
+    files = [(path.name, checksum) for path, checksum in data.fingerprints.items()]
+    return data, Identity(mathematics(settings), files, settings.model.name)
 
 
 def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> None:
-    had_trained, given = journal.state.step, job.settings.flat()
-    steered = _still_steered(journal.state, job)
-    host = socket.gethostname()
+    had_trained, steered = journal.state.step, _still_steered(journal.state, job)
     journal.emit(
         events.Started(
-            version=__version__, pid=os.getpid(), host=host, settings=given, flagged=[*job.flagged], steered=steered
+            version=__version__,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            settings=job.settings.flat(),
+            flagged=[*job.flagged],
+            steered=steered,
+            supervisor_pid=os.getppid() if job.supervised else None,
         )
     )
     journal.inform(f"Run directory: {job.run.path}")
@@ -88,38 +119,33 @@ def _still_steered(past: RunState, job: Job) -> dict[str, Any]:
     }
 
 
-def _train(job: Job, data: Survey, identity: Identity, start: Start, journal: Journal, inbox: Inbox) -> events.Finished:
-    state = journal.state
-    status: events.Status = "crashed"
+def _to_the_end(train: Callable[[], None], job: Job, journal: Journal) -> int:
     try:
-        with closing(inbox), ExitStack() as cleanup:
-            Progress(journal, inbox.collect).begin("Starting PyTorch")
-            from moro_core.training.language_run import LanguageRun
-
-            LanguageRun(job, journal, inbox, cleanup).train(data, identity, start)
-        status, code, message = "done", ExitCode.DONE, ""
+        train()
     except StopRequested as reason:
-        saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
-        command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
-        message = f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
-        status, code = "stopped", ExitCode.STOPPED
+        return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, job))
+    except NeedsRestart as reason:
+        return _ask_for_a_new_process(reason, job, journal)
     except GaveUp as reason:
-        status, code, message = "gave_up", ExitCode.GAVE_UP, str(reason)
+        return journal.finish("gave_up", ExitCode.GAVE_UP, str(reason))
     except Halt as reason:
-        code, message = ExitCode.CRASH, str(reason)
+        return journal.finish("crashed", ExitCode.CRASH, str(reason))
     except BadInput as problem:
-        code, message = ExitCode.BAD_INPUT, str(problem)
+        return journal.finish("crashed", ExitCode.BAD_INPUT, str(problem))
     except Exception as error:
         with suppress(OSError):
             job.run.crash_report.write_text(traceback.format_exc(), errors="backslashreplace")
         message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
-        code = ExitCode.CRASH
-    return events.Finished(
-        status=status,
-        step=state.step,
-        exit_code=int(code),
-        samples_clamped=state.data_loss.samples_clamped,
-        samples_skipped=state.data_loss.samples_skipped,
-        tokens_dropped=state.data_loss.tokens_dropped,
-        message=message,
-    )
+        return journal.finish("crashed", ExitCode.CRASH, message)
+    return journal.finish("done", ExitCode.DONE)
+
+
+def _ask_for_a_new_process(reason: NeedsRestart, job: Job, journal: Journal) -> int:
+    if job.supervised:
+        journal.warn(str(reason))
+        return ExitCode.RESTART
+    if isinstance(reason, HardwareFault):
+        advice = "The same command resumes on a free GPU, if there is one; `moro launch` moves by itself."
+        return journal.finish("gave_up", ExitCode.GAVE_UP, f"{reason} {advice}", restartable=True)
+    advice = "Only a new process can go on. The same command resumes; `moro launch` restarts by itself."
+    return journal.finish("crashed", ExitCode.CRASH, f"{reason} {advice}", restartable=True)

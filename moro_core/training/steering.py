@@ -13,6 +13,7 @@ from moro_core.run.commands import ACTIONS, Command
 from moro_core.run.journal import Journal
 from moro_core.text import size
 from moro_core.training.budget_watch import BudgetWatch
+from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.timeline import Timeline
 from moro_core.training.workload import Workload
@@ -27,16 +28,17 @@ class Steering:
         timeline: Timeline,
         workload: Workload[Any],
         budget: BudgetWatch,
+        health: HealthWatch,
         settings: Settings,
         journal: Journal,
     ) -> None:
         self._inbox, self._timeline, self._workload = inbox, timeline, workload
         self._budget, self._settings, self._journal = budget, settings, journal
-        self._paused = False
+        self._health, self._paused = health, False
 
     def pulse(self) -> None:
         """Within a step, only a stop or a change of settings can take effect."""
-        self._inbox.collect()
+        self._check_in()
         for command in [command for command in self._inbox.waiting if command.action == "set"]:
             self._inbox.waiting.remove(command)
             self._carry_out(command)
@@ -44,13 +46,17 @@ class Steering:
     def between_steps(self) -> None:
         """Returns when the run is not paused."""
         while True:
-            self._inbox.collect()
+            self._check_in()
             while self._inbox.waiting:
                 self._carry_out(self._inbox.waiting.popleft())
             if not self._paused:
                 return
             time.sleep(_PAUSED_POLL_SECONDS)
             self._budget.refresh()
+
+    def _check_in(self) -> None:
+        self._health.check()  # first: a stop would save what a broken device holds
+        self._inbox.collect()
 
     def _carry_out(self, command: Command) -> None:
         try:
@@ -70,7 +76,7 @@ class Steering:
                 case _:
                     raise BadInput(f"the commands are {', '.join(ACTIONS)}")
         except BadInput as refusal:
-            self._inbox.answer(command, "refused", str(refusal))
+            self._inbox.answer(command, "refused", str(refusal).removeprefix("set: "))
 
     def _set_paused(self, paused: bool) -> str:
         if paused == self._paused:

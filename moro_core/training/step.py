@@ -10,6 +10,8 @@ from moro_core.healing.detector import Detector
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.text import first_line
+from moro_core.training.attempt import Attempts
+from moro_core.training.audit import Auditor, Mismatch
 from moro_core.training.fitting import Fitted, Fitter
 from moro_core.training.learner import Learner
 from moro_core.training.surroundings import Surroundings
@@ -34,14 +36,17 @@ class HealedStep(Generic[R]):
     ) -> None:
         self._learner, self._detector, self._peers, self._around = learner, detector, peers, surroundings
         self._memory = surroundings.budget.memory
-        self._training, self._evaluating = Fitter(workload, learner, surroundings), Fitter(workload, None, surroundings)
+        self._auditor, self._mismatches = Auditor(learner, surroundings), 0
+        self._training = Fitter(Attempts(workload, learner, self._auditor, surroundings), surroundings)
+        self._evaluating = Fitter(Attempts(workload, None, None, surroundings), surroundings)
 
     def take(
         self, step: int, samples: Sequence[int], rate: float, *, allow_spike: bool = False
     ) -> Applied | Diverged | OutOfMemory:
         """`OutOfMemory` is a failure after the backward pass. The learner knows whether it has torn the weights."""
+        self._around.drills.strike_the_process(step)
         try:
-            fitted, grad_norm = self.measure(step, samples)
+            fitted, grad_norm = self._measure_and_confirm(step, samples)
             if (loss := fitted.totals.loss) is not None:
                 if fault := self._judge(step, loss, grad_norm, allow_spike):
                     return fault
@@ -53,13 +58,45 @@ class HealedStep(Generic[R]):
             return OutOfMemory("optimizer", first_line(error))
         finally:
             self._learner.discard_gradients()
-        return Applied(self._report(step, fitted, rate, grad_norm), fitted.touched)
+        report = self._report(step, fitted, rate, grad_norm)
+        self._auditor.earn(report.seconds)
+        return Applied(report, fitted.touched)
+
+    def _measure_and_confirm(self, step: int, samples: Sequence[int]) -> tuple[Fitted, float]:
+        """A suspect step is computed again, so that failing hardware is not blamed on the rate or the data."""
+        scaler_before = self._learner.scaler_state
+
+        def again() -> float:
+            self._learner.scaler_state = scaler_before
+            return self.measure(step, samples)[0].totals.summed_loss
+
+        while True:
+            fitted, grad_norm = self.measure(step, samples)
+            is_suspect = fitted.totals.loss is not None and self._detector.judge(fitted.totals.loss, grad_norm)
+            try:
+                if is_suspect and self._around.settings.health.audit_share and not fitted.plan.clamps:
+                    self._auditor.confirm(fitted.totals.summed_loss, again)
+                return fitted, grad_norm
+            except Mismatch as mismatch:
+                self._learner.scaler_state = scaler_before
+                self._discard(step, mismatch)
+
+    def _discard(self, step: int, mismatch: Mismatch) -> None:
+        self._around.journal.emit(events.Corruption(step=step, message=str(mismatch), injected=mismatch.injected))
+        self._mismatches += 1
+        if self._mismatches > 1:
+            raise self._around.health.condemn(f"{self._memory.name} has computed a wrong result twice.")
+        self._around.journal.emit(events.Retry(step=step))
 
     def measure(self, step: int, samples: Sequence[int]) -> tuple[Fitted, float]:
         """The loss and the norm of its gradient, with no weight changed."""
         scaler_before = self._learner.scaler_state
         while True:
-            fitted = self._training.fit(step, samples)
+            try:
+                fitted = self._training.fit(step, samples)
+            except Mismatch as mismatch:
+                self._discard(step, mismatch)
+                continue
             fitted = replace(fitted, totals=self._peers.combine(self._learner.weights.values(), fitted.totals))
             grad_norm = self._learner.gradient_norm()
             if math.isfinite(grad_norm):

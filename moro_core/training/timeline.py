@@ -1,5 +1,6 @@
 """The trainer's state, moved into checkpoints and back."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import msgspec
 from moro_core.checkpoints.folder import Checkpoint, Identity, SavedState
 from moro_core.checkpoints.store import Store
 from moro_core.checkpoints.tensors import read_tensors
+from moro_core.config.settings import TrainingSettings
+from moro_core.device.budget import MB
 from moro_core.device.memory import Memory
 from moro_core.files import write_atomically
 from moro_core.healing.detector import Detector
 from moro_core.healing.lessons import Lessons
-from moro_core.run.state import RunState
+from moro_core.run.journal import Journal
 from moro_core.training.learner import Learner
 
 
@@ -24,16 +27,28 @@ class Timeline:
         detector: Detector,
         identity: Identity,
         memory: Memory,
-        state: RunState,
+        journal: Journal,
         lessons_file: Path,
     ) -> None:
         self.store, self.learner, self.detector = store, learner, detector
-        self._identity, self._memory, self._state, self._lessons_file = identity, memory, state, lessons_file
+        self._identity, self._memory, self._state, self._lessons_file = identity, memory, journal.state, lessons_file
+        self._heartbeat = journal.heartbeat
         self.lessons = Lessons()
+        self._saved_at = time.monotonic()
+
+    @property
+    def checkpoint_mb(self) -> float:
+        return sum(tensor.nbytes for tensor in self.learner.tensors().values()) / MB
+
+    def save_is_due(self, settings: TrainingSettings) -> bool:
+        seconds = settings.save_minutes * 60
+        if self.store.failures:
+            seconds = min(seconds, 2.0 ** min(self.store.failures, 5))
+        return self._state.step % settings.save_steps == 0 or time.monotonic() - self._saved_at >= seconds
 
     def save(self) -> None:
         """The last applied step, unless it is saved already."""
-        step = self._state.step
+        step, self._saved_at = self._state.step, time.monotonic()
         if self.learner.torn or self.store.holds(step):
             return
         self.learner.discard_gradients()
@@ -45,16 +60,20 @@ class Timeline:
             scaler=self.learner.scaler_state,
             touched=self._state.data_loss.entries,
         )
-        self.store.save(state, self.learner.tensors(with_moments=step > 0), self._memory.spare_ram_mb())
+        spare_mb = 0.0 if self._state.memory_kills else self._memory.spare_ram_mb()
+        with self._heartbeat.opaque():
+            self.store.save(state, self.learner.tensors(with_moments=step > 0), spare_mb)
 
     def last_certified(self, at_most: int) -> tuple[Checkpoint, SavedState] | None:
-        for checkpoint in reversed(self.store.certified()):
-            if checkpoint.step <= at_most and (state := self.store.verified(checkpoint)):
-                return checkpoint, state
+        with self._heartbeat.opaque():
+            for checkpoint in reversed(self.store.certified()):
+                if checkpoint.step <= at_most and (state := self.store.verified(checkpoint)):
+                    return checkpoint, state
         return None
 
     def restore(self, checkpoint: Checkpoint, state: SavedState) -> None:
-        self.learner.restore(read_tensors(checkpoint))
+        with self._heartbeat.opaque():
+            self.learner.restore(read_tensors(checkpoint))
         self.learner.scaler_state = state.scaler
         self.detector.history = state.history
         self.store.discard_after(state.step)

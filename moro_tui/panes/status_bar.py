@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from textual.content import Content
 
+from moro_core.errors import ExitCode
 from moro_core.text import duration, printable
 from moro_tui.panes.pane import FAINT, Pane, bar, joined
 
@@ -12,6 +13,7 @@ _BADGES = {
     "training": ("●", "$success"),
     "healing": ("▲", "$warning"),
     "paused": ("‖", "$secondary"),
+    "restarting": ("↻", "$warning"),
     "stopping": ("■", "$warning"),
     "done": ("✓", "$success"),
     "stopped": ("■", "$warning"),
@@ -41,6 +43,11 @@ class StatusBar(Pane):
     def _badge(self) -> Content:
         trainer = self._link.trainer
         activity = "stopping" if trainer and trainer.stop.reason and not self.state.ended else self.state.state
+        if (
+            activity == "crashed"
+            and (self.state.finished.exit_code if self.state.finished else 2) == ExitCode.BAD_INPUT
+        ):
+            activity = "not started"
         mark, colour = _BADGES.get(activity, ("✗", "$error"))
         return Content.styled(f"{mark} {activity.replace('_', ' ').upper()}", f"bold {colour}")
 

@@ -2,32 +2,12 @@
 
 import json
 import shutil
-import signal
-import sys
 import tomllib
-from types import SimpleNamespace
 
 import pytest
 
-from moro_core.cli import main
 from moro_core.cli.train_options import ModelSize, TrainOptions
 from tests.support.workshop import ENDLESS, assert_same_weights, texts
-
-
-@pytest.fixture
-def moro(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["moro", *line.split()])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        printed = capsys.readouterr()
-        return SimpleNamespace(code=ending.value.code, out=printed.out, err=printed.err)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 def test_config_and_auto_heal(shop, moro):

@@ -53,8 +53,8 @@ def test_resolved_settings_survive_toml(tmp_path):
         (LEAST + "trainig: {epochs: 2}", "line 3: trainig .* Did you mean training"),
         (LEAST + "training: {lr: 1}", "Did you mean training.learning_rate"),
         (LEAST + "training: {spike_factor: 2}", "Did you mean healing.spike_factor"),
-        (LEAST + "training: {batch_size: 0}", "line 3: training.batch_size is 0"),
-        (LEAST + "training: {batch_size: yes}", "should be a number"),
+        (LEAST + "training: {batch_size: 0}", "line 3: training.batch_size is '0'"),
+        (LEAST + "training: {batch_size: yes}", "should be a valid integer"),
         (LEAST + "training: {learning_rate: .nan}", "training.learning_rate"),
         (LEAST + "healing: {clamp: windows}", "Did you mean window"),
         (LEAST + "training: 3", "is a section"),
@@ -67,3 +67,10 @@ def test_resolved_settings_survive_toml(tmp_path):
 def test_a_bad_file_is_named_with_its_line_and_the_fix(tmp_path, text, says):
     with pytest.raises(BadInput, match=says):
         load(tmp_path, text)
+
+
+def test_yaml_changes_no_value_behind_the_users_back(tmp_path):
+    text = "project: {name: 2024-01-02, seed: 010}\nmodel: {name: a, revision: 1.10}\ndataset: {source: b, deduplicate: yes}"
+    settings = load(tmp_path, text)
+    assert (settings.project.name, settings.project.seed, settings.model.revision) == ("2024-01-02", 10, "1.10")
+    assert settings.dataset.deduplicate is True

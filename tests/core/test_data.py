@@ -66,6 +66,10 @@ def test_a_table_is_read_by_its_named_columns_with_the_line_of_each_row(tmp_path
         ("a.csv", "ask,reply\na,b", "line 2: .* ask, reply.* dataset.columns"),
         ("a.csv", "prompt,completion\na,b\nc,d,e", "line 3: 3 cells"),
         ("a.csv", 'prompt,completion\na,"b\nc,d', "line 2: not CSV"),
+        ("a.tsv", 'prompt\tcompletion\na\t"To be\nb\tplain\nc\tIt is 5"\n', "line 2: a quote opens"),
+        ("a.csv", "text,\nHello, world", "line 2: 2 cells"),
+        ("a.csv", "prompt,completion\na,b\nprompt,completion\nc,d", "line 3: this is the header again"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "text is there twice"),
         ("a.csv", b"PAR1\0\0", "not a text file"),
     ],
 )

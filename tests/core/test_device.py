@@ -55,9 +55,7 @@ def test_a_control_group_limits_the_ram(tmp_path, membership, folder, files):
 
 @pytest.mark.skipif(not ERRORS.exists(), reason="needs the shared collection of error texts")
 def test_real_error_texts_are_told_apart():
-    known = {"oom", "host_oom", "maybe_oom", "restart", "hardware", "bug"}
-    cases = [case for case in map(json.loads, ERRORS.read_text().splitlines()) if case["class"] in known]
-    cases = [case for case in cases if not case["name"].startswith("xid")]
+    cases = [case for case in map(json.loads, ERRORS.read_text().splitlines()) if "Xid (" not in case["text"]]
     assert {case["name"]: classify(RuntimeError(case["text"])) for case in cases} == {
         case["name"]: case["class"] for case in cases
     }

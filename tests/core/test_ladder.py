@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from moro_core.config.settings import HealingSettings
 from moro_core.healing.detector import Detector
 from moro_core.healing.ladder import QUIET_STEPS, Clamp, Ladder, Plan, Split, SwitchRecompute, TryAgain
+from moro_core.run.events import Piece
 from moro_core.run.faults import OutOfMemory
 
 
@@ -105,3 +106,16 @@ def test_a_spike_must_pass_both_the_factor_and_the_floor():
     assert detector_after(*[1.0] * 9).judge(2.9, 1.0) is None
     assert detector_after(*[0.01] * 9).judge(0.4, 1.0) is None
     assert detector_after(1.0).judge(3.1, 1.0) is None, "warming up"
+
+
+def test_a_piece_that_got_a_process_killed_is_never_tried_again():
+    ladder = Ladder(4, ["off", "on"], [Piece(4, 500, "off", True)])
+    for _ in range(QUIET_STEPS + 1):
+        assert take_step(ladder, [450] * 4, room=9000) == ([], Plan(2, "off"))
+    assert take_step(ladder, [50] * 4, room=9000) == ([], Plan(4, "off"))
+
+
+def test_only_a_second_kill_of_a_lone_sample_clamps():
+    alone = Piece(1, 900, "on", True)
+    assert Ladder(4, ["off", "on"], [alone]).lethal_clamps({0: 900}, 100) == {}
+    assert Ladder(4, ["off", "on"], [alone] * 2).lethal_clamps({0: 900, 1: 400}, 100) == {0: 100}

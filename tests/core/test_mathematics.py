@@ -114,11 +114,15 @@ def test_an_fp16_overflow_is_no_fault_and_costs_no_step(any_shop, monkeypatch):
     assert not overflowing.events("rollback")
 
 
-def test_a_step_with_no_target_token_is_no_fault(shop):
-    shop.write([{"prompt": text_of(80, row), "completion": "fig"} for row in range(8)])
-    run = shop.train({"dataset.max_seq_length": 40, "healing.clamp": "truncate"})
-    assert run.losses == [None, None]
-    assert (run.finished["status"], run.finished["samples_clamped"]) == ("done", 8)
+def test_a_step_with_no_target_token_is_no_fault_but_a_run_without_one_is(shop):
+    shop.settings |= {"dataset.max_seq_length": 40, "healing.clamp": "truncate"}
+    shop.write(rows := [{"prompt": text_of(80, row), "completion": "fig"} for row in range(7)])
+    assert shop.train(name="hopeless").finished["exit_code"] == 2
+    shop.write([*rows, {"text": "fig"}])
+    run = shop.train()
+    assert run.losses.count(None) == 1
+    assert (run.finished["status"], run.finished["samples_clamped"]) == ("done", 7)
+    assert "7 of 8 samples lose their whole answer" in run.log
 
 
 @pytest.mark.parametrize(

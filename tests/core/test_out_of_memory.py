@@ -8,6 +8,7 @@ import torch
 from moro_core.data.corpus import SampleOrder
 from moro_core.healing import ladder
 from moro_core.model.language_model import LanguageModel
+from moro_core.training.audit import Auditor
 from tests.support.limits import train_under_rlimit, train_within
 from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
 
@@ -31,6 +32,7 @@ def out_of_memory():
 def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory()):
     """`condition` sees the number of the piece, counted from 1, and its rows."""
     real, pieces = LanguageModel.loss, []
+    monkeypatch.setattr(Auditor, "calibrate", lambda *_: None)  # its pieces would shift the count
 
     def loss(self, rows):
         pieces.append(len(rows))

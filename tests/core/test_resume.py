@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 
-from moro_core.errors import BadInput
-from moro_core.training.resume import AlreadyFinished
+from moro_core.errors import AlreadyFinished, BadInput
 from tests.support.models import write_model
-from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts
+from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
 
 @pytest.mark.parametrize(
@@ -86,8 +85,22 @@ def test_a_finished_run_is_left_alone_unless_it_is_made_longer(shop):
     before = run.run.events.read_bytes()
     with pytest.raises(AlreadyFinished, match="already finished"):
         shop.train()
+    with pytest.raises(BadInput, match=r"training\.learning_rate"):
+        shop.train({"training.learning_rate": 0.5})
     assert run.run.events.read_bytes() == before
-    assert shop.train({"training.max_steps": 13}).column("step", "step") == list(range(1, 14))
+    assert shop.train({"training.max_steps": 13}, inject=["nan@12"]).column("step", "step") == [
+        *range(1, 12),
+        11,
+        12,
+        13,
+    ]
+
+
+def test_a_folder_of_the_users_is_not_taken_for_a_run(shop):
+    shop.record().path.mkdir(parents=True)
+    shop.record().run.config.write_text("# mine")
+    with pytest.raises(BadInput, match="would be replaced"):
+        shop.train()
 
 
 def test_the_ledger_carries_over_a_stop_and_into_a_new_run(shop):
@@ -139,3 +152,8 @@ def test_a_checkpoint_folder_serves_one_run_even_if_its_directory_is_lost(shop):
     step = run.finished["step"]
     shutil.rmtree(run.path)
     assert shop.train(ENDLESS, stop_after=step + 1).column("step", "step") == [step + 1]
+
+
+def test_checkpoints_are_also_saved_by_time(shop):
+    with shop.running({"training.save_steps": 10**6, "training.save_minutes": 0.002}) as run:
+        assert wait_until(lambda: len(run.events("checkpoint", status="saved")) > 2)

@@ -3,13 +3,11 @@
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.e2e.conftest import MORO
 from tests.support.workshop import ENDLESS, wait_until
-
-MORO = str(Path(sys.executable).with_name("moro"))
 
 
 def test_the_demo_learns_and_meets_every_level(shop):

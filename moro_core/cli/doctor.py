@@ -1,0 +1,87 @@
+"""`moro doctor`"""
+
+import json
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from moro_core.errors import BadInput
+from moro_core.files import encoding_of
+from moro_core.healing.health import disk_finding, gpu_findings, is_too_hot, ram_finding
+from moro_core.run import events
+from moro_core.run.readings import describe_gpu, describe_host
+from moro_core.text import printable
+
+_ROOM_FOR_A_SMALL_RUN_MB = 2048
+_GRAVEST_FIRST = ("hardware", "restart", "info")
+
+
+def doctor(
+    kernel_log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Saved output of dmesg or journalctl -k.", show_default=False)
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check the GPUs, the kernel log, the RAM and the disk."""
+    from moro_core.device.sensors import all_gpus, nvml, read_health  # NVML's bindings are slow to import
+
+    with nvml() as works:
+        health = read_health(all_gpus() if works else [], [Path()])
+    logged = _read_kernel_log(kernel_log)
+    unchecked = ["NVML cannot be loaded, so no GPU was checked."] * (not works)
+    if logged is None:
+        unchecked.append(
+            "The kernel log cannot be read. Try: sudo dmesg > kernel.log; moro doctor --kernel-log kernel.log"
+        )
+    findings = _counted([*_findings_in(health), *(logged or ())])
+    if as_json:
+        readings = {key: value for key, value in msgspec.to_builtins(health).items() if key != "type"}
+        print(json.dumps(readings | {"findings": findings, "unchecked": unchecked}))
+        return
+    lines = [*(f"{label:<10} {text}" for gpu in health.gpus for label, text in describe_gpu(gpu))]
+    lines += [*(f"{label:<10} {text}" for label, text in describe_host(health)), "", *unchecked]
+    for finding in findings:
+        times = f" ({finding['count']:,} times)" if finding["count"] > 1 else ""
+        lines.append(f"[{finding['severity'].upper()}] {finding['message']}{times}")
+    print(printable("\n".join(lines if findings else [*lines, "Nothing wrong was found."])))
+
+
+def _findings_in(health: events.Health) -> list[events.Finding]:
+    findings = [disk_finding(health.disk_free_mb, _ROOM_FOR_A_SMALL_RUN_MB), ram_finding(health.ram_available_mb)]
+    for gpu in health.gpus:
+        findings += gpu_findings(gpu, before=None)
+        if is_too_hot(gpu, None, was_too_hot=False):
+            message = f"GPU {gpu.index} ({gpu.name}) is too hot to train. Check its cooling."
+            findings.append(events.Finding(severity="info", kind="heat", message=message, pci=gpu.pci))
+    return [finding for finding in findings if finding]
+
+
+def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
+    from moro_core.device.xid import KernelLog, KernelLogParser
+
+    try:
+        if path is None:
+            with closing(KernelLog(from_now=False)) as live:
+                return live.new_findings()
+        with path.open(encoding=encoding_of(path) if path.is_file() else "utf-8", errors="replace") as lines:
+            if path.suffix in {".gz", ".xz", ".bz2", ".zst", ".zip", ".journal"}:
+                raise BadInput(f"{path}: this is not plain text. Unpack it, or save the output of `journalctl -k`.")
+            return list(KernelLogParser().findings(lines))
+    except OSError as error:
+        if path is None:
+            return None
+        raise BadInput(f"{path}: cannot read the kernel log: {error.strerror}.") from None
+
+
+def _counted(findings: list[events.Finding]) -> list[dict[str, Any]]:
+    """One fault can print thousands of lines."""
+    counts = Counter((each.severity, each.kind, each.message, each.xid, each.pci) for each in findings)
+    rows = [
+        dict(zip(("severity", "kind", "message", "xid", "pci"), key, strict=True), count=n) for key, n in counts.items()
+    ]
+    rows.sort(key=lambda row: _GRAVEST_FIRST.index(str(row["severity"])))
+    return [{key: value for key, value in row.items() if value is not None} for row in rows]

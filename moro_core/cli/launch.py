@@ -1,0 +1,70 @@
+"""`moro launch`, and the two commands that it starts."""
+
+import faulthandler
+import shlex
+import sys
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from moro_core.cli.printer import Printer
+from moro_core.cli.shell import stop_on_signals
+from moro_core.cli.train import train_with_log_lines
+from moro_core.cli.train_options import TrainOptions, with_train_options
+from moro_core.cluster.background import detach
+from moro_core.cluster.supervisor import Supervisor
+from moro_core.cluster.worker import STACKS_SIGNAL
+from moro_core.text import printable
+from moro_core.training.inbox import StopFlag
+from moro_core.training.job import Job
+from moro_core.training.session import check_job
+
+
+@with_train_options
+def launch(
+    options: TrainOptions,
+    background: Annotated[bool, typer.Option("--background", help="Detach from the terminal.")] = False,
+    max_restarts: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Restarts without progress. Default: 10.", show_default=False)
+    ] = None,
+) -> None:
+    """Train under a supervisor, which restarts a worker that dies or hangs."""
+    if max_restarts is not None:
+        options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
+    job = options.prepare()()
+    check_job(job)
+    if not background:
+        raise typer.Exit(_supervise(job))
+    print(background_hints(job, detach(job)))
+
+
+def background_hints(job: Job, pid: int) -> str:
+    run = shlex.quote(str(job.run.path))
+    return printable(
+        f"Training in the background, under supervisor {pid}.\n"
+        f"  Watch:  moro-tui attach {run}\n"
+        f"  Log:    tail -f {shlex.quote(str(job.run.log))}\n"
+        f"  Stop:   moro ctl {run} stop"
+    )
+
+
+def supervisor() -> None:
+    raise typer.Exit(_supervise(Job.decode(sys.stdin.buffer.read())))
+
+
+def worker() -> None:
+    job = Job.decode(sys.stdin.buffer.read())
+    with suppress(OSError):
+        stacks = job.run.stacks.open("a")
+        faulthandler.enable(stacks)
+        faulthandler.register(STACKS_SIGNAL, stacks)
+    raise typer.Exit(train_with_log_lines(lambda: job))
+
+
+def _supervise(job: Job) -> int:
+    stop = StopFlag()
+    stop_on_signals(stop)
+    with closing(Printer()) as printer:
+        return Supervisor(job, printer, stop).run()

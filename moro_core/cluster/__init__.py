@@ -1,0 +1,1 @@
+"""Training under a supervisor. Internal."""

@@ -1,0 +1,105 @@
+"""Restarts a worker that died or hung. It writes to the journal only while no worker lives."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from moro_core.cluster.worker import Ending, Worker
+from moro_core.errors import ExitCode
+from moro_core.run import events
+from moro_core.run.commands import Command, send
+from moro_core.run.faults import StopRequested
+from moro_core.run.journal import Journal, Listener, open_journal
+from moro_core.run.reader import recorded_state
+from moro_core.run.state import RunState
+from moro_core.text import counted
+from moro_core.training.inbox import Inbox, StopFlag
+from moro_core.training.job import Job
+from moro_core.training.session import stop_message
+
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
+
+
+def wait_before(restart: int) -> float:
+    """`restart` counts from 1, since the last progress."""
+    return min(_LONGEST_WAIT_SECONDS, _FIRST_WAIT_SECONDS * 2.0 ** min(restart - 1, 10))
+
+
+class Supervisor:
+    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
+        self._job, self._listener, self._stop = replace(job, supervised=True), listener, stop
+        self._restarts = 0  # since the last progress
+        self._furthest_step = self._newest_checkpoint = -1
+        self._paused = False
+
+    def run(self) -> int:
+        with self._job.run.locked() as lock:
+            while True:
+                worker = Worker(self._job, lock)
+                ending = worker.watch(self._stop)
+                state = recorded_state(self._job.run)
+                began = state.started is not None and state.started.pid == worker.pid
+                if began and state.finished:
+                    return state.finished.exit_code
+                if not began and ending.code in {ExitCode.DONE, ExitCode.CRASH, ExitCode.BAD_INPUT}:
+                    return ending.code or 0  # it has said why
+                if began and state.state != "starting":
+                    self._note_progress(state)
+                with open_journal(self._job.run, state, self._job.settings, self._listener) as journal:
+                    if (code := self._recover(ending, journal, began)) is not None:
+                        return code
+
+    def _note_progress(self, state: RunState) -> None:
+        newest = max(state.checkpoints, default=-1)
+        if state.step > self._furthest_step or newest > self._newest_checkpoint:
+            self._restarts = 0
+        self._furthest_step = max(self._furthest_step, state.step)
+        self._newest_checkpoint = max(self._newest_checkpoint, newest)
+        self._paused = state.paused_by_command
+        if state.certified:  # the run has a start of its own now
+            self._job = replace(self._job, resume="auto")
+
+    def _recover(self, ending: Ending, journal: Journal, began: bool) -> int | None:
+        """Returns an exit code if the run ends here."""
+        try:
+            with closing(Inbox(self._job.run, journal, self._stop, keeps_waiting=True)) as inbox:
+                if began and journal.state.stopping:
+                    self._stop.reason = "on request"
+                inbox.collect()
+                if ending.code is None:
+                    return journal.finish("gave_up", ExitCode.GAVE_UP, f"{ending.description} Restart the machine.")
+                if self._restarts >= self._job.settings.cluster.max_restarts:
+                    return journal.finish("gave_up", ExitCode.GAVE_UP, self._last_words(ending))
+                self._restart(ending, journal, inbox)
+        except StopRequested as reason:
+            journal.warn(ending.description)
+            return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, self._job))
+        if self._paused:
+            send(self._job.run, Command("pause"))
+        return None
+
+    def _restart(self, ending: Ending, journal: Journal, inbox: Inbox) -> None:
+        self._restarts += 1
+        self._job, seconds, state = replace(self._job, restarted=True), wait_before(self._restarts), journal.state
+        journal.emit(
+            events.Restart(
+                step=state.step,
+                cause=ending.cause,
+                message=ending.description,
+                attempt=self._restarts,
+                wait_seconds=seconds,
+                piece=ending.piece,
+                injected=state.last_drill in {"hang", "crash"},
+            )
+        )
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            inbox.collect()
+
+    def _last_words(self, ending: Ending) -> str:
+        advice = {
+            "memory": "Free some RAM, raise --vram-safety-margin, or lower dataset.max_seq_length",
+            "hang": "If its work is only slow, raise cluster.heartbeat_timeout",
+        }.get(ending.cause, f"See {self._job.run.stacks}, and run `moro doctor`")
+        return f"{ending.description} {counted(self._restarts, 'restart')} brought no progress. {advice}."

@@ -1,0 +1,121 @@
+"""One worker process, as its supervisor sees it."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from moro_core.errors import ExitCode
+from moro_core.run import events
+from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, last_beat
+from moro_core.text import duration
+from moro_core.training.inbox import StopFlag
+from moro_core.training.job import Job
+
+STACKS_SIGNAL = signal.SIGUSR2
+_POLL_SECONDS = 0.1
+_PATIENCE_WITH_THE_KILLED_SECONDS = 120
+_SET_PARENT_DEATH_SIGNAL = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass(frozen=True)
+class Ending:
+    code: int | None  # negative for a signal; None if the process cannot be killed
+    cause: events.RestartCause
+    description: str
+    piece: events.Piece | None = None
+
+
+def hand_over(job: Job, process: subprocess.Popen[bytes]) -> None:
+    if process.stdin:
+        with suppress(BrokenPipeError), process.stdin as pipe:  # if it has died, its exit code will say so
+            pipe.write(job.encode())
+
+
+class Worker:
+    def __init__(self, job: Job, lock: int) -> None:
+        self._job, self._kills_before, supervisor = job, _kills_for_memory(), os.getpid()
+
+        def die_with_the_supervisor() -> None:
+            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            if os.getppid() != supervisor:
+                os._exit(ExitCode.CRASH)
+
+        # In a session of its own, so that Ctrl-C reaches it once, through the supervisor.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "moro_core", "worker"],
+            stdin=subprocess.PIPE,
+            pass_fds=[lock],
+            start_new_session=True,
+            preexec_fn=die_with_the_supervisor,
+        )
+        self.pid = self._process.pid
+        hand_over(job, self._process)
+
+    def watch(self, stop: StopFlag) -> Ending:
+        """Until it has ended, by itself or because it hung."""
+        timeout, heard, patience = self._job.settings.cluster.heartbeat_timeout, 0.0, OPAQUE_PATIENCE_SECONDS
+        silence, told_to_stop = 0.0, False
+        while (code := self._process.poll()) is None:
+            began = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+            silence += min(
+                time.monotonic() - began, 1.0
+            )  # time in which the supervisor itself stood still is not counted
+            if stop.reason and not told_to_stop:
+                told_to_stop = True
+                self._process.terminate()
+            if (beat := last_beat(self._job.run)) and beat.pid == self.pid and beat.time != heard:
+                heard, patience, silence = beat.time, beat.patience, 0.0
+            if silence > patience or (silence > timeout and self._is_frozen()):
+                return self._kill(silence)
+        return self._explain(code)
+
+    def _is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() in {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}
+        except psutil.Error:
+            return False
+
+    def _kill(self, silence: float) -> Ending:
+        stacks = self._job.run.stacks
+        with suppress(OSError), stacks.open("a") as file:
+            print(f"\n{time.strftime('%Y-%m-%d %H:%M:%S')} Worker {self.pid} is silent:", file=file)
+        self._process.send_signal(STACKS_SIGNAL)
+        self._process.send_signal(signal.SIGCONT)  # a stopped process cannot write its stacks
+        time.sleep(0.5)
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."
+        try:
+            return Ending(self._process.wait(_PATIENCE_WITH_THE_KILLED_SECONDS), "hang", description)
+        except subprocess.TimeoutExpired:
+            return Ending(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
+
+    def _explain(self, code: int) -> Ending:
+        if code == -signal.SIGKILL and _kills_for_memory() > self._kills_before:
+            beat = last_beat(self._job.run)
+            piece = beat.piece if beat and beat.pid == self.pid else None
+            return Ending(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
+        if code < 0:
+            return Ending(code, "crash", f"The worker died of signal {-code} ({signal.strsignal(-code)}).")
+        if code == ExitCode.RESTART:
+            return Ending(code, "device", "The worker can no longer use its device.")
+        return Ending(code, "crash", f"The worker exited with code {code}.")
+
+
+def _kills_for_memory() -> int:
+    """On the whole machine, control groups included."""
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0

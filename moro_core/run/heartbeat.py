@@ -1,0 +1,93 @@
+"""A trainer's signs of life. They come from its progress, never from a timer, so a frozen trainer falls silent.
+
+The file has a fixed size and is written in place, so it still works when the disk is full.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
+from moro_core.run.state import Activity
+
+OPAQUE_PATIENCE_SECONDS = 900.0
+_FILE_BYTES = 4096
+_SECONDS_BETWEEN_WRITES = 0.1
+
+
+class Backlog(msgspec.Struct):
+    """What viewers must know while the journal cannot be written."""
+
+    state: Activity
+    step: int
+    answer: events.Answer | None
+
+
+class Beat(msgspec.Struct):
+    pid: int
+    time: float
+    patience: float  # how many seconds of silence after this beat are no hang
+    piece: events.Piece | None = None
+    backlog: Backlog | None = None
+
+
+def last_beat(run: RunDirectory) -> Beat | None:
+    try:
+        return msgspec.json.decode(run.heartbeat.read_bytes(), type=Beat)
+    except (OSError, ValueError, msgspec.DecodeError):  # none yet, or caught in the middle of a write
+        return None
+
+
+class Heartbeat:
+    def __init__(self, run: RunDirectory, timeout: float) -> None:
+        self._descriptor = os.open(run.heartbeat, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._timeout = timeout
+        self._last = self._written = time.monotonic()
+        self._longest_gap = 0.0
+        self._opaque_depth = 0
+        self._piece: events.Piece | None = None
+        self.backlog: Backlog | None = None
+
+    def beat(self, *, at_once: bool = False) -> None:
+        now = time.monotonic()
+        if not self._opaque_depth:
+            self._longest_gap = max(self._longest_gap, now - self._last)
+        self._last = now
+        if at_once or now - self._written >= _SECONDS_BETWEEN_WRITES:
+            self._written = now
+            self._write()
+
+    def running(self, piece: events.Piece | None) -> None:
+        """If the kernel kills the process for memory, this tells the next one what was too large."""
+        self._piece = piece
+        self.beat(at_once=True)
+
+    @contextmanager
+    def opaque(self) -> Iterator[None]:
+        """For a library call or a large write, which cannot report its progress."""
+        self._opaque_depth += 1
+        self.beat(at_once=True)
+        try:
+            yield
+        finally:
+            self._last = time.monotonic()
+            self._opaque_depth -= 1
+            self.beat(at_once=True)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _write(self) -> None:
+        # A machine that has been slow between two beats is given longer.
+        patience = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
+        if self._opaque_depth:
+            patience = max(patience, OPAQUE_PATIENCE_SECONDS)
+        beat = Beat(os.getpid(), time.time(), patience, self._piece, self.backlog)
+        if len(content := msgspec.json.encode(beat)) > _FILE_BYTES:
+            content = msgspec.json.encode(msgspec.structs.replace(beat, backlog=None))
+        with suppress(OSError):
+            os.pwrite(self._descriptor, content.ljust(_FILE_BYTES), 0)

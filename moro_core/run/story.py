@@ -1,0 +1,98 @@
+"""The story of a run: each fault, what was done about it, and what it cost."""
+
+from dataclasses import dataclass, field
+
+from moro_core.run import events
+
+
+@dataclass
+class Incident:
+    time: float
+    step: int
+    kind: str
+    fault: str
+    injected: bool = False
+    remedies: list[str] = field(default_factory=list)
+    samples: list[events.SampleTouched] = field(default_factory=list)
+    seconds: float = 0.0  # from the last step before it, until the run is as far again
+    steps_redone: int = 0
+
+
+class Story:
+    def __init__(self) -> None:
+        self.incidents: list[Incident] = []
+        self._open: Incident | None = None
+        self._over_at_step = 0
+        self._since = 0.0  # when the run last made progress, or the open incident began
+
+    def apply(self, event: events.Event, step: int, had_trainer: bool) -> None:
+        """`step` and `had_trainer` are as they were before the event."""
+        if fault := _fault(event, step, had_trainer):
+            self._begin(fault)
+        elif isinstance(event, events.Checkpoint) and event.status in {"damaged", "failed"}:
+            self._note_checkpoint(event)
+        if self._open:
+            self._go_on(self._open, event, step)
+        elif isinstance(event, events.Step | events.Ready | events.Validation | events.Answer | events.Started):
+            self._since = event.time
+
+    def _begin(self, incident: Incident) -> None:
+        if self._open and incident.kind == "oom" and (self._open.kind, self._open.step) == ("oom", incident.step):
+            return  # the same climb
+        if self._open:
+            self._close(self._open, incident.time)
+        self._open, self._over_at_step = incident, max(self._over_at_step, incident.step)
+        self.incidents.append(incident)
+
+    def _go_on(self, incident: Incident, event: events.Event, step: int) -> None:
+        incident.seconds = max(0.0, event.time - self._since)
+        match event:
+            case events.Heal(foreseen=False) if event.level > 1 or not incident.remedies:
+                incident.remedies.append(event.message)
+            case events.Rollback():
+                incident.steps_redone += step - event.to_step
+            case events.Ready():
+                incident.steps_redone += max(0, step - event.step)
+                incident.remedies.append(f"Resumed from checkpoint {event.step}")
+            case events.SampleTouched() if event.step == incident.step:
+                incident.samples.append(event)
+            case events.Step() if event.step >= self._over_at_step:
+                self._close(incident, event.time - event.seconds)
+                self._since, self._over_at_step = event.time, 0
+            case events.Validation() if event.step >= self._over_at_step:
+                self._close(incident, event.time)
+            case events.Finished():
+                self._close(incident, event.time)
+                self._over_at_step = 0
+
+    def _close(self, incident: Incident, end: float) -> None:
+        incident.seconds, self._open, self._since = max(0.0, end - self._since), None, end
+
+    def _note_checkpoint(self, event: events.Checkpoint) -> None:
+        kind, last = f"checkpoint_{event.status}", self.incidents[-1] if self.incidents else None
+        if event.status == "failed" and last and last.kind == kind:
+            return
+        fault = f"Checkpoint {event.step} {'is damaged' if event.status == 'damaged' else 'failed'}: {event.message}"
+        remedy = "Passed over" if event.status == "damaged" else "Trained on, and tried again"
+        self.incidents.append(Incident(event.time, event.step, kind, fault, remedies=[remedy]))
+
+
+def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None:
+    match event:
+        case events.Oom():
+            where = "in the optimizer update" if event.phase == "optimizer" else f"at {event.length:,} tokens"
+            return Incident(event.time, event.step, "oom", f"Out of memory {where}", event.injected)
+        case events.Divergence():
+            return Incident(event.time, event.step, event.kind, event.message.capitalize(), event.injected)
+        case events.Corruption():
+            return Incident(event.time, event.step, "corruption", event.message, event.injected, ["Step discarded"])
+        case events.Restart():
+            return Incident(event.time, step + 1, event.cause, event.message, event.injected, ["Worker restarted"])
+        case events.Cooling(began=True):
+            return Incident(event.time, step + 1, "heat", event.message, remedies=["Paused until it cooled"])
+        case events.Rollback(cause="command"):
+            remedy = f"Rolled back to checkpoint {event.to_step}"
+            return Incident(event.time, step + 1, "command", "A rollback was asked for", remedies=[remedy])
+        case events.Started() if had_trainer:
+            return Incident(event.time, step + 1, "died", "The trainer died without a word")
+    return None

@@ -1,0 +1,82 @@
+"""What is told afterwards: `moro status`, and notifications."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+SECRET = "hunter2secret"
+
+
+def test_status_tells_each_fault_with_its_remedy_and_cost(shop, moro):
+    run = shop.train({"training.save_steps": 2, "healing.certify_after": 2}, inject=["oom@2", "nan@8", "corrupt@9"])
+    facts = json.loads(moro("status run --json").out)
+    told = [(each["step"], each["kind"], each["steps_redone"]) for each in facts["incidents"]]
+    assert told == [(2, "oom", 0), (8, "nan", 3), (9, "corruption", 0)]
+    last_good, rejoined = run.events("step", step=7)[0], run.events("step", step=8)[0]
+    assert facts["incidents"][1]["seconds"] == pytest.approx(rejoined["time"] - rejoined["seconds"] - last_good["time"])
+    kept = sum({step["step"]: step["seconds"] for step in run.events("step")}.values())
+    assert facts["goodput"] == pytest.approx(kept / (run.finished["time"] - run.events()[0]["time"]), rel=0.02)
+    story = moro("status run").out
+    assert "3 faults cost" in story and "Remedy: Rolled back from step 8 to checkpoint 4" in story
+
+
+@pytest.fixture
+def service():
+    class Service(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(server.answer)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
+        server.received, server.answer, server.url = (
+            [],
+            200,
+            f"json://me:{SECRET}@127.0.0.1:{server.server_port}/{SECRET}",
+        )
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("answer", [200, 403])
+def test_notifications_are_sent_and_their_urls_kept_secret(shop, moro, service, caplog, answer):
+    run, service.answer = shop.config({"notify.urls": [service.url]}), answer
+    caplog.set_level("DEBUG", "apprise")
+    result = moro("train --inject nan@3")
+    assert result.code == 0
+    assert [message["title"] for message in service.received] == [
+        "moro: run rolled back from step 3 (nan)",
+        "moro: run has finished",
+    ]
+    assert ("could not be sent" in result.out + result.err) == (answer != 200)
+    assert SECRET not in result.out + result.err + caplog.text
+    assert not any(SECRET.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+
+
+def test_giving_up_is_sent_to_the_url_in_the_environment(shop, moro, service, monkeypatch):
+    shop.config({"healing.max_rollbacks": 0})
+    monkeypatch.setenv("MORO_NOTIFY_URLS", service.url)
+    assert moro("train --inject nan@3").code == 3
+    assert [(message["title"], message["type"]) for message in service.received] == [("moro: run gave up", "failure")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"train --set notify.urls=nonsense://{SECRET}",
+        f"train --set notify.urls=[json://{SECRET}",
+        f"train --set notify.urls={{{SECRET}:b}}",
+        f"train --set json://{SECRET}",
+        f"ctl run set notify.urls=json://{SECRET}",
+    ],
+)
+def test_a_mistake_in_a_url_does_not_show_it(shop, moro, line):
+    shop.config()
+    result = moro(line)
+    assert result.code == 2 and SECRET not in result.err

@@ -1,0 +1,69 @@
+"""A small disk of the test's own really fills, and is then freed."""
+
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.conftest import MORO
+from tests.support.workshop import Record, assert_same_weights, wait_until
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A tmpfs in a private namespace, reached through the process that holds it."""
+    (mount := tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=12m disk "$0" && echo mounted && read -r _'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, mount]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("needs user namespaces")
+        yield Path(f"/proc/{holder.pid}/root{mount}")
+
+
+def fill(disk):
+    with (disk / "ballast").open("ab", buffering=0) as ballast, suppress(OSError):
+        while True:
+            ballast.write(bytes(4096))
+
+
+def test_a_run_whose_disk_fills_and_is_freed_finishes(shop, disk, start):
+    settings = {"training.max_steps": 300, "training.save_steps": 20, "training.keep_checkpoints": 1}
+    unbroken, run = shop.train(settings, "unbroken"), Record(disk / "run")
+    shop.config(settings)
+    supervisor = start("launch", "--run-dir", run.path)
+    wait_until(lambda: len(run.losses) > 30)
+    run.command("pause")
+    run.command("checkpoint")
+    good = run.checkpoints[-1]
+    run.command("resume")
+
+    def waits_for_space():
+        fill(disk)  # again and again, since pruning gives some back
+        return "Waiting for space" in run.log
+
+    wait_until(waits_for_space)
+    assert run.events("checkpoint", status="failed") and run.events("finding", kind="disk")
+    assert run.checkpoints[-1] >= good and run.state.certified
+    assert (run.state.step, run.state.ended) == (300, False)
+    assert run.command("set", "healing.spike_factor=4")["status"] == "applied"
+    (disk / "ballast").unlink()
+    assert supervisor.wait() == 0
+    assert (run.checkpoints[-1], run.events("restart")) == (300, [])
+    assert_same_weights(run, unbroken)
+
+
+def test_status_and_commands_work_when_not_even_the_journal_can_grow(shop, start):
+    run = shop.config({"training.max_steps": 10**6, "training.save_steps": 10**6})
+    trainer = start("train")
+    wait_until(lambda: len(run.losses) > 300)
+    limit = ["prlimit", "--pid", str(trainer.pid)]
+    subprocess.run([*limit, f"--fsize={run.run.events.stat().st_size}:unlimited"], check=True)
+    wait_until(lambda: run.state.step > len(run.losses) + 20)
+    assert subprocess.run([MORO, "ctl", run.path, "pause"], capture_output=True).stdout.startswith(b"Paused")
+    assert run.state.state == "paused"
+    subprocess.run([*limit, "--fsize=unlimited"], check=True)
+    wait_until(lambda: run.events("command"))
+    assert run.column("step", "step") == list(range(1, run.state.step + 1))
+    assert "The journal cannot be written" in run.log
