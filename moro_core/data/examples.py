@@ -113,7 +113,8 @@ class _Row:
         wanted = ", or ".join(" and ".join(_SHAPES[shape]) for shape in self._shapes)
         return (
             f"expected {wanted}. {found} Say which to train with dataset.columns, for example "
-            "--set dataset.columns.prompt=COLUMN --set dataset.columns.completion=COLUMN. In a table, the header comes first."
+            "--set dataset.columns.prompt=COLUMN --set dataset.columns.completion=COLUMN. "
+            "In a table, the header comes first."
         )
 
 

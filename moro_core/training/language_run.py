@@ -110,7 +110,9 @@ class LanguageRun:
             )
         if self._settings.healing.clamp == "truncate" and (limit := _longest_row(self._settings, source)):
             emptied = corpus.without_target_within(limit)
-            problem = f"Cut to {limit:,} tokens, {emptied:,} of {counted(len(corpus.training), 'sample')} lose their whole answer"
+            problem = (
+                f"Cut to {limit:,} tokens, {emptied:,} of {len(corpus.training):,} samples lose their whole answer"
+            )
             if emptied == len(corpus.training):
                 raise BadInput(f"{problem}. Raise dataset.max_seq_length, or set healing.clamp to window.")
             if emptied:

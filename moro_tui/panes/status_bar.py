@@ -42,7 +42,7 @@ class StatusBar(Pane):
 
     def _badge(self) -> Content:
         trainer = self._link.trainer
-        activity = "stopping" if trainer and trainer.stop.reason and not self.state.ended else self.state.state
+        activity: str = "stopping" if trainer and trainer.stop.reason and not self.state.ended else self.state.state
         if (
             activity == "crashed"
             and (self.state.finished.exit_code if self.state.finished else 2) == ExitCode.BAD_INPUT

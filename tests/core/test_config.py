@@ -70,7 +70,7 @@ def test_a_bad_file_is_named_with_its_line_and_the_fix(tmp_path, text, says):
 
 
 def test_yaml_changes_no_value_behind_the_users_back(tmp_path):
-    text = "project: {name: 2024-01-02, seed: 010}\nmodel: {name: a, revision: 1.10}\ndataset: {source: b, deduplicate: yes}"
-    settings = load(tmp_path, text)
+    text = "project: {name: 2024-01-02, seed: 010}\nmodel: {name: a, revision: 1.10}\n"
+    settings = load(tmp_path, text + "dataset: {source: b, deduplicate: yes}")
     assert (settings.project.name, settings.project.seed, settings.model.revision) == ("2024-01-02", 10, "1.10")
     assert settings.dataset.deduplicate is True

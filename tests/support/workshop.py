@@ -49,7 +49,7 @@ class Record:
     def __init__(self, path):
         self.path, self.run = path, RunDirectory(path)
 
-    def events(self, kind=None, **fields):
+    def events(self, kind=None, /, **fields):
         lines = self.run.events.read_text().split("\n")[:-1] if self.run.events.exists() else []
         wanted = fields | ({"type": kind} if kind else {})
         events = (json.loads(line, parse_constant=pytest.fail) for line in lines)
