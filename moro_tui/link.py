@@ -1,74 +1,116 @@
 """The monitor's link to a run: events come in through its journal, and commands go out through its mailbox."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import Command, send
 from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import last_beat
 from moro_core.run.loglines import log_line
 from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
+from moro_core.run.story import Incident
 from moro_tui.trainer_thread import TrainerThread
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A line of the heal log."""
 
     event: events.Event
     line: str
+    incident: Incident | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class News:
-    changed: bool
-    entries: list[Entry]
-    answers: list[events.Answer]  # to this monitor's commands
+    changed: bool = False
+    urgent: bool = False  # more than routine steps and readings
+    starts_over: bool = False
+    entries: list[Entry] = field(default_factory=list)
+    answers: list[events.Answer] = field(default_factory=list)  # to this monitor's commands
 
 
 class Link:
-    def __init__(self, run: RunDirectory | None = None, trainer: TrainerThread | None = None) -> None:
-        self.trainer = trainer
-        self._reader = run and RunReader(run)
-        self._before_start = RunState()
+    def __init__(
+        self,
+        run: RunDirectory | None = None,
+        trainer: TrainerThread | None = None,
+        *,
+        read_only: bool = False,
+        owns_run: bool = False,
+    ) -> None:
+        self.run, self.trainer, self.read_only = run, trainer, read_only
+        self.owns_run = owns_run or trainer is not None  # this command started it, so quitting has to ask
+        self.stopping = self.wants_resume = False
         self.pending: dict[str, Command] = {}
+        self._reader = RunReader(run) if run else None
+        if self._reader:
+            self._reader.check_format()
+        self.state = self._reader.state if self._reader else RunState()
 
     @property
-    def state(self) -> RunState:
-        return self._reader.state if self._reader else self._before_start
+    def mode(self) -> str:
+        return "read-only" if self.read_only else ""
 
     def poll(self) -> News:
-        if not self._reader and self.trainer and self.trainer.directory:
-            self._reader = RunReader(self.trainer.directory)
-        before, entries, answers, changed = self.state.state, [], [], False
-        for event in self._reader.new_events() if self._reader else ():
-            changed = True
-            is_routine = isinstance(event, events.Step) and not self.state.just_healed
-            if not is_routine and (line := log_line(event, self.state)):
-                entries.append(Entry(event, line))
-            if isinstance(event, events.Answer) and event.id in self.pending:
-                del self.pending[event.id]
-                answers.append(event)
-        if not self._reader and self.trainer and self.trainer.ended:
+        news, before = News(), (self.state.state, self.state.step)
+        if self.trainer and not self.run:
+            self.run = self.trainer.directory
+        if self.run and (not self._reader or self._reader.was_started_over()):
+            self._reader, news.starts_over = RunReader(self.run), True
+            self.state = self._reader.state
+        if self._reader:
+            self._take(self._reader.new_events(), news)
+        elif self.trainer and self.trainer.ended:
             self.state.state = "crashed"
-        if self.state.ended:
+        if self.pending and self.run and (beat := last_beat(self.run)) and beat.backlog and beat.backlog.answer:
+            self._note_answer(beat.backlog.answer, news)
+        if self.state.ended or self.state.state == "restarting":
             self.pending.clear()
-        return News(changed or before != self.state.state, entries, answers)
+        news.urgent |= before[0] != self.state.state or news.starts_over or bool(news.answers)
+        news.changed |= news.urgent or before[1] != self.state.step
+        return news
+
+    def _take(self, taken_in: Iterable[events.Event], news: News) -> None:
+        state, incident = self.state, self.state.story.open
+        for event in taken_in:
+            news.changed = True
+            is_routine = isinstance(event, events.Step) and not state.just_healed
+            if not is_routine and (line := log_line(event, state)):
+                news.entries.append(Entry(event, line, state.story.open or incident))
+            incident = state.story.open
+            if isinstance(event, events.Answer):
+                self._note_answer(event, news)
+        news.urgent |= bool(news.entries) or (state.state == "starting" and news.changed)
+
+    def _note_answer(self, answer: events.Answer, news: News) -> None:
+        if self.pending.pop(answer.id, None) is not None:
+            news.answers.append(answer)
+
+    def check_steerable(self) -> RunDirectory:
+        if self.read_only:
+            raise BadInput("This view is read-only.")
+        if self.state.ended or not self.run or not self.state.started:
+            raise BadInput("The run has ended." if self.state.ended else "The run has not started yet.")
+        return self.run
 
     def send(self, action: str, *arguments: str) -> None:
-        if self.state.ended or not self._reader:
-            raise BadInput("The run has ended." if self.state.ended else "The run has not started yet.")
-        command = Command(action, list(arguments))
-        send(self._reader.run, command)
+        send(self.check_steerable(), command := Command(action, list(arguments)))
         self.pending[command.id] = command
+
+    @property
+    def can_resume(self) -> bool:
+        is_down = self.state.state == "hung" or (self.state.ended and self.state.state != "done")
+        return is_down and self.run is not None and not self.read_only
 
     @property
     def pausing(self) -> bool:
         """Whether the run will be paused once it has answered every command."""
         asked = [command.action for command in self.pending.values() if command.action in {"pause", "resume"}]
-        return asked[-1] == "pause" if asked else self.state.state == "paused"
+        return asked[-1] == "pause" if asked else self.state.paused_by_command
 
     def setting(self, key: str) -> Any:
         """The value that the run will have once it has answered every command."""

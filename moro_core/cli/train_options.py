@@ -13,6 +13,7 @@ from typer import Option
 
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
+from moro_core.config.thresholds import saved_thresholds, thresholds_file
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
 from moro_core.training.drills import Drill
@@ -69,9 +70,18 @@ class TrainOptions:
             from moro_core.demo import prepare_demo
 
             return prepare_demo(self._run_dir, flags, self.resume_from_checkpoint, drills)
-        settings = resolve([*self._file(flags), *flags])
+        written = self._file(flags)
+        settings, note = resolve([*written, *flags]), ""
+        if saved := saved_thresholds(settings.training.output_dir):
+            settings = resolve([*written, *saved, *flags] if written else [*flags, *saved, *flags])
+            values = ", ".join(f"{item.key} = {settings.flat().get(item.key)}" for item in saved)
+            note = f"With the thresholds saved in {thresholds_file(settings.training.output_dir)}: {values}"
         run = RunDirectory(self._run_dir or Path(settings.training.output_dir, str(settings.project.name)))
-        return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags))
+        return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags), note)
+
+    @property
+    def names_nothing(self) -> bool:
+        return self == TrainOptions() and not any(Path(name).is_file() for name in _DEFAULT_CONFIGS)
 
     @property
     def _run_dir(self) -> Path | None:

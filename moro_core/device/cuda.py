@@ -43,6 +43,9 @@ class CudaMemory(Memory):
     def peak_mb(self) -> float:
         return torch.cuda.max_memory_reserved(self.device) / MB
 
+    def cache_mb(self) -> float:
+        return self.peak_mb() - torch.cuda.max_memory_allocated(self.device) / MB
+
     def spare_ram_mb(self) -> float:
         ram = Ram().read(own_mb=0)
         return (ram.total_mb - ram.others_mb) / 2

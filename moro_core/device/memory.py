@@ -33,6 +33,10 @@ class Memory(ABC):
         self._release_cache()
         return max(0.0, before - self.used_mb())
 
+    def cache_mb(self) -> float:
+        """The part of the peak that held no tensor, where the allocator tells."""
+        return 0.0
+
     def room_mb(self) -> float:
         """What a step could take. A flush is worth a retry only if it makes this grow."""
         return self.budget.usable_mb - self.used_mb()

@@ -47,8 +47,10 @@ def find_card(uuid: str) -> Any | None:
 
 
 def all_gpus() -> list[events.Gpu]:
-    gpus = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
+    gpus, count = [], 0
+    with suppress(pynvml.NVMLError):
+        count = pynvml.nvmlDeviceGetCount()
+    for index in range(count):
         try:
             gpus.append(GpuSensor(pynvml.nvmlDeviceGetHandleByIndex(index)).read())
         except pynvml.NVMLError_GpuIsLost:

@@ -47,7 +47,9 @@ class Detector:
         if not math.isfinite(grad_norm):
             return Diverged("nan", f"the gradient norm is {grad_norm}")
         if loss > self.threshold:
-            return Diverged("spike", f"the loss spiked to {loss:.2f} from an average of {self.history.ema:.2f}")
+            return Diverged(
+                "spike", f"the loss spiked to {loss:.2f} from an average of {self.history.ema:.2f}", loss=loss
+            )
         return None
 
     def accept(self, step: int, loss: float) -> None:

@@ -43,6 +43,17 @@ class RunDirectory:
         hint = did_you_mean(Path(name).name, known) or (f" Runs here: {', '.join(known)}." if known else "")
         raise BadInput(f"{name} is not a run: it holds no events.jsonl.{hint}")
 
+    @classmethod
+    def all_here(cls) -> list["RunDirectory"]:
+        """In and just below the working directory, the latest first."""
+        journals = {path for pattern in ("runs/*/", "*/", "") for path in Path().glob(f"{pattern}events.jsonl")}
+        runs = [
+            cls(path.parent)
+            for path in journals
+            if (path.parent / "control").is_dir() or (path.parent / "config.toml").is_file()
+        ]
+        return sorted(runs, key=lambda run: -run.events.stat().st_mtime)
+
     @contextmanager
     def locked(self) -> Iterator[int]:
         """Hold the run as its one trainer. The kernel lets go when every process with the descriptor has died."""

@@ -70,7 +70,7 @@ class Budget(Event, kw_only=True, tag="budget"):
     gpu: str | None = None  # its UUID
 
 
-class Step(Event, kw_only=True, tag="step"):
+class Step(Event, kw_only=True, tag="step", gc=False):
     step: int
     loss: float | None  # None: the step had no target token
     lr: float
@@ -83,6 +83,7 @@ class Step(Event, kw_only=True, tag="step"):
     ema: float | None = None
     micro_batch: int = 0
     recompute: Recompute = "off"
+    cache_mb: float = 0.0  # the part of `memory_mb` that held no tensor
 
 
 class Validation(Event, kw_only=True, tag="validation"):
@@ -95,6 +96,8 @@ class Oom(Event, kw_only=True, tag="oom"):
     phase: Phase
     rows: int = 0
     length: int = 0
+    file: str | None = None  # of the longest sample
+    line: int | None = None
     message: str = ""
     injected: bool = False
 
@@ -103,6 +106,7 @@ class Divergence(Event, kw_only=True, tag="divergence"):
     step: int
     kind: Literal["nan", "spike"]
     message: str
+    loss: float | None = None  # None: not finite
     injected: bool = False
 
 
@@ -296,3 +300,10 @@ def decode(line: bytes) -> Event | None:
         return _decoder.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+
+
+def decode_lines(lines: bytes) -> list[Event]:
+    try:
+        return _decoder.decode_lines(lines)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return [event for line in lines.split(b"\n") if (event := decode(line))]

@@ -16,6 +16,7 @@ class OutOfMemory:
     length: int = 0  # of the longest row
     sample: int | None = None  # set when the piece held a single row
     injected: bool = False
+    origin: tuple[str, int] | None = None  # the file and line of the longest row
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Diverged:
     kind: Literal["nan", "spike"]
     message: str
     injected: bool = False
+    loss: float | None = None  # if it is finite
 
 
 class StopRequested(Exception):

@@ -1,14 +1,17 @@
 """Following a run from outside."""
 
-import os
 import time
 from collections.abc import Iterator
+from itertools import groupby
+from typing import cast
 
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import last_beat
 from moro_core.run.state import RunState
+
+_CHUNK_BYTES = 1 << 18
 
 
 def recorded_state(run: RunDirectory) -> RunState:
@@ -26,30 +29,46 @@ class RunReader:
         self.run = run
         self.state = RunState()
         self._recorded = self.state.state, self.state.step
-        self._offset = 0
+        self._offset = self._inode = 0
 
     def new_events(self) -> Iterator[events.Event]:
-        """Each event is yielded when `state` has just taken it in. Then `state` gets what no journal can say."""
+        """As `fold`. Then `state` gets what no journal can say: that the trainer hangs, or is dead."""
         alive = self.run.has_trainer()  # asked first: a trainer writes its last event before it lets go of the lock
         self.state.state, self.state.step = self._recorded
-        for event in self.fold():
+        try:
+            yield from self.fold()
+        finally:
             self._recorded = self.state.state, self.state.step
-            yield event
         if self.state.started and not self.state.ended:
             self._judge_liveness(alive or self.run.has_trainer(), self.state.started.pid)
 
     def fold(self) -> Iterator[events.Event]:
-        for line in self._new_lines():
-            if event := events.decode(line):
-                if isinstance(event, events.Started) and event.format > events.FORMAT_VERSION:
-                    raise BadInput(f"{self.run.path} was written by moro {event.version}. Upgrade moro to open it.")
-                self.state.apply(event)
-                yield event
+        """Routine steps that follow one another are taken in together, and are not yielded."""
+        for chunk in self.new_chunks():
+            for kind, group in groupby(chunk, type):
+                for event in group:
+                    self.state.apply(event)
+                    yield event
+                    if kind is events.Step and not self.state.story.open and (rest := list(group)):  # noqa: B031
+                        self.state.apply_routine(cast("list[events.Step]", rest))
 
     def catch_up(self) -> RunState:
         for _ in self.new_events():
             pass
         return self.state
+
+    def check_format(self) -> None:
+        """Raise now if the journal cannot be read, or was begun by a newer release."""
+        next(RunReader(self.run).new_chunks(), None)
+
+    def was_started_over(self) -> bool:
+        """Whether the journal that was being read has made way for a new one."""
+        try:
+            inode = self.run.events.stat().st_ino
+        except OSError:
+            return False
+        self._inode = self._inode or inode
+        return inode != self._inode
 
     def skip_history(self) -> None:
         """For a caller that wants only what happens from now on."""
@@ -64,16 +83,26 @@ class RunReader:
             elif beat.backlog:
                 self.state.state, self.state.step = beat.backlog.state, beat.backlog.step
 
-    def _new_lines(self) -> Iterator[bytes]:
+    def new_chunks(self) -> Iterator[list[events.Event]]:
         try:
             with self.run.events.open("rb") as journal:
-                journal.seek(self._offset, os.SEEK_SET)
-                for line in journal:
-                    if not line.endswith(b"\n"):
-                        return  # still being written
-                    self._offset += len(line)
-                    yield line
+                journal.seek(self._offset)
+                while lines := journal.read(_CHUNK_BYTES) + journal.readline():
+                    if not (end := lines.rfind(b"\n") + 1):
+                        return
+                    self._offset += end
+                    chunk = events.decode_lines(lines[:end])
+                    if b'"started"' in lines:
+                        self._refuse_newer_format(chunk)
+                    yield chunk
+                    if end < len(lines):  # the last line is still being written
+                        return
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
             raise BadInput(f"Cannot read {self.run.events}: {error.strerror}.") from None
+
+    def _refuse_newer_format(self, chunk: list[events.Event]) -> None:
+        for event in chunk:
+            if isinstance(event, events.Started) and event.format > events.FORMAT_VERSION:
+                raise BadInput(f"{self.run.path} was written by moro {event.version}. Upgrade moro to open it.")

@@ -1,13 +1,12 @@
 """The fold: events in, the state of the run out. Every view of a run is drawn from this."""
 
 import math
-from array import array
-from bisect import bisect_right
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from moro_core.run import events
+from moro_core.run.curve import Curve
 from moro_core.run.ledger import DataLoss
 from moro_core.run.story import Story
 
@@ -15,30 +14,7 @@ Activity = Literal["starting", "training", "healing", "paused", "restarting", "h
 ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
 LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
-
-
-class Curve:
-    """The steps that were kept, column by column, so that a million of them stay small."""
-
-    def __init__(self) -> None:
-        self.steps = array("q")
-        self.losses = array("d")
-        self.emas = array("d")
-        self.seconds = array("d")
-
-    def append(self, event: events.Step) -> None:
-        self.steps.append(event.step)
-        self.losses.append(math.nan if event.loss is None else event.loss)
-        self.emas.append(math.nan if event.ema is None else event.ema)
-        self.seconds.append(event.seconds)
-
-    def cut_after(self, step: int) -> None:
-        kept = bisect_right(self.steps, step)
-        for column in (self.steps, self.losses, self.emas, self.seconds):
-            del column[kept:]
-
-    def seconds_after(self, step: int) -> float:
-        return sum(self.seconds[bisect_right(self.steps, step) :])
+_BRANCHES_KEPT = 20
 
 
 @dataclass
@@ -61,6 +37,8 @@ class RunState:
     just_healed: bool = False  # the last step is the first after a fault
 
     curve: Curve = field(default_factory=Curve)
+    abandoned: deque[Curve] = field(default_factory=lambda: deque(maxlen=_BRANCHES_KEPT))
+    spikes: list[events.Divergence] = field(default_factory=list)
     validations: list[events.Validation] = field(default_factory=list)
     heals: list[events.Heal] = field(default_factory=list)
     remedies: Counter[int] = field(default_factory=Counter)  # how often each level was used
@@ -78,6 +56,7 @@ class RunState:
     stopping: bool = False
 
     wall_seconds: float = 0.0
+    _kept_seconds: float = 0.0
     _clock: float | None = None  # None while the run is cleanly ended: that time is nobody's loss
     _recent: deque[events.Step] = field(default_factory=lambda: deque(maxlen=_PACE_WINDOW))
 
@@ -105,11 +84,13 @@ class RunState:
                 self.state = "training"
             case events.Oom() | events.Divergence() | events.Corruption():
                 self.state = "healing"
+                if isinstance(event, events.Divergence) and event.loss is not None:
+                    self.spikes.append(event)
             case events.Heal():
                 self._on_heal(event)
             case events.Rollback():
                 self._go_back_to(event.to_step, event.lr_scale)
-                self.remedies[5] += 1
+                self.remedies[5] += event.cause != "command"
             case events.Checkpoint(status="saved" | "certified"):
                 self.checkpoints[event.step] = event.status == "certified"
             case events.Checkpoint(status="removed" | "damaged"):
@@ -149,14 +130,26 @@ class RunState:
     def _on_step(self, event: events.Step) -> None:
         self.last_drill = None
         self.just_healed = self.state == "healing"
-        self.state, self.step, self.last_step = "training", event.step, event
-        self.peak_mb = max(self.peak_mb, event.memory_mb)
-        self.curve.append(event)
-        self._recent.append(event)
+        self._take([event])
+
+    def apply_routine(self, steps: list[events.Step]) -> None:
+        """As `apply` on each, but far faster. They must directly follow a step that left no incident open."""
+        if self._clock is not None:
+            self.wall_seconds += max(0.0, steps[-1].time - self._clock)
+        self._clock, self.just_healed = steps[-1].time, False
+        self.story.apply(steps[-1], self.step, had_trainer=True)
+        self._take(steps)
+
+    def _take(self, steps: list[events.Step]) -> None:
+        self.state, self.step, self.last_step = "training", steps[-1].step, steps[-1]
+        self.peak_mb = max(self.peak_mb, *[step.memory_mb for step in steps])
+        self.curve.extend(steps)
+        self._kept_seconds += sum(self.curve.seconds[-len(steps) :])
+        self._recent.extend(steps)
 
     def _on_heal(self, event: events.Heal) -> None:
         self.heals.append(event)
-        if event.level != 5:  # counted by its rollback, which a command can cause too
+        if event.level != 5:  # counted by its rollback
             self.remedies[event.level] += 1
         if event.lr_scale is not None:
             self.lr_scale = event.lr_scale
@@ -173,7 +166,9 @@ class RunState:
 
     def _go_back_to(self, step: int, lr_scale: float) -> None:
         self.step, self.lr_scale, self.completed = step, lr_scale, False
-        self.curve.cut_after(step)
+        if (branch := self.curve.cut_after(step)).steps:
+            self.abandoned.append(branch)
+            self._kept_seconds -= sum(branch.seconds)
         self.data_loss = self.data_loss.up_to(step)
         self.validations = [validation for validation in self.validations if validation.step <= step]
         self.checkpoints = {saved: certified for saved, certified in self.checkpoints.items() if saved <= step}
@@ -203,7 +198,7 @@ class RunState:
     @property
     def goodput(self) -> float:
         """Time in steps that were kept, over wall time."""
-        return min(1.0, self.curve.seconds_after(0) / self.wall_seconds) if self.wall_seconds else 0.0
+        return min(1.0, self._kept_seconds / self.wall_seconds) if self.wall_seconds else 0.0
 
     @property
     def tokens_per_second(self) -> float | None:

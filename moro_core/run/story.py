@@ -4,6 +4,17 @@ from dataclasses import dataclass, field
 
 from moro_core.run import events
 
+_PROGRESS = (events.Step, events.Ready, events.Validation, events.Answer, events.Started)
+_FAULTS = (
+    events.Oom,
+    events.Divergence,
+    events.Corruption,
+    events.Restart,
+    events.Cooling,
+    events.Rollback,
+    events.Started,
+)
+
 
 @dataclass
 class Incident:
@@ -16,32 +27,34 @@ class Incident:
     samples: list[events.SampleTouched] = field(default_factory=list)
     seconds: float = 0.0  # from the last step before it, until the run is as far again
     steps_redone: int = 0
+    file: str | None = None  # of the longest sample that was running
+    line: int | None = None
 
 
 class Story:
     def __init__(self) -> None:
         self.incidents: list[Incident] = []
-        self._open: Incident | None = None
+        self.open: Incident | None = None
         self._over_at_step = 0
         self._since = 0.0  # when the run last made progress, or the open incident began
 
     def apply(self, event: events.Event, step: int, had_trainer: bool) -> None:
         """`step` and `had_trainer` are as they were before the event."""
-        if fault := _fault(event, step, had_trainer):
+        if isinstance(event, _FAULTS) and (fault := _fault(event, step, had_trainer)):
             self._begin(fault)
         elif isinstance(event, events.Checkpoint) and event.status in {"damaged", "failed"}:
             self._note_checkpoint(event)
-        if self._open:
-            self._go_on(self._open, event, step)
-        elif isinstance(event, events.Step | events.Ready | events.Validation | events.Answer | events.Started):
+        if self.open:
+            self._go_on(self.open, event, step)
+        elif isinstance(event, _PROGRESS):
             self._since = event.time
 
     def _begin(self, incident: Incident) -> None:
-        if self._open and incident.kind == "oom" and (self._open.kind, self._open.step) == ("oom", incident.step):
+        if self.open and incident.kind == "oom" and (self.open.kind, self.open.step) == ("oom", incident.step):
             return  # the same climb
-        if self._open:
-            self._close(self._open, incident.time)
-        self._open, self._over_at_step = incident, max(self._over_at_step, incident.step)
+        if self.open:
+            self._close(self.open, incident.time)
+        self.open, self._over_at_step = incident, max(self._over_at_step, incident.step)
         self.incidents.append(incident)
 
     def _go_on(self, incident: Incident, event: events.Event, step: int) -> None:
@@ -66,7 +79,7 @@ class Story:
                 self._over_at_step = 0
 
     def _close(self, incident: Incident, end: float) -> None:
-        incident.seconds, self._open, self._since = max(0.0, end - self._since), None, end
+        incident.seconds, self.open, self._since = max(0.0, end - self._since), None, end
 
     def _note_checkpoint(self, event: events.Checkpoint) -> None:
         kind, last = f"checkpoint_{event.status}", self.incidents[-1] if self.incidents else None
@@ -81,7 +94,15 @@ def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None
     match event:
         case events.Oom():
             where = "in the optimizer update" if event.phase == "optimizer" else f"at {event.length:,} tokens"
-            return Incident(event.time, event.step, "oom", f"Out of memory {where}", event.injected)
+            return Incident(
+                event.time,
+                event.step,
+                "oom",
+                f"Out of memory {where}",
+                event.injected,
+                file=event.file,
+                line=event.line,
+            )
         case events.Divergence():
             return Incident(event.time, event.step, event.kind, event.message.capitalize(), event.injected)
         case events.Corruption():

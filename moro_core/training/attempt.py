@@ -35,16 +35,21 @@ class Attempts(Generic[R]):
         target_tokens = sum(row.target_tokens for row in rows)
         pieces = [rows[start : start + plan.micro_batch] for start in range(0, len(rows), plan.micro_batch)]
         if pieces and self.learner and self._around.drills.fire("oom", step):
-            return _fault("forward", "fire drill", pieces[0], injected=True)
+            return self._fault("forward", "fire drill", pieces[0], injected=True)
         try:
             losses = self._run_pieces(step, pieces if target_tokens else [], plan, target_tokens)
             return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
         except Exception as error:
             if isinstance(error, Halt) or not self._memory.ran_out(error):
                 raise
-            return _fault(self._phase, first_line(error), self._piece)  # leaving the block frees the failed pass
+            return self._fault(self._phase, first_line(error), self._piece)  # leaving the block frees the failed pass
         finally:
             self._heartbeat.running(None)
+
+    def _fault(self, phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
+        longest = piece[0]
+        alone, origin = longest.index if len(piece) == 1 else None, self.workload.origin(longest.index)
+        return OutOfMemory(phase, message, len(piece), len(longest), alone, injected, origin)
 
     def _run_pieces(self, step: int, pieces: Sequence[Sequence[R]], plan: Plan, target_tokens: int) -> list[Tensor]:
         def afresh(piece: Sequence[R]) -> float:
@@ -79,10 +84,6 @@ class Attempts(Generic[R]):
             self.learner.backward(loss / target_tokens)
         self._memory.check()
         return loss.detach()
-
-
-def _fault(phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
-    return OutOfMemory(phase, message, len(piece), len(piece[0]), piece[0].index if len(piece) == 1 else None, injected)
 
 
 def _seed(seed: int, step: int, device: torch.device) -> None:

@@ -113,9 +113,17 @@ class Fitter(Generic[R]):
 def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
     """Level 1, which follows every failure."""
     memory, journal, injected = around.budget.memory, around.journal, fault.injected
+    file, line = fault.origin or (None, None)
     journal.emit(
         events.Oom(
-            step=step, phase=fault.phase, rows=fault.rows, length=fault.length, message=fault.message, injected=injected
+            step=step,
+            phase=fault.phase,
+            rows=fault.rows,
+            length=fault.length,
+            file=file,
+            line=line,
+            message=fault.message,
+            injected=injected,
         )
     )
     if not around.settings.healing.enabled and memory.answers():

@@ -12,7 +12,7 @@ import msgspec
 from moro_core.config.settings import HealthSettings
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
-from moro_core.device.sensors import GpuSensor, find_card, nvml, read_health
+from moro_core.device.sensors import GpuSensor, all_gpus, find_card, nvml, read_health
 from moro_core.device.xid import KernelLog
 from moro_core.healing.health import NEEDS_SERVICE, disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
@@ -120,10 +120,14 @@ class HealthWatch:
             self._gpu = gpu
         health = read_health([self._gpu] if self._gpu else [], self._folders)
         if self._is_due("record", _SECONDS_BETWEEN_RECORDS):
+            health.gpus += [gpu for gpu in self._neighbours() if gpu.uuid != self._memory.uuid]
             self._journal.emit(health)
         findings += [disk_finding(health.disk_free_mb, self.needed_disk_mb), ram_finding(health.ram_available_mb)]
         for finding in filter(None, findings):
             self._respond(finding)
+
+    def _neighbours(self) -> list[events.Gpu]:
+        return all_gpus() if self._sensor else []
 
     def _respond(self, finding: events.Finding) -> None:
         ours = self._sensor is not None and finding.pci is not None and finding.pci == (self._sensor.pci or "?")

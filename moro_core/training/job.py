@@ -16,6 +16,7 @@ class Job:
     resume: str = "auto"  # or "never", or a path
     drills: tuple[Drill, ...] = ()
     flagged: tuple[str, ...] = ()  # the settings that were given on the command line
+    note: str = ""  # for the log
     supervised: bool = False  # a supervisor holds the run's lock, and restarts the trainer
     restarted: bool = False
 

@@ -47,6 +47,10 @@ class LanguageWorkload:
     def set_recompute(self, mode: Recompute) -> None:
         self._model.set_recompute(mode)
 
+    def origin(self, sample: int) -> tuple[str, int]:
+        origin = self._corpus.origin(sample)
+        return str(origin.file), origin.line
+
     def describe(self, sample: int) -> str:
         origin = self._corpus.origin(sample)
         return f"{origin.file.name} line {origin.line}"

@@ -80,7 +80,9 @@ class Recovery(Generic[R]):
 
     def _report(self, step: int, fault: Diverged) -> None:
         self._journal.emit(
-            events.Divergence(step=step, kind=fault.kind, message=fault.message, injected=fault.injected)
+            events.Divergence(
+                step=step, kind=fault.kind, message=fault.message, loss=fault.loss, injected=fault.injected
+            )
         )
         if not self._healing.enabled:
             raise Halt(f"At step {step} {fault.message}, and healing is off. Pass --auto-heal to roll back.")

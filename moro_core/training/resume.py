@@ -126,7 +126,7 @@ def _check_past(job: Job, start: Start, past: RunState) -> None:
         same_model = past.settings.get("model.name") == job.settings.model.name
         if same_model and job.settings.training.total_steps(past.ready.steps_per_epoch) <= past.step:
             was, now = past.started and past.started.settings.get(_RATE), job.settings.training.learning_rate
-            if was != now:
+            if now not in (was, past.settings.get(_RATE)):
                 raise BadInput(f"This run has finished, with {_RATE} {was} and not {now}. {_WAYS_OUT}")
             raise AlreadyFinished(
                 f"This run has already finished its {past.step:,} steps; the model is in {job.run.final}. To train "

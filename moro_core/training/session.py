@@ -95,6 +95,8 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
         )
     )
     journal.inform(f"Run directory: {job.run.path}")
+    if job.note:
+        journal.inform(job.note)
     apply_changes(job.settings, steered)
     if steered:
         changes = ", ".join(f"{key} = {value}" for key, value in steered.items())

@@ -139,6 +139,7 @@ class HealedStep(Generic[R]):
             target_tokens=fitted.totals.target_tokens,
             seconds=round(time.monotonic() - fitted.began, 6),
             memory_mb=round(self._memory.peak_mb(), 1),
+            cache_mb=round(self._memory.cache_mb(), 1),
             world_size=self._peers.world_size,
             ema=self._detector.history.ema,
             micro_batch=fitted.plan.micro_batch,

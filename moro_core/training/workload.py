@@ -47,6 +47,9 @@ class Workload(Protocol[R]):
 
     def set_recompute(self, mode: Recompute) -> None: ...
 
+    def origin(self, sample: int) -> tuple[str, int]:
+        """Its file and line."""
+
     def describe(self, sample: int) -> str:
         """Where a person finds it."""
 

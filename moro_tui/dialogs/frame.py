@@ -1,16 +1,27 @@
 """What the dialogs share."""
 
-from textual.containers import VerticalScroll
+from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
+
+from moro_core.text import printable
 
 
 class Frame(VerticalScroll):
     def __init__(self, title: str, classes: str = "") -> None:
         super().__init__(classes=classes)
-        self.border_title = Content(title)
+        self.border_title = Content(printable(title))
 
 
-def key_hints(**deeds: str) -> Static:
-    hints = [Content.assemble((key, "bold $accent"), f" {deed}") for key, deed in deeds.items()]
-    return Static(Content("    ").join(hints), classes="hints")
+class _Hint(Static):
+    def __init__(self, key: str, deed: str) -> None:
+        super().__init__(Content.assemble(("esc" if key == "escape" else key, "bold $accent"), f" {deed}"))
+        self._key = key
+
+    def on_click(self) -> None:
+        self.app.simulate_key(self._key)
+
+
+def key_hints(deeds: dict[str, str]) -> Horizontal:
+    """A click on one is a press of its key."""
+    return Horizontal(*(_Hint(key, deed) for key, deed in deeds.items()), classes="hints")

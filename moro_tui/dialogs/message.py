@@ -1,27 +1,28 @@
-"""Text to be read."""
+"""Text to be read, in sections with headings."""
 
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
+from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
+from moro_core.text import printable
 from moro_tui.dialogs.frame import Frame, key_hints
 
 
 class Message(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), ("q", "leave")]
+    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), ("q", "app.quit")]
 
-    def __init__(self, title: str, text: str, *, is_error: bool = False) -> None:
+    def __init__(self, title: str, sections: list[tuple[str, str]], *, is_error: bool = False) -> None:
         super().__init__()
-        self._heading, self.text, self._is_error = title, text, is_error
+        self._heading, self.sections, self._is_error = title, sections, is_error
 
     def compose(self) -> ComposeResult:
-        with Frame(self._heading, classes="-error" if self._is_error else ""):
-            yield Static(self.text, markup=False)
-            yield key_hints(esc="close", q="quit")
-
-    def action_leave(self) -> None:
-        self.dismiss()
-        self.app.call_later(self.app.action_quit)
+        with Frame(self._heading, classes="-reading -error" if self._is_error else "-reading"):
+            for heading, text in self.sections:
+                yield Static(
+                    Content.assemble((heading and f"{heading}\n", "bold $primary"), printable(text)), classes="section"
+                )
+            yield key_hints({"escape": "close", "q": "quit"})

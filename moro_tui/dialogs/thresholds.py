@@ -1,4 +1,4 @@
-"""Editing the healing thresholds of a running trainer."""
+"""Editing the thresholds of a running trainer."""
 
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from textual.widgets import Input, Label, Static
 
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import from_mapping
+from moro_core.config.thresholds import save_thresholds
 from moro_core.errors import BadInput
 from moro_core.text import printable
 from moro_tui.dialogs.frame import Frame, key_hints
@@ -19,6 +20,8 @@ _FIELDS = {
     "healing.lr_backoff": ("Rate backoff", "× the rate at each rollback"),
     "healing.clamp_percentile": ("Clamp percentile", "of the samples' lengths"),
     "memory.safety_margin_mb": ("Safety margin", "MB kept free"),
+    "training.learning_rate": ("Learning rate", "at its peak, or auto"),
+    "training.save_steps": ("Save every", "steps"),
 }
 
 
@@ -30,11 +33,13 @@ class Thresholds(ModalScreen[list[str]]):
         ("escape", "dismiss([])"),
         ("down", "app.focus_next"),
         ("up", "app.focus_previous"),
+        ("ctrl+s", "save"),
     ]
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], steered: dict[str, Any]) -> None:
         super().__init__()
-        self._shown = {key: f"{settings[key]:.10g}" for key in _FIELDS}
+        self._output_dir, self._steered = settings["training.output_dir"], steered
+        self._shown = {key: value if isinstance(value := settings[key], str) else f"{value:.10g}" for key in _FIELDS}
 
     def compose(self) -> ComposeResult:
         with Frame("Thresholds") as frame:
@@ -42,33 +47,44 @@ class Thresholds(ModalScreen[list[str]]):
             for key, (label, meaning) in _FIELDS.items():
                 with Horizontal(classes="field"):
                     yield Label(label, classes="name")
-                    yield Input(self._shown[key], name=key, compact=True)
+                    field = Input(self._shown[key], name=key, compact=True)
+                    field.cursor_blink = False
+                    yield field
                     yield Label(meaning, classes="meaning")
             yield Static(id="problem", markup=False)
-            yield key_hints(enter="apply", tab="next", esc="cancel")
+            yield key_hints({"enter": "apply", "ctrl+s": "also for later runs", "escape": "cancel"})
 
     def on_input_changed(self) -> None:
-        self._check()
+        self._changes()
 
     def on_input_submitted(self) -> None:
-        if self._check():
-            self.dismiss([f"{key}={text}" for key, text in self._typed().items() if text != self._shown[key]])
+        if (changes := self._changes()) is not None:
+            self.dismiss([f"{key}={value}" for key, value in changes.items()])
 
-    def _typed(self) -> dict[str, str]:
-        return {str(field.name): field.value.strip() for field in self.query(Input)}
+    def action_save(self) -> None:
+        if (changes := self._changes()) is None:
+            return
+        try:
+            if not (tuned := {key: value for key, value in self._steered.items() if key in _FIELDS} | changes):
+                raise BadInput("Nothing has been changed, so there is nothing to save.")
+            path = save_thresholds(self._output_dir, tuned)
+        except BadInput as problem:
+            self.query_one("#problem", Static).update(printable(str(problem)))
+            return
+        self.notify(printable(f"Saved to {path}"), markup=False)
+        self.on_input_submitted()
 
-    def _check(self) -> bool:
-        problems = {key: _problem(key, text) for key, text in self._typed().items()}
+    def _changes(self) -> dict[str, Any] | None:
+        """Checked by the rules of the settings themselves. None, with the problem shown, if a value is wrong."""
+        changes, problems = {}, []
         for field in self.query(Input):
-            field.set_class(bool(problems[str(field.name)]), "-wrong")
-        self.query_one("#problem", Static).update(next(filter(None, problems.values()), ""))
-        return not any(problems.values())
-
-
-def _problem(key: str, text: str) -> str:
-    """By the rules of the settings themselves, so that the dialog and the trainer cannot disagree."""
-    try:
-        resolve(from_mapping({"model.name": "any", "dataset.source": "any", key: text}, "here"))
-    except BadInput as problem:
-        return printable(str(problem).replace(f"here: {key}", _FIELDS[key][0]))
-    return ""
+            key, text, count = str(field.name), field.value.strip(), len(problems)
+            try:
+                if text != self._shown[key]:
+                    given = from_mapping({"model.name": "any", "dataset.source": "any", key: text}, "here")
+                    changes[key] = resolve(given).flat()[key]
+            except BadInput as problem:
+                problems.append(printable(str(problem).replace(f"here: {key}", _FIELDS[key][0])))
+            field.set_class(len(problems) > count, "-wrong")
+        self.query_one("#problem", Static).update(problems[0] if problems else "")
+        return None if problems else changes

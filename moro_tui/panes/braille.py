@@ -33,3 +33,21 @@ def plot(xs: Floats, ys: Floats, width: int, height: int) -> NDArray[np.int64]:
 
 def glyph(bits: int) -> str:
     return chr(0x2800 + bits) if bits else " "
+
+
+def reduced(xs: Floats, ys: Floats, buckets: int) -> tuple[Floats, Floats]:
+    """The least and the greatest of each bucket: all that a chart of that many columns can show."""
+    if len(xs) <= 4 * buckets:
+        return xs, ys
+    starts = np.linspace(0, len(xs), 2 * buckets, endpoint=False).astype(np.int64)
+    extremes = np.stack([np.fmin.reduceat(ys, starts), np.fmax.reduceat(ys, starts)], axis=1)
+    return np.repeat(xs[(starts + np.append(starts[1:], len(xs)) - 1) // 2], 2), extremes.ravel()
+
+
+def sparkline(ys: Floats, width: int) -> str:
+    ys = ys[np.isfinite(ys)]
+    if not len(ys):
+        return ""
+    means = np.array([part.mean() for part in np.array_split(ys, min(width, len(ys)))])
+    levels = (means - means.min()) / (np.ptp(means) or 1) * 7
+    return "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)

@@ -1,9 +1,12 @@
-"""The memory gauge: other processes, this run, its peak, and the line at which the safety margin begins."""
+"""The memory gauge: other processes, this run, its cache, its peak, and the line at which the margin begins."""
 
 from textual.content import Content
 
+from moro_core.run import events
 from moro_core.text import size
-from moro_tui.panes.pane import FAINT, Pane, joined, lines
+from moro_tui.panes.pane import FAINT, FRAME, Pane, bar
+
+_MOST_OTHER_GPUS = 7
 
 
 class MemoryGauge(Pane):
@@ -14,37 +17,73 @@ class MemoryGauge(Pane):
             return state.last_step.memory_mb
         return state.budget.used_mb if state.budget else 0.0
 
-    def heading(self) -> str:
-        if not (budget := self.state.budget):
-            return "Memory"
-        return joined(f"{budget.label} {size(self._used_mb)} of {size(budget.usable_mb)} usable", budget.device)
+    @property
+    def _gpus(self) -> list[events.Gpu]:
+        """The run's own comes first."""
+        return self.state.health.gpus if self.state.health else []
 
-    def render(self) -> Content:
-        if not (budget := self.state.budget) or self.size.width < 4:
-            return Content.styled("░" * self.size.width, "$foreground 20%")
+    def redraw(self) -> None:
+        rows = (
+            3
+            if self.screen.size.height < 22
+            else 4 + min(len(self._gpus[1:]), _MOST_OTHER_GPUS, self.screen.size.height // 8)
+        )
+        if not self.is_maximized and self.size.height != rows:
+            self.styles.height = rows
+        super().redraw()
+
+    def heading(self) -> list[str]:
+        if not (budget := self.state.budget):
+            return ["Memory"]
+        usage = f"{budget.label} {size(self._used_mb)} of {size(budget.usable_mb)} usable"
+        return [usage, *(_vitals(self._gpus[0]) if self._gpus else []), budget.device]
+
+    def body(self, width: int, height: int) -> list[Content]:
+        if not (budget := self.state.budget):
+            return [Content.styled("░" * width, FRAME)]
         # Other processes are drawn only as far as they eat into what was declared.
         whole_mb = max(min(budget.declared_mb or budget.total_mb, budget.total_mb), 1.0)
         others_mb = max(0.0, whole_mb - budget.usable_mb - budget.margin_mb)
+        cache_mb = self.state.last_step.cache_mb if self.state.last_step else 0.0
 
         def column(mb: float) -> int:
-            return max(0, min(self.size.width - 1, round(mb / whole_mb * self.size.width)))
+            return max(0, min(width - 1, round(mb / whole_mb * width)))
 
         others, line = column(others_mb), column(whole_mb - budget.margin_mb)
-        used, peak = (column(others_mb + mb) for mb in (self._used_mb, self.state.peak_mb))
+        held, used, peak = (
+            column(others_mb + mb) for mb in (self._used_mb - cache_mb, self._used_mb, self.state.peak_mb)
+        )
         colour = "$warning" if self._used_mb > 0.9 * budget.usable_mb else "$success"
-        cells = [("░", "$foreground 20%")] * self.size.width
-        cells[:used] = [("█", colour)] * used
+        cells = [("░", FRAME)] * width
+        cells[:used] = [("▚", colour)] * used
+        cells[: max(held, others + 1)] = [("█", colour)] * max(held, others + 1)
         cells[:others] = [("▒", FAINT)] * others
         if peak > used:
             cells[peak] = ("╎", "$foreground")
-        cells[line:] = [("┃", "bold $error"), *[("▓", "$error 35%")] * (self.size.width - line - 1)]
+        cells[line:] = [("┃", "bold $error"), *[("▓", "$error 40%")] * (width - line - 1)]
 
         legend = [
-            Content.assemble(("■", colour), (" this run", FAINT)),
-            Content.assemble("╎", (f" peak {size(max(self.state.peak_mb, self._used_mb))}", FAINT)),
-            Content.assemble(("┃", "$error"), (f" margin {budget.margin_mb:,.0f} MB", FAINT)),
+            ("┃", "$error", f"margin {budget.margin_mb:,.0f} MB"),
+            ("╎", "$foreground", f"peak {size(max(self.state.peak_mb, self._used_mb))}"),
+            ("■", colour, "this run"),
+            *[("▚", colour, f"cache {size(cache_mb)}")] * bool(cache_mb),
+            *[("▒", FAINT, f"others {size(budget.others_mb)}")] * bool(others),
         ]
-        neighbours = Content.styled(f"▒ others {size(budget.others_mb)}", FAINT)
-        if others and sum(len(part) + 2 for part in legend) + len(neighbours) <= self.size.width:
-            legend.insert(0, neighbours)
-        return lines([Content.assemble(*cells), Content("  ").join(legend)])
+        while len(legend) > 1 and sum(len(text) + 4 for _, _, text in legend) - 2 > width:
+            legend.pop()
+        keys = Content("  ").join(
+            Content.assemble((mark, style), (f" {text}", FAINT)) for mark, style, text in reversed(legend)
+        )
+        return [Content.assemble(*cells).simplify(), keys, *(_other_gpu(gpu, width) for gpu in self._gpus[1:])]
+
+
+def _vitals(gpu: events.Gpu) -> list[str]:
+    readings = ((gpu.temperature_c, "°C"), (gpu.use_percent, "%"), (gpu.power_w, " W"))
+    return [f"{value}{unit}" for value, unit in readings if value is not None]
+
+
+def _other_gpu(gpu: events.Gpu, width: int) -> Content:
+    known = gpu.used_mb is not None and gpu.total_mb
+    text = " · ".join([size(gpu.used_mb or 0) if known else "unknown", *_vitals(gpu)])
+    gauge = bar((gpu.used_mb or 0) / (gpu.total_mb or 1), max(4, width - 38), FAINT)
+    return Content.assemble((f"GPU {gpu.index} ", FAINT), gauge, (f" {text}", FAINT))

@@ -6,24 +6,29 @@ from textual.content import Content
 
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES
-from moro_core.text import size
-from moro_tui.panes.pane import FAINT, Pane, lines
+from moro_core.run.story import Incident
+from moro_core.text import duration, size
+from moro_tui.panes.pane import FAINT, Pane
 
 
 class LadderPane(Pane):
-    def heading(self) -> str:
-        return "Ladder" if self.state.settings.get("healing.enabled", True) else "Ladder · healing is off"
+    def heading(self) -> list[str]:
+        return ["Ladder", "" if self.state.settings.get("healing.enabled", True) else "healing is off"]
 
-    def render(self) -> Content:
+    def body(self, width: int, height: int) -> list[Content]:
         details, active = self._details(), self._active()
         rows = []
         for level, name in LEVEL_NAMES.items():
             uses = self.state.remedies[level]
             mark, style = ("●", "bold $warning") if level in active else ("✓", "$success") if uses else ("○", FAINT)
-            count = f"×{uses}" if uses else ""
-            rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<4}", (details[level], FAINT)))
-        gap = [Content()] if self.size.height > len(rows) + 3 else []
-        return lines([*rows, *gap, *self._summary()])
+            count, detail = f"×{uses}" if uses else "", details[level] if width > 26 else ""
+            rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ", (detail, FAINT)))
+        summary = self._summary()
+        rows += [Content()] * (height > len(rows) + len(summary)) + summary
+        if (room := height - len(rows) - 2) > 0 and (incidents := self.state.story.incidents[-room:]):
+            rows += [Content(), Content.styled("Latest faults", "bold")]
+            rows += [_told(incident, width) for incident in reversed(incidents)]
+        return rows
 
     def _active(self) -> set[int]:
         """While healing, the level last applied. Otherwise, those that the last step ran with."""
@@ -42,10 +47,10 @@ class LadderPane(Pane):
             return dict.fromkeys(LEVEL_NAMES, "")
         flush: events.Heal | None = next((heal for heal in reversed(state.heals) if heal.level == 1), None)
         batch, accumulation = settings["training.batch_size"], settings["training.gradient_accumulation_steps"]
-        micro = state.last_step.micro_batch if state.last_step else batch
+        micro = next((heal.micro_batch[1] for heal in reversed(state.heals[-200:]) if heal.micro_batch), batch)
         split = f"→{micro}×{math.ceil(batch * accumulation / micro)}" if 0 < micro < batch else ""
         return {
-            1: f"freed {size(flush.freed_mb or 0)}" if flush else "",
+            1: f"{size(flush.freed_mb or 0)} freed" if flush else "",
             2: f"{batch}×{accumulation}{split}",
             3: state.last_step.recompute if state.last_step else "",
             4: f"p{settings['healing.clamp_percentile']:g} = {state.clamp_length:,}" if state.clamp_length else "",
@@ -64,4 +69,12 @@ class LadderPane(Pane):
             facts.append(("", f"{loss.tokens_dropped:,} tokens dropped", "$warning"))
         if state.lr_scale != 1:
             facts.append(("rate", f"×{state.lr_scale:.3g}", "$warning"))
-        return [Content.assemble((f"{label:<11}", FAINT), (text, style)) for label, text, style in facts]
+        if state.step:
+            facts.append(("goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)}", ""))
+        return [Content.assemble((f"{label:<10}", FAINT), (text, style)) for label, text, style in facts]
+
+
+def _told(incident: Incident, width: int) -> Content:
+    kind, cost = incident.kind.replace("_", " ") + " drill" * incident.injected, duration(incident.seconds)
+    start = f"{incident.step:<9,} {kind}"
+    return Content.assemble((start[:10], FAINT), start[10:], (cost.rjust(width - len(start)), FAINT))

@@ -5,8 +5,9 @@ from pathlib import PurePath
 from textual.content import Content
 
 from moro_core.errors import ExitCode
-from moro_core.text import duration, printable
-from moro_tui.panes.pane import FAINT, Pane, bar, joined
+from moro_core.text import duration
+from moro_tui.link import Link
+from moro_tui.panes.pane import FAINT, Lines, OfARun, bar, fitted, one_line
 
 _BADGES = {
     "starting": ("○", "$secondary"),
@@ -18,45 +19,52 @@ _BADGES = {
     "done": ("✓", "$success"),
     "stopped": ("■", "$warning"),
 }
+_LEAST_FOR_THE_NAME = 16
 
 
-class StatusBar(Pane):
-    def render(self) -> Content:
-        right = Content("  ").join([*self._pending(), self._badge(), *self._progress()])
-        room = max(0, self.size.width - right.cell_length - 2)
-        left = self._names().truncate(room, ellipsis=True, pad=True)
-        return Content.assemble(left, "  ", right)
+def badge(activity: str) -> Content:
+    mark, colour = _BADGES.get(activity, ("✗", "$error"))
+    return Content.styled(f"{mark} {activity.replace('_', ' ').upper()}", f"bold {colour}")
+
+
+class StatusBar(OfARun, Lines):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self.link = link
+
+    def draw(self, width: int, height: int) -> list[Content]:
+        state, notes = self.state, self._notes()
+        parts = [*notes, badge(self._activity())]
+        if state.total_steps:
+            share, eta = state.step / state.total_steps, state.eta_seconds
+            extras = [Content(f"{state.step:,}/{state.total_steps:,}"), bar(share, width // 4 - 12, "$primary")]
+            extras += [Content(f"{int(share * 100)}%")]
+            extras += [Content(f"ETA {duration(eta)}")] if eta and state.state in {"training", "healing"} else []
+            while extras and sum(len(part) + 2 for part in parts + extras) > width - _LEAST_FOR_THE_NAME:
+                extras.pop(min(1, len(extras) - 1))
+            parts += extras
+        right = Content("  ").join(parts)
+        return [Content.assemble(" ", fitted(self._names(), max(1, width - right.cell_length - 4)), "  ", right)]
 
     def _names(self) -> Content:
         settings = self.state.settings
         if not settings:
             return Content.styled("moro", "bold $primary")
-        method = f"LoRA r{settings['adapter.r']}" if settings["adapter.type"] == "lora" else "all weights"
-        details = printable(joined(PurePath(settings["model.name"]).name, method))
-        name = printable(settings["project.name"]).replace("\n", " ")
-        return Content.assemble(("moro  ", "bold $primary"), (name, "bold"), (f" · {details}", FAINT))
+        method = f"LoRA r{settings.get('adapter.r')}" if settings.get("adapter.type") == "lora" else "all weights"
+        details = one_line(f" · {PurePath(settings.get('model.name', '')).name} · {method}")
+        return Content.assemble(
+            ("moro  ", "bold $primary"), (one_line(settings.get("project.name")), "bold"), (details, FAINT)
+        )
 
-    def _pending(self) -> list[Content]:
-        actions = dict.fromkeys(command.action for command in self._link.pending.values())
-        return [Content.styled(f"{', '.join(actions)} pending", "italic $warning")] if actions else []
+    def _notes(self) -> list[Content]:
+        actions = ", ".join(dict.fromkeys(command.action for command in self.link.pending.values()))
+        notes = ((actions and f"{actions} pending", "italic $warning"), (self.link.mode, "$accent"))
+        return [Content.styled(text, style) for text, style in notes if text]
 
-    def _badge(self) -> Content:
-        trainer = self._link.trainer
-        activity: str = "stopping" if trainer and trainer.stop.reason and not self.state.ended else self.state.state
-        if (
-            activity == "crashed"
-            and (self.state.finished.exit_code if self.state.finished else 2) == ExitCode.BAD_INPUT
-        ):
-            activity = "not started"
-        mark, colour = _BADGES.get(activity, ("✗", "$error"))
-        return Content.styled(f"{mark} {activity.replace('_', ' ').upper()}", f"bold {colour}")
-
-    def _progress(self) -> list[Content]:
-        state = self.state
-        if not state.total_steps:
-            return []
-        share, eta = state.step / state.total_steps, state.eta_seconds
-        parts = [Content(f"{state.step:,}/{state.total_steps:,}"), Content(f"{int(share * 100):>3}%")]
-        if not self._link.pending or self.size.width >= 100:
-            parts.insert(1, bar(share, max(4, self.size.width // 4 - 12), "$primary"))
-        return [*parts, Content(f"ETA {duration(eta)}")] if eta and state.state != "paused" else parts
+    def _activity(self) -> str:
+        state, trainer = self.state, self.link.trainer
+        if not state.ended and (self.link.stopping or (trainer and trainer.stop.reason)):
+            return "stopping"
+        if state.state == "crashed" and (not state.finished or state.finished.exit_code == ExitCode.BAD_INPUT):
+            return "not started"
+        return state.state

@@ -1,141 +1,237 @@
-"""The main screen: four panes, and the keys that steer the run."""
+"""The main screen: four panes, and the keys."""
 
+import time
+from functools import cached_property
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer
+from textual.widgets import Footer, Input, Static
 
-from moro_core.errors import BadInput
-from moro_core.text import counted, duration, printable
-from moro_tui.dialogs.confirm import Confirm
+from moro_tui import actions
 from moro_tui.dialogs.message import Message
-from moro_tui.dialogs.thresholds import Thresholds
-from moro_tui.link import Link
-from moro_tui.panes.chart import LossChart
+from moro_tui.explanations import explain, summary
+from moro_tui.link import Link, News
+from moro_tui.panes.chart import Chart
 from moro_tui.panes.gauge import MemoryGauge
 from moro_tui.panes.heal_log import HealLog
 from moro_tui.panes.ladder import LadderPane
-from moro_tui.panes.pane import Pane
 from moro_tui.panes.status_bar import StatusBar
+from moro_tui.replay import Replay
+from moro_tui.steering import Steering, complain
 
-_POLL_SECONDS = 0.2
-_MARGIN_STEP_MB = 128
-_KEYS = (
-    Binding("p", "pause", "pause", id="pause", tooltip="Pause after this step, or resume"),
-    Binding("r", "roll_back", "roll back", id="roll_back", tooltip="Go back to the last certified checkpoint"),
-    Binding("c", "checkpoint", "checkpoint", id="checkpoint", tooltip="Save a checkpoint after this step"),
-    Binding("t", "thresholds", "thresholds", id="thresholds", tooltip="Edit the healing thresholds"),
-    Binding(
-        "plus,equals_sign",
-        "margin(1)",
-        "margin",
-        key_display="+/-",
-        id="margin_up",
-        tooltip="Move the safety margin by 128 MB",
-    ),
-    Binding("minus", "margin(-1)", show=False, id="margin_down"),
-    Binding("question_mark", "help", "help", key_display="?", id="help", tooltip="Show these keys"),
-    Binding("ctrl+c", "leave", show=False),
-    Binding("q", "leave", "quit", id="quit", tooltip="Quit; asks first if that stops the run"),
-)
+_POLL_SECONDS = 0.25
+_SECONDS_BETWEEN_ROUTINE_FRAMES = 0.95  # each frame takes the interpreter from a trainer in the same process
+_STEERING = {binding.action.partition("(")[0] for binding in actions.STEERING}
+_REPLAY = {binding.action.partition("(")[0] for binding in actions.REPLAY}
+_BANNERS = {
+    "dead": "The trainer has died.",
+    "hung": "The trainer has fallen silent.",
+    "stopped": "The run is stopped.",
+    "crashed": "The run has ended on an error.",
+    "gave_up": "The run has given up.",
+}
 
 
 class Monitor(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = list(_KEYS)
+    AUTO_FOCUS = "HealLog"
+    ALLOW_SELECT = False
+    ALLOW_IN_MAXIMIZED_VIEW = "Footer, StatusBar, #find"
+    BINDINGS: ClassVar[list[BindingType]] = list(actions.ALL)
 
     def __init__(self, link: Link) -> None:
         super().__init__()
-        self._link = link
-        self._ending_shown = False
+        self.link = link
+        self._status, self._chart, self._heal_log = StatusBar(link), Chart(link), HealLog()
+        self._gauge, self._ladder = MemoryGauge(link), LadderPane(link)
+        self._banner, self._finder = Static(id="banner", markup=False), Input(id="find", compact=True)
+        self._is_stale, self._drawn_at, self._ending_shown, self._activity = False, 0.0, False, ""
+
+    @cached_property
+    def steering(self) -> Steering:
+        return Steering(self.app, self.link)
 
     def compose(self) -> ComposeResult:
-        yield StatusBar(self._link)
+        yield self._status
+        yield self._banner
         with Horizontal(id="top"):
-            with Vertical():
-                yield LossChart(self._link)
-                yield MemoryGauge(self._link)
-            yield LadderPane(self._link)
-        yield HealLog()
-        yield Footer()
+            yield Vertical(self._chart, self._gauge)
+            yield self._ladder
+        yield self._heal_log
+        yield self._finder
+        yield Footer(show_command_palette=False)
 
     def on_mount(self) -> None:
+        self._finder.cursor_blink = False
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "resume":
+            return self.link.can_resume
+        if action in _STEERING:
+            return not self.link.read_only and not self.link.state.ended
+        return action not in _REPLAY or isinstance(self.link, Replay)
+
     def _poll(self) -> None:
-        trainer = self._link.trainer
+        trainer = self.link.trainer
         trainer_ended = trainer is not None and trainer.ended  # asked first, so that its last events are read
-        news = self._link.poll()
-        if news.changed:
-            for pane in self.query(Pane):
-                pane.redraw()
-        self.query_one(HealLog).extend(news.entries)
+        self._show(self.link.poll())
+        if (self.link.stopping and not trainer and self.link.state.ended) or (
+            trainer and trainer_ended and trainer.stop.reason
+        ):
+            self.app.exit()
+        elif trainer and trainer_ended and trainer.failed and not trainer.needs_a_new_process():
+            self._announce(
+                Message("The run could not go on", [("", trainer.closing_line.partition("] ")[2])], is_error=True)
+            )
+        elif self.link.state.state == "done" and self.link.owns_run and self.link.run:
+            self._announce(Message("Finished", summary(self.link.state, self.link.run)))
+
+    def _announce(self, ending: Message) -> None:
+        if not self._ending_shown:
+            self._ending_shown = True
+            self.app.push_screen(ending)
+
+    def _show(self, news: News) -> None:
+        if news.starts_over:
+            self._heal_log.clear()
+        self._heal_log.extend(news.entries)
         for answer in news.answers:
             if answer.status == "refused":
-                self._complain(f"Refused {answer.action}: {answer.message}")
-        if trainer and trainer_ended:
-            if trainer.stop.reason:
-                self.app.exit()
-            elif not self._ending_shown and (trainer.failed or trainer.closing_line.startswith("[INFO]")):
-                self._ending_shown = True
-                title = "The run could not go on" if trainer.failed else "Nothing to train"
-                text = trainer.closing_line.partition("] ")[2]
-                self.app.push_screen(Message(title, text, is_error=trainer.failed))
+                complain(self.app, f"Refused {answer.action}: {answer.message}")
+        self._is_stale |= news.changed
+        if self._is_stale and (news.urgent or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_ROUTINE_FRAMES):
+            self._is_stale, self._drawn_at = False, time.monotonic()
+            for pane in (self._chart, self._gauge, self._ladder):
+                pane.redraw()
+            self._status.redraw()
+        elif self.link.stopping or self.link.pending:
+            self._status.redraw()
+        if (
+            activity := self.link.state.state if self.link.state.state in (*_BANNERS, "done") else ""
+        ) != self._activity:
+            self._activity = activity
+            self.refresh_bindings()
+            resume = f" Press {self._key_of('resume')} to resume it." if self.link.can_resume else ""
+            self._banner.update(_BANNERS.get(activity, "") + resume)
+            self._banner.display = activity in _BANNERS and self.link.run is not None
+
+    def _key_of(self, name: str) -> str:
+        bound = (each.binding for each in self.active_bindings.values() if each.binding.id == name)
+        return self.app.get_key_display(next(bound, actions.ALL[actions.NAMES.index(name)]))
+
+    def _send(self, action: str) -> None:
+        self.steering.send(action)
+        self._status.redraw()
 
     def action_pause(self) -> None:
-        self._send("resume" if self._link.pausing else "pause")
+        self._send("resume" if self.link.pausing else "pause")
 
     def action_checkpoint(self) -> None:
         self._send("checkpoint")
 
     def action_margin(self, direction: int) -> None:
-        margin = int(float(self._link.setting("memory.safety_margin_mb") or 0))
-        self._send("set", f"memory.safety_margin_mb={max(0, margin + direction * _MARGIN_STEP_MB)}")
+        self.steering.move_margin(direction)
+        self._status.redraw()
 
     def action_roll_back(self) -> None:
-        state = self._link.state
-        if state.ended or not state.certified:
-            self._complain("The run has ended." if state.ended else "No checkpoint is certified yet.")
-            return
-        target = state.certified[-1]
-        cost = f"{counted(state.step - target, 'step')}, about {duration(state.curve.seconds_after(target))}"
-        question = Confirm(f"Roll back to step {target}?", f"That undoes {cost}. The learning rate stays.", "roll back")
-        self.app.push_screen(question, lambda agreed: self._send("rollback", str(target)) if agreed else None)
+        self.steering.roll_back()
 
     def action_thresholds(self) -> None:
-        state = self._link.state
-        if state.ended or not state.settings:
-            self._complain("The run has ended." if state.ended else "The run has not started yet.")
-            return
-        self.app.push_screen(Thresholds(state.settings), lambda edits: self._send("set", *edits) if edits else None)
+        self.steering.edit_thresholds()
 
-    def action_help(self) -> None:
-        keys = [f"{key.key_display or key.key[0]:>5}  {key.tooltip}" for key in _KEYS if key.show]
-        self.app.push_screen(Message("Keys", "\n".join([*keys, "  ↑ ↓  Scroll the heal log; End follows it again"])))
+    def action_stop(self) -> None:
+        self.steering.stop()
+
+    def action_resume(self) -> None:
+        self.steering.resume()
 
     def action_leave(self) -> None:
-        trainer = self._link.trainer
-        if trainer is None or not trainer.is_alive():
-            self.app.exit()
-            return
+        self.steering.leave()
 
-        def stop(agreed: bool | None) -> None:
-            if agreed:
-                trainer.stop.reason = "on request"
-                self.query_one(StatusBar).redraw()
+    def action_play(self) -> None:
+        if isinstance(self.link, Replay):
+            self.link.playing = not self.link.playing
+            self._status.redraw()
 
-        detail = "A checkpoint is saved first, so the run can be resumed from this step."
-        self.app.push_screen(Confirm("Stop training and quit?", detail, "save and quit"), stop)
+    def action_speed(self, factor: float) -> None:
+        if isinstance(self.link, Replay):
+            self.link.change_speed(factor)
+            self._status.redraw()
 
-    def _send(self, action: str, *arguments: str) -> None:
-        try:
-            self._link.send(action, *arguments)
-        except BadInput as problem:
-            self._complain(str(problem))
-        self.query_one(StatusBar).redraw()
+    def action_jump(self, direction: int) -> None:
+        if isinstance(self.link, Replay):
+            self.link.jump(direction)
+            self._poll()
 
-    def _complain(self, text: str) -> None:
-        self.notify(printable(text), severity="warning", markup=False)
+    def action_chart(self, change: str) -> None:
+        getattr(self._chart, change)()
+        self._chart.redraw()
+
+    def action_explain(self) -> None:
+        log = self._heal_log
+        candidates = log.entries if log.chosen is None else [log.entries[log.chosen]]
+        if entry := next(
+            (each for each in reversed(candidates) if each.incident), candidates[-1] if candidates else None
+        ):
+            self.app.push_screen(
+                Message(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.event.time)), explain(entry))
+            )
+
+    def on_heal_log_opened(self) -> None:
+        self.action_explain()
+
+    def action_find(self, filters: bool) -> None:
+        self._heal_log.filters, self._finder.placeholder = filters, "Filter" if filters else "Search"
+        self._finder.display = True
+        self._finder.focus()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._heal_log.find(event.value, filters=self._heal_log.filters)
+
+    def on_input_submitted(self) -> None:
+        self._finder.display = False
+        self._heal_log.focus()
+
+    def action_next_match(self) -> None:
+        self._heal_log.choose_next_match()
+
+    def action_faults_only(self) -> None:
+        self._heal_log.faults_only = not self._heal_log.faults_only
+        self._heal_log.lay_out()
+
+    def action_back(self) -> None:
+        if self._finder.display or self._finder.value:
+            self._finder.value = ""
+            self.on_input_submitted()
+        elif self._heal_log.chosen is not None:
+            self._heal_log.action_scroll_end()
+        elif len(self.app.screen_stack) > 1:
+            self.app.pop_screen()
+
+    def action_toggle_maximise(self) -> None:
+        if self.maximized:
+            self.minimize()
+        elif self.focused:
+            self.maximize(self.focused, container=False)
+
+    def action_open(self, name: str) -> None:
+        from moro_tui.screens.details import SCREENS
+
+        self.app.push_screen(SCREENS[name](self.link, self.steering))
+
+    def action_summary(self) -> None:
+        if self.link.run:
+            self.app.push_screen(Message("Summary", summary(self.link.state, self.link.run)))
+
+    def action_help(self) -> None:
+        active = {each.binding.id for each in self.active_bindings.values()}
+        sections = [
+            (title, "\n".join(f"{self._key_of(str(key.id)):>6}  {key.tooltip}" for key in group if key.id in active))
+            for title, group in actions.GROUPS.items()
+        ]
+        marks = "▼2 a heal and its level   ◆ certified   ◇ not yet   • validation\n╌ spike threshold   ✗ rejected spike"
+        self.app.push_screen(Message("Keys", [*(each for each in sections if each[1]), ("In the chart", marks)]))

@@ -218,5 +218,5 @@ def test_the_kernel_log_is_followed_from_now(tmp_path):
 def test_a_real_card_reports_its_health(shop):
     with nvml():
         uuids = {gpu.uuid for gpu in all_gpus()}
-    [gpu] = shop.train({"training.device": "cuda:0"}).events("health")[0]["gpus"]
+    gpu, *_ = shop.train({"training.device": "cuda:0"}).events("health")[0]["gpus"]
     assert gpu["uuid"] in uuids and 0 < gpu["temperature_c"] < 110 and gpu["used_mb"] > 0

@@ -1,0 +1,104 @@
+"""An entry of the heal log, or a whole run, in plain words."""
+
+from itertools import islice
+from pathlib import Path
+
+from moro_core.files import encoding_of
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
+from moro_core.run.state import RunState
+from moro_core.text import counted, duration
+from moro_tui.link import Entry
+
+Sections = list[tuple[str, str]]
+_PREVIEW_CHARACTERS = 240
+_MEANINGS = {
+    "oom": "The step needed more memory than the budget allows. The attempt was thrown away, so no weight was touched.",
+    "nan": "The step gave a value that is no number. It was rejected before it could reach the weights.",
+    "spike": "The loss jumped far above its average, as it does when training diverges. The step was rejected.",
+    "corruption": "The device gave two results for one computation, so it may be failing.",
+    "memory": "The machine ran out of RAM, and the kernel ended the trainer.",
+    "hang": "The trainer stopped making progress.",
+    "heat": "The GPU came close to the temperature at which it protects itself.",
+}
+_ROUTINE = {
+    events.Checkpoint: "A resume goes on from the newest checkpoint. A rollback goes only to a certified one, whose "
+    "next steps have proved healthy.",
+    events.Validation: "The mean loss on rows that are never trained. If it rises while the training loss falls, the "
+    "model is learning its rows by heart.",
+    events.Heal: "A piece of this size did not fit earlier, so the remedy came before a failure. The gradient is the same.",
+    events.Answer: "The trainer's answer to a key or to `moro ctl`.",
+    events.Finding: "A report from the sensors. `moro doctor` checks the whole machine.",
+}
+
+
+def explain(entry: Entry) -> Sections:
+    event, incident = entry.event, entry.incident
+    if isinstance(event, events.SampleTouched):
+        return explain_sample(event)
+    if incident is None or type(event) in (events.Checkpoint, events.Answer, events.Finding):
+        return [("What happened", entry.line), ("What it means", _ROUTINE.get(type(event), "This is routine."))]
+    drill = " This was a fire drill." * incident.injected
+    sections = [
+        (
+            "What happened",
+            f"Step {incident.step}: {incident.fault.rstrip('.')}. {_MEANINGS.get(incident.kind, '')}{drill}",
+        )
+    ]
+    places = [(each.file, each.line) for each in incident.samples] or [(incident.file or "", incident.line or 0)]
+    sections += [_sample(file, line) for file, line in places[:3] if file]
+    sections.append(("What was done", "\n".join(incident.remedies) or "Nothing yet."))
+    lost = "; ".join(map(_loss_of, incident.samples[:3])) or "no data lost"
+    return [
+        *sections,
+        ("What it cost", f"{duration(incident.seconds)}; {counted(incident.steps_redone, 'step')} redone; {lost}."),
+    ]
+
+
+def explain_sample(entry: events.SampleTouched) -> Sections:
+    done = {
+        "window": "It was trained in overlapping windows.",
+        "truncate": "Its tail was cut off.",
+        "skip": "It was skipped.",
+    }
+    return [
+        ("What happened", f"A sample of {entry.tokens:,} tokens was not trained as it is, because {entry.reason}."),
+        _sample(entry.file, entry.line),
+        ("What was done", done[entry.action]),
+        ("What it cost", f"{_loss_of(entry).capitalize()}."),
+    ]
+
+
+def summary(state: RunState, run: RunDirectory) -> Sections:
+    incidents, validation = state.story.incidents, state.validations[-1].loss if state.validations else None
+    trained = f"{state.step:,} of {counted(state.total_steps, 'step')} in {duration(state.wall_seconds)}"
+    losses = [
+        f"{name} {value:.3f}" for name, value in (("loss", state.loss), ("validation", validation)) if value is not None
+    ]
+    faults = f"{counted(len(incidents), 'fault')}, which cost {duration(sum(each.seconds for each in incidents))}"
+    sections = [
+        ("Training", "; ".join([trained, *losses])),
+        ("Healing", f"{faults if incidents else 'No fault'}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
+    ]
+    if state.state != "done":
+        return sections + [("Why it ended", state.finished.message)] if state.finished else sections
+    package, loader = ("peft", "AutoPeftModelForCausalLM")
+    if state.settings.get("adapter.type") == "none":
+        package, loader = "transformers", "AutoModelForCausalLM"
+    usage = f"from {package} import {loader}\nmodel = {loader}.from_pretrained(\n    {str(run.final)!r})"
+    return [*sections, ("The model", str(run.final)), ("To use it", usage)]
+
+
+def _loss_of(entry: events.SampleTouched) -> str:
+    if entry.action == "window":
+        return f"no token lost, but at most {entry.clamp_length:,} tokens of context"
+    return f"{counted(entry.tokens_dropped, 'token')} not trained"
+
+
+def _sample(file: str, line: int) -> tuple[str, str]:
+    try:
+        with Path(file).open(encoding=encoding_of(Path(file)), errors="replace") as lines:
+            text = next(islice(lines, line - 1, None), "").strip()
+    except OSError as error:
+        text = f"(no preview: {error.strerror})"
+    return "Which sample", f"{file}, line {line}\n{text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}"

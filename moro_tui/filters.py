@@ -1,0 +1,56 @@
+"""For terminals without Unicode or without colour: applied to every line on its way out."""
+
+import locale
+
+import psutil
+from rich.cells import cell_len
+from rich.segment import Segment
+from textual.color import Color
+from textual.filter import LineFilter
+
+_LOOKALIKES = {
+    "+": "╭╮╰╯┌┐└┘✓",
+    "-": "─–—░╌",
+    "=": "━",
+    "|": "│┃╎▏▕▊▎‖",
+    "#": "█■▁▂▃▄▅▆▇▀▔▉▋▌▍◆",
+    ":": "▒",
+    "/": "▓",
+    "%": "▚",
+    "*": "●•↻",
+    "o": "○◇",
+    "v": "▼↓",
+    "^": "▲↑",
+    ">": "→▶›",
+    "<": "←",
+    "x": "×✗",
+    ".": "·…",
+    " ": "°",
+}
+_UPPER_DOTS, _LOWER_DOTS = 0b00011011, 0b11100100
+
+
+class _Table(dict[int, str]):
+    def __missing__(self, code: int) -> str:
+        if 0x2800 <= code <= 0x28FF:
+            return " '.|"[bool(code & _UPPER_DOTS) + 2 * bool(code & _LOWER_DOTS)]
+        return chr(code) if code < 128 else "?" * cell_len(chr(code))
+
+
+_TO_ASCII = _Table({ord(each): plain for plain, fancy in _LOOKALIKES.items() for each in fancy})
+
+
+class AsciiOnly(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [
+            each if each.text.isascii() else each._replace(text=each.text.translate(_TO_ASCII)) for each in segments
+        ]
+
+
+def locale_has_unicode() -> bool:
+    """Python turns the plain C locale into C.UTF-8, so the environment that the process began with is asked."""
+    began_with = psutil.Process().environ()
+    named = next(filter(None, map(began_with.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "C")
+    return "utf" in named.lower() or (
+        "." not in named and named not in {"C", "POSIX"} and locale.getencoding() == "UTF-8"
+    )

@@ -1,0 +1,55 @@
+"""Giving a run to a supervisor in the background."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from moro_core.cli.train_options import TrainOptions
+from moro_core.cluster.background import detach
+from moro_core.errors import BadInput
+from moro_core.run.directory import RunDirectory
+from moro_core.run.reader import RunReader
+from moro_core.training.job import Job
+from moro_core.training.session import check_job
+
+_PATIENCE_WITH_THE_KILLED_SECONDS = 30
+
+
+def replace_this_process(job: Job, options: list[str]) -> NoReturn:
+    """Only that ends a hung thread, and frees the run's lock and the GPU before a new worker loads."""
+    if job.restarted:
+        with suppress(OSError), job.run.stacks.open("a") as stacks:
+            faulthandler.dump_traceback(stacks)
+    descriptor = os.memfd_create("job", 0)  # not on a disk, since it holds secrets
+    os.pwrite(descriptor, job.encode(), 0)
+    arguments = ["attach", str(job.run.path), "--job", str(descriptor), *options]
+    os.execv(sys.executable, [sys.executable, "-m", "moro_tui", *arguments])
+
+
+def inherited_job(descriptor: int) -> Job:
+    with os.fdopen(descriptor, "rb") as file:
+        return Job.decode(file.read())
+
+
+def resume_in_background(run: RunDirectory) -> None:
+    """With the run's own settings. A trainer that hangs is killed first."""
+    job, state = TrainOptions(run_dir=run.path).prepare()(), RunReader(run).catch_up()
+    if state.state == "hung" and state.started:
+        if state.started.host != socket.gethostname():
+            raise BadInput(f"The trainer runs on {state.started.host}. Resume the run there.")
+        try:
+            os.kill(state.started.pid, signal.SIGKILL)
+        except OSError as error:
+            raise BadInput(f"Cannot kill the trainer, process {state.started.pid}: {error.strerror}.") from None
+        if state.started.supervisor_pid:
+            return  # it starts the next
+        deadline = time.monotonic() + _PATIENCE_WITH_THE_KILLED_SECONDS
+        while run.has_trainer() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    check_job(job)
+    detach(job)

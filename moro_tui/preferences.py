@@ -1,0 +1,88 @@
+"""Themes and keys, from the user's own folder of configuration."""
+
+import tomllib
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from textual.color import Color, ColorParseError
+from textual.theme import Theme
+
+from moro_core.errors import BadInput
+from moro_core.files import encoding_of, write_atomically
+from moro_core.text import did_you_mean
+
+_HERE = Path(__file__).parent
+_BUNDLED = (_HERE / "bundled_themes", _HERE.parent / "themes")  # in a wheel, and in a checkout
+_DEFAULT_THEME = "dark"
+
+
+class Preferences:
+    """A file that is wrong is named in `problems` and passed over: it must not keep anyone from their run."""
+
+    def __init__(self, actions: Collection[str]) -> None:
+        self.folder = platformdirs.user_config_path("moro")
+        self.problems: list[str] = []
+        bundled = next(folder for folder in _BUNDLED if folder.is_dir())
+        self._bases = {True: _read(bundled / "dark.toml"), False: _read(bundled / "light.toml")}
+        self.themes: dict[str, Theme] = {}
+        self.keys: dict[str, str] = {}
+        for path in (*sorted(bundled.glob("*.toml")), *sorted(self.folder.glob("themes/*.toml"))):
+            try:
+                self.themes[path.stem] = self._theme(path)
+            except BadInput as problem:
+                self.problems.append(str(problem))
+        try:
+            self.keys = _keys(self.folder / "keys.toml", actions)
+        except BadInput as problem:
+            self.problems.append(str(problem))
+
+    @property
+    def theme(self) -> str:
+        with suppress(OSError, ValueError):
+            if (name := (self.folder / "theme").read_text().strip()) in self.themes:
+                return name
+        return _DEFAULT_THEME
+
+    def remember_theme(self, name: str) -> None:
+        if name != self.theme:
+            with suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(self.folder / "theme", name.encode())
+
+    def _theme(self, path: Path) -> Theme:
+        given = _read(path)
+        is_dark, variables = given.pop("dark", True), given.pop("variables", {})
+        if not isinstance(is_dark, bool) or not isinstance(variables, dict):
+            raise BadInput(f"{path}: dark takes true or false, and variables is a table of colours.")
+        colours = {key: value for key, value in self._bases[is_dark].items() if key != "dark"}
+        for key, value in (given | variables).items():
+            if key in given and key not in colours:
+                raise BadInput(f"{path}: {key} is no part of a theme.{did_you_mean(key, colours)}")
+            try:
+                Color.parse(str(value))
+            except ColorParseError:
+                raise BadInput(f'{path}: {key} is no colour. Write it like "#7aa2f7".') from None
+        colours |= given
+        back, front = Color.parse(colours["background"]), Color.parse(colours["foreground"])
+        derived = {"faint": back.blend(front, 0.62).hex, "frame": back.blend(front, 0.36).hex}
+        return Theme(name=path.stem, dark=is_dark, variables=derived | variables, **colours)
+
+
+def _keys(path: Path, actions: Collection[str]) -> dict[str, str]:
+    keys = _read(path) if path.exists() else {}
+    for action, key in keys.items():
+        if action not in actions:
+            raise BadInput(f"{path}: {action} is no action.{did_you_mean(action, actions)} The help lists them.")
+        if not isinstance(key, str) or not all(part.strip() for part in key.split(",")):
+            raise BadInput(f'{path}: write the key for {action} in quotes, like {action} = "ctrl+k".')
+    return keys
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding_of(path)))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: {error}.") from None

@@ -1,0 +1,120 @@
+"""What the keys that change a run do: ask where something would be lost, and then send the command."""
+
+from functools import partial
+from typing import Any
+
+from textual.app import App
+
+from moro_core.errors import AlreadyFinished, BadInput
+from moro_core.run.directory import RunDirectory
+from moro_core.run.state import RunState
+from moro_core.text import counted, duration, printable
+from moro_tui.dialogs.question import Question
+from moro_tui.handover import resume_in_background
+from moro_tui.link import Link
+from moro_tui.trainer_thread import TO_THE_BACKGROUND
+
+_MARGIN_STEP_MB = 128
+
+
+def cost_of_going_back(state: RunState, step: int) -> str:
+    return f"{counted(max(0, state.step - step), 'step')}, about {duration(state.curve.seconds_after(step))}"
+
+
+def complain(app: App[Any], text: str) -> None:
+    app.notify(printable(text), severity="warning", markup=False)
+
+
+def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
+    def resume() -> None:
+        try:
+            resume_in_background(run)
+        except (BadInput, AlreadyFinished) as problem:
+            complain(app, str(problem))
+
+    step = max(state.checkpoints, default=0)
+    detail = (
+        "The trainer is killed first. " * (state.state == "hung") + "It goes on under a supervisor, in the background"
+    )
+    detail += f", back at step {step}: that redoes {cost_of_going_back(state, step)}." if step < state.step else "."
+    start = partial(app.run_worker, resume, thread=True)
+    app.push_screen(Question("Resume the run?", detail, {"y": ("resume", start)}))
+
+
+class Steering:
+    def __init__(self, app: App[Any], link: Link) -> None:
+        self._app, self._link = app, link
+
+    def send(self, action: str, *arguments: str) -> None:
+        try:
+            self._link.send(action, *arguments)
+        except BadInput as problem:
+            complain(self._app, str(problem))
+
+    def move_margin(self, direction: int) -> None:
+        margin = int(float(self._link.setting("memory.safety_margin_mb") or 0))
+        self.send("set", f"memory.safety_margin_mb={max(0, margin + direction * _MARGIN_STEP_MB)}")
+
+    def roll_back(self, step: int | None = None) -> None:
+        state = self._link.state
+        if not self._is_steerable():
+            return
+        if (step := max(state.certified, default=None) if step is None else step) not in state.certified:
+            complain(self._app, "Only a certified checkpoint can be rolled back to.")
+            return
+        later = sum(saved > (step or 0) for saved in state.checkpoints)
+        detail = f"Back to step {step}: {cost_of_going_back(state, step or 0)}. The learning rate stays."
+        detail += f" This removes {counted(later, 'later checkpoint')}." * bool(later)
+        choices = {"y": ("roll back", partial(self.send, "rollback", str(step)))}
+        self._app.push_screen(Question(f"Roll back to step {step}?", detail, choices))
+
+    def edit_thresholds(self) -> None:
+        from moro_tui.dialogs.thresholds import Thresholds
+
+        if self._is_steerable():
+            dialog = Thresholds(self._link.state.settings, self._link.state.steered)
+            self._app.push_screen(dialog, lambda edits: self.send("set", *edits) if edits else None)
+
+    def stop(self) -> None:
+        if self._is_steerable():
+            detail = "A checkpoint is saved first, so no finished step is lost."
+            self._app.push_screen(Question("Stop training?", detail, {"y": ("stop", partial(self.send, "stop"))}))
+
+    def resume(self) -> None:
+        link = self._link
+        if link.trainer:  # this process may still hold the GPU
+            link.wants_resume = True
+            self._app.exit()
+        elif link.run:
+            offer_resume(self._app, link.run, link.state)
+
+    def leave(self) -> None:
+        link = self._link
+        if not link.owns_run or link.state.ended or (link.trainer and not link.trainer.is_alive()):
+            self._app.exit()
+            return
+        detail = "Stop with a checkpoint, or leave the run training in the background. No finished step is lost."
+        choices = {
+            "y": ("stop and quit", partial(self._quit, "on request")),
+            "l": ("leave it running", partial(self._quit, TO_THE_BACKGROUND)),
+        }
+        self._app.push_screen(Question("Quit?", detail, choices))
+
+    def _quit(self, reason: str) -> None:
+        """The monitor closes once the trainer has saved."""
+        link = self._link
+        if link.trainer:
+            link.trainer.stop.reason, link.stopping = reason, True
+        elif reason == TO_THE_BACKGROUND:
+            self._app.exit()
+        else:
+            link.stopping = True
+            self.send("stop")
+
+    def _is_steerable(self) -> bool:
+        try:
+            self._link.check_steerable()
+        except BadInput as problem:
+            complain(self._app, str(problem))
+            return False
+        return True
