@@ -26,7 +26,8 @@ _ROUTINE = {
     "next steps have proved healthy.",
     events.Validation: "The mean loss on rows that are never trained. If it rises while the training loss falls, the "
     "model is learning its rows by heart.",
-    events.Heal: "A piece of this size did not fit earlier, so the remedy came before a failure. The gradient is the same.",
+    events.Heal: "A piece of this size did not fit earlier, so the remedy came before a failure. "
+    "The gradient is the same.",
     events.Answer: "The trainer's answer to a key or to `moro ctl`.",
     events.Finding: "A report from the sensors. `moro doctor` checks the whole machine.",
 }
@@ -81,7 +82,7 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
         ("Healing", f"{faults if incidents else 'No fault'}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
     ]
     if state.state != "done":
-        return sections + [("Why it ended", state.finished.message)] if state.finished else sections
+        return [*sections, ("Why it ended", state.finished.message)] if state.finished else sections
     package, loader = ("peft", "AutoPeftModelForCausalLM")
     if state.settings.get("adapter.type") == "none":
         package, loader = "transformers", "AutoModelForCausalLM"

@@ -18,6 +18,7 @@ class Replay(Link):
     def __init__(self, run: RunDirectory) -> None:
         super().__init__(run, read_only=True)
         self._source, self.speed, self.playing = run, 8.0, True
+        self._news, self._clock, self._polled_at = News(), 0.0, 0.0
         self._rewind()
 
     @property

@@ -37,6 +37,7 @@ def wide_model(tmp_path_factory):
 @pytest.fixture
 def shop(tmp_path, tiny_model, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return Workshop(tmp_path, tiny_model)
 
 

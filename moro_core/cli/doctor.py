@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,9 +69,12 @@ def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
             with closing(KernelLog(from_now=False)) as live:
                 return live.new_findings()
         with path.open(encoding=encoding_of(path) if path.is_file() else "utf-8", errors="replace") as lines:
-            if path.suffix in {".gz", ".xz", ".bz2", ".zst", ".zip", ".journal"}:
-                raise BadInput(f"{path}: this is not plain text. Unpack it, or save the output of `journalctl -k`.")
-            return list(KernelLogParser().findings(lines))
+            first = lines.readline(1 << 16)
+            if not first or first.startswith("dmesg:") or "\0" in first or first.startswith("\x1f"):
+                raise BadInput(
+                    f"{path}: this holds no kernel log in plain text. Unpack it, or save `sudo dmesg` again."
+                )
+            return list(KernelLogParser().findings(chain([first], lines)))
     except OSError as error:
         if path is None:
             return None

@@ -1,13 +1,13 @@
 """Restarts a worker that died or hung. It writes to the journal only while no worker lives."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from moro_core.cluster.worker import Ending, Worker
-from moro_core.errors import ExitCode
+from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.run import events
-from moro_core.run.commands import Command, send
+from moro_core.run.commands import Command, Mailbox, send
 from moro_core.run.faults import StopRequested
 from moro_core.run.journal import Journal, Listener, open_journal
 from moro_core.run.reader import recorded_state
@@ -15,7 +15,7 @@ from moro_core.run.state import RunState
 from moro_core.text import counted
 from moro_core.training.inbox import Inbox, StopFlag
 from moro_core.training.job import Job
-from moro_core.training.session import stop_message
+from moro_core.training.session import check_job, stop_message
 
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
 
@@ -34,6 +34,7 @@ class Supervisor:
 
     def run(self) -> int:
         with self._job.run.locked() as lock:
+            self._refuse_stale_commands()
             while True:
                 worker = Worker(self._job, lock)
                 ending = worker.watch(self._stop)
@@ -41,13 +42,32 @@ class Supervisor:
                 began = state.started is not None and state.started.pid == worker.pid
                 if began and state.finished:
                     return state.finished.exit_code
-                if not began and ending.code in {ExitCode.DONE, ExitCode.CRASH, ExitCode.BAD_INPUT}:
-                    return ending.code or 0  # it has said why
+                refused = not began and ending.code in {ExitCode.DONE, ExitCode.CRASH, ExitCode.BAD_INPUT}
+                if not began and not self._job.restarted and (refused or self._stop.reason):
+                    return (ending.code or 0) if refused else ExitCode.STOPPED  # the run is as it was
                 if began and state.state != "starting":
                     self._note_progress(state)
                 with open_journal(self._job.run, state, self._job.settings, self._listener) as journal:
-                    if (code := self._recover(ending, journal, began)) is not None:
-                        return code
+                    if refused:
+                        code = ExitCode(ending.code or ExitCode.CRASH)
+                        return journal.finish("crashed", code, f"The restart failed: {self._why_refused()}")
+                    if (ended_with := self._recover(ending, journal, began)) is not None:
+                        return ended_with
+
+    def _refuse_stale_commands(self) -> None:
+        """From here on, every command stands until a worker has answered it."""
+        run = self._job.run
+        with suppress(OSError), closing(Mailbox(run)) as mailbox:
+            if mailbox.has_mail():
+                with open_journal(run, recorded_state(run), self._job.settings, self._listener) as journal:
+                    Inbox(run, journal, self._stop, keeps_waiting=False).close()
+
+    def _why_refused(self) -> str:
+        try:
+            check_job(self._job)
+        except (BadInput, AlreadyFinished) as problem:
+            return str(problem)
+        return f"the worker could not start. Its reason is on the terminal, or in {self._job.run.output}."
 
     def _note_progress(self, state: RunState) -> None:
         newest = max(state.checkpoints, default=-1)
@@ -71,11 +91,13 @@ class Supervisor:
                 if self._restarts >= self._job.settings.cluster.max_restarts:
                     return journal.finish("gave_up", ExitCode.GAVE_UP, self._last_words(ending))
                 self._restart(ending, journal, inbox)
+                commands = [Command("pause")] * self._paused + list(inbox.waiting)
+                inbox.waiting.clear()
         except StopRequested as reason:
             journal.warn(ending.description)
             return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, self._job))
-        if self._paused:
-            send(self._job.run, Command("pause"))
+        for command in commands:
+            send(self._job.run, command)
         return None
 
     def _restart(self, ending: Ending, journal: Journal, inbox: Inbox) -> None:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from moro_core.training.job import Job
 STACKS_SIGNAL = signal.SIGUSR2
 _POLL_SECONDS = 0.1
 _PATIENCE_WITH_THE_KILLED_SECONDS = 120
+_READINGS_OF_KILLS = 15  # a second apart: a large process takes a while to die, but not longer
 _SET_PARENT_DEATH_SIGNAL = 1
 _prctl = ctypes.CDLL(None).prctl
 
@@ -43,7 +45,8 @@ def hand_over(job: Job, process: subprocess.Popen[bytes]) -> None:
 
 class Worker:
     def __init__(self, job: Job, lock: int) -> None:
-        self._job, self._kills_before, supervisor = job, _kills_for_memory(), os.getpid()
+        self._job, supervisor = job, os.getpid()
+        self._kills = deque([_kills_for_memory()], maxlen=_READINGS_OF_KILLS)
 
         def die_with_the_supervisor() -> None:
             _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -64,13 +67,16 @@ class Worker:
     def watch(self, stop: StopFlag) -> Ending:
         """Until it has ended, by itself or because it hung."""
         timeout, heard, patience = self._job.settings.cluster.heartbeat_timeout, 0.0, OPAQUE_PATIENCE_SECONDS
-        silence, told_to_stop = 0.0, False
+        silence, told_to_stop, counted_at = 0.0, False, time.monotonic()
         while (code := self._process.poll()) is None:
             began = time.monotonic()
             time.sleep(_POLL_SECONDS)
             silence += min(
                 time.monotonic() - began, 1.0
             )  # time in which the supervisor itself stood still is not counted
+            if began - counted_at >= 1:
+                counted_at = began
+                self._kills.append(_kills_for_memory())
             if stop.reason and not told_to_stop:
                 told_to_stop = True
                 self._process.terminate()
@@ -102,7 +108,7 @@ class Worker:
             return Ending(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
 
     def _explain(self, code: int) -> Ending:
-        if code == -signal.SIGKILL and _kills_for_memory() > self._kills_before:
+        if code == -signal.SIGKILL and _kills_for_memory() > self._kills[0]:
             beat = last_beat(self._job.run)
             piece = beat.piece if beat and beat.pid == self.pid else None
             return Ending(code, "memory", "The kernel killed the worker for lack of RAM.", piece)

@@ -51,6 +51,7 @@ _ADDRESS = r"(?P<domain>[0-9a-f]{4,8}):(?P<bus>[0-9a-f]{2}):(?P<device>[0-9a-f]{
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]{{0,20}}\): (?P<code>\d{{1,4}})\b(?P<detail>.*)", re.I)
 _SWITCH = re.compile(r"SXid \([^)]{1,40}\): (\d{1,6})")
 _GPU_NAMED = re.compile(rf"NVRM: (?:The NVIDIA GPU|GPU(?: at)?) (?:PCI:)?{_ADDRESS}", re.I)
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _LINES_OF_A_MESSAGE = 3
 
 
@@ -81,10 +82,11 @@ class KernelLogParser:
     _lines_since_named: int = 0
 
     def findings(self, lines: Iterable[str]) -> Iterator[Finding]:
-        for line in lines:
+        for raw in lines:
             self._lines_since_named += 1
-            if "NVRM" not in line and "SXid" not in line:
+            if "NVRM" not in raw and "SXid" not in raw:
                 continue
+            line = " ".join(_COLOUR_CODE.sub("", raw).split())
             if named := _GPU_NAMED.search(line):
                 self._named, self._lines_since_named = _address_in(named), 0
             if xid := _XID.search(line):

@@ -46,10 +46,13 @@ class Mailbox:
         size = os.fstat(self._descriptor).st_size
         os.pwrite(self._descriptor, _BLANK * (_MAILBOX_BYTES - size), size)
 
+    def has_mail(self) -> bool:
+        return os.pread(self._descriptor, 1, 0) != _BLANK
+
     def take(self) -> list[Command]:
         """Empty the mailbox. Never waits: if a sender is in the middle of writing, its command comes next time."""
         try:
-            if os.pread(self._descriptor, 1, 0) == _BLANK:
+            if not self.has_mail():
                 return []
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:

@@ -109,6 +109,9 @@ def open_journal(
         if not settings.notify.urls:
             yield journal
             return
-        with closing(Notifier(settings, state, journal.warn)) as notifier:
-            journal.listeners.append(notifier)
+        journal.listeners.append(notifier := Notifier(settings, state, journal.warn))
+        try:
             yield journal
+        finally:
+            with heartbeat.opaque():
+                notifier.close()

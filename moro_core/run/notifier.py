@@ -41,12 +41,15 @@ class Notifier:
 
     def __call__(self, event: events.Event, line: str | None) -> None:
         if line and (news := _news(event)):
-            self._messages.put((f"moro: {self._name} {news[0]}", line, news[1]))
+            self._messages.put(
+                (f"moro: {self._name} {news[0]}" + " (drill)" * getattr(event, "injected", False), line, news[1])
+            )
 
     def close(self) -> None:
         self._closed = True
         self._messages.put(None)
-        self._thread.join(_PATIENCE_AT_THE_END_SECONDS)
+        if self._state.state != "restarting":  # the supervisor lives on, and must not keep its worker waiting
+            self._thread.join(_PATIENCE_AT_THE_END_SECONDS)
 
     def _send(self) -> None:
         while message := self._messages.get():
@@ -77,6 +80,8 @@ def _news(event: events.Event) -> tuple[str, str] | None:
             return f"rolled back from step {event.step} ({event.cause})", "warning"
         case events.Restart():
             return "is restarting", "warning"
+        case events.Finding(kind="disk" | "ram"):
+            return f"is short of {'disk space' if event.kind == 'disk' else 'RAM'}", "warning"
         case events.Finding() | events.Corruption() | events.Cooling(began=True):
             return "has a hardware warning", "warning"
     return None

@@ -71,7 +71,8 @@ class HealthWatch:
         if not self._memory.uuid:
             return GaveUp(f"{why} Have this machine's processor and RAM checked.")
         message = f"{why} {NEEDS_SERVICE}"
-        self._journal.emit(events.Finding(severity="hardware", kind="fault", message=message, gpu=self._memory.uuid))
+        kind = "heat" if weights_intact else "fault"
+        self._journal.emit(events.Finding(severity="hardware", kind=kind, message=message, gpu=self._memory.uuid))
         return HardwareFault(message, weights_intact=weights_intact)
 
     def wait_until_cool(self, meanwhile: Callable[[], None]) -> None:

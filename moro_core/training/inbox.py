@@ -20,7 +20,7 @@ class StopFlag:
 
 class Inbox:
     def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag, *, keeps_waiting: bool) -> None:
-        """Across a restart, a command that is waiting still stands. Otherwise it was meant for a dead trainer."""
+        """Under a supervisor, a command that is waiting still stands. Otherwise it was meant for a dead trainer."""
         self._mailbox, self._journal, self._stop = Mailbox(run), journal, stop
         self.waiting: deque[Command] = deque()
         for command in () if keeps_waiting else self._mailbox.take():

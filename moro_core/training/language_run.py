@@ -23,7 +23,7 @@ from moro_core.healing.detector import Detector
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.run import events
-from moro_core.run.faults import Halt, HardwareFault
+from moro_core.run.faults import Halt
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
 from moro_core.text import counted, size
@@ -190,8 +190,6 @@ def _saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
         if error.weights_intact if isinstance(error, Halt) else classify(error) not in _OF_A_BROKEN_DEVICE:
             with suppress(RuntimeError):
                 timeline.save()
-        elif (isinstance(error, HardwareFault) or classify(error) == "hardware") and timeline.store.certified():
-            timeline.store.discard_after(timeline.store.certified()[-1].step)  # the fault may be older than its news
         raise
 
 

@@ -70,7 +70,11 @@ def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
     own, config = Checkpoint.all_in(job.checkpoint_folder), to_toml(job.settings)
     if job.resume == "never":
         return Start(superseded=own, new_record=True, config=config)
-    start = _newest_intact(own) if job.resume == "auto" else _from_path(job, own)
+    if job.resume == "auto":
+        suspect = _saved_by_a_failing_gpu(own, past)
+        start = replace(_newest_intact([each for each in own if each not in suspect]), superseded=suspect)
+    else:
+        start = _from_path(job, own)
     if start.saved:
         refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
     if job.resume == "auto":
@@ -91,6 +95,15 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
         changes.append(f"the weights of model.name ({now.model_name}) are not those it began with ({saved.model_name})")
     if changes:
         raise BadInput("\n".join([f"Cannot resume from {checkpoint}:", *(f"  {each}" for each in changes), _WAYS_OUT]))
+
+
+def _saved_by_a_failing_gpu(checkpoints: list[Checkpoint], past: RunState) -> list[Checkpoint]:
+    """A fault may be older than its news, so what has not been certified is not trusted."""
+    gpu, certified = past.budget.gpu if past.budget else None, [each.step for each in checkpoints if each.certified]
+    faults = (each for each in past.findings if each.gpu == gpu and each.severity == "hardware" and each.kind != "heat")
+    if gpu in past.retired_gpus and any(faults) and certified:
+        return [each for each in checkpoints if each.step > certified[-1]]
+    return []
 
 
 def _newest_intact(checkpoints: list[Checkpoint]) -> Start:

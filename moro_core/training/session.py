@@ -29,7 +29,8 @@ from moro_core.version import __version__
 def check_job(job: Job) -> None:
     """Raise what `run_job` would raise, without writing anything."""
     _, identity = _examine(job)
-    job.run.refuse_if_taken()
+    if not job.supervised:
+        job.run.refuse_if_taken()
     plan_start(job, identity, recorded_state(job.run))
 
 
@@ -46,7 +47,7 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
             shelves = start.begin(job)
             state = RunState() if start.new_record else past
             journal = held.enter_context(open_journal(job.run, state, job.settings, listener))
-            inbox = Inbox(job.run, journal, stop or StopFlag(), keeps_waiting=job.restarted)
+            inbox = Inbox(job.run, journal, stop or StopFlag(), keeps_waiting=job.supervised)
         except OSError as error:
             raise BadInput(f"Cannot write to {error.filename or job.run.path}: {error.strerror}.") from None
         _announce(job, start, shelves, journal)

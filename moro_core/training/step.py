@@ -68,22 +68,26 @@ class HealedStep(Generic[R]):
 
         def again() -> float:
             self._learner.scaler_state = scaler_before
-            return self.measure(step, samples)[0].totals.summed_loss
+            measured.append(self.measure(step, samples))
+            return measured[-1][0].totals.summed_loss
 
         while True:
-            fitted, grad_norm = self.measure(step, samples)
+            measured = [self.measure(step, samples)]
+            fitted, grad_norm = measured[0]
             is_suspect = fitted.totals.loss is not None and self._detector.judge(fitted.totals.loss, grad_norm)
             try:
                 if is_suspect and self._around.settings.health.audit_share and not fitted.plan.clamps:
                     self._auditor.confirm(fitted.totals.summed_loss, again)
-                return fitted, grad_norm
             except Mismatch as mismatch:
-                self._learner.scaler_state = scaler_before
-                self._discard(step, mismatch)
+                if all(other.plan == fitted.plan for other, _ in measured):  # another split draws other dropout
+                    self._learner.scaler_state = scaler_before
+                    self._discard(step, mismatch)
+                    continue
+            return measured[-1]
 
     def _discard(self, step: int, mismatch: Mismatch) -> None:
         self._around.journal.emit(events.Corruption(step=step, message=str(mismatch), injected=mismatch.injected))
-        self._mismatches += 1
+        self._mismatches += not mismatch.injected
         if self._mismatches > 1:
             raise self._around.health.condemn(f"{self._memory.name} has computed a wrong result twice.")
         self._around.journal.emit(events.Retry(step=step))

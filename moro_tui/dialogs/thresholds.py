@@ -76,7 +76,7 @@ class Thresholds(ModalScreen[list[str]]):
 
     def _changes(self) -> dict[str, Any] | None:
         """Checked by the rules of the settings themselves. None, with the problem shown, if a value is wrong."""
-        changes, problems = {}, []
+        changes, problems = {}, list[str]()
         for field in self.query(Input):
             key, text, count = str(field.name), field.value.strip(), len(problems)
             try:

@@ -149,7 +149,10 @@ class Chart(Pane):
 
     def _threshold(self, emas: Floats) -> Floats:
         settings = self.state.settings
-        return np.maximum(emas * settings.get("healing.spike_factor", 3), emas + settings.get("healing.spike_floor", 0))
+        limits: Floats = np.maximum(
+            emas * settings.get("healing.spike_factor", 3), emas + settings.get("healing.spike_floor", 0)
+        )
+        return limits
 
     @property
     def _end(self) -> float:

@@ -84,9 +84,8 @@ class Monitor(Screen[None]):
         ):
             self.app.exit()
         elif trainer and trainer_ended and trainer.failed and not trainer.needs_a_new_process():
-            self._announce(
-                Message("The run could not go on", [("", trainer.closing_line.partition("] ")[2])], is_error=True)
-            )
+            why = trainer.closing_line.partition("] ")[2]
+            self._announce(Message("The run could not go on", [("", why)], is_error=True))
         elif self.link.state.state == "done" and self.link.owns_run and self.link.run:
             self._announce(Message("Finished", summary(self.link.state, self.link.run)))
 

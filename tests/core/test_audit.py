@@ -29,9 +29,22 @@ def test_a_corrupted_gradient_is_discarded_and_leaves_no_trace(any_shop, precisi
     assert_same_weights(run, any_shop.train(name="clean"))
 
 
-def test_a_repeat_is_a_hardware_fault(shop):
-    run = shop.train(inject=["corrupt@3", "corrupt@6"])
-    assert (run.finished["status"], len(run.losses), run.checkpoints) == ("gave_up", 5, [0])
+def test_a_repeat_is_a_hardware_fault_but_a_drill_is_none(shop, monkeypatch):
+    assert shop.train(name="drilled", inject=["corrupt@3", "corrupt@6"]).finished["status"] == "done"
+    distort(monkeypatch, lambda piece, loss: loss * torch.nan if piece in (6, 18) else loss)
+    run = shop.train()
+    assert (run.finished["status"], len(run.events("corruption")), run.checkpoints) == ("gave_up", 2, [0])
+
+
+def test_a_recomputation_that_had_to_be_split_accuses_nobody(shop, monkeypatch):
+    def spike_and_run_out(piece, loss):
+        if piece == 17:
+            raise MemoryError
+        return loss * 50 if piece == 16 else loss
+
+    distort(monkeypatch, spike_and_run_out)
+    run = shop.train()
+    assert run.events("oom") and not run.events("corruption")
 
 
 @pytest.mark.parametrize("factor", [torch.nan, 50.0])

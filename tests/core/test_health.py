@@ -89,6 +89,16 @@ def test_a_hardware_fault_takes_the_card_out_and_saves_nothing_from_it(shop, car
     assert "reset or service" in run.finished["message"]
 
 
+def test_a_resume_passes_over_what_a_failing_card_saved_last(shop, card):
+    with shop.running({"training.save_steps": 10**6}) as run:
+        run.command("pause")
+        run.command("checkpoint")
+        card.uncorrected = 1
+        wait_until(lambda: run.events("finished"))
+    with shop.running() as run:
+        assert run.column("ready", "step") == [0, 0]
+
+
 def test_faults_of_other_cards_and_other_processes_are_only_recorded(shop, card):
     with shop.running() as run, card.kernel_log.open("a", buffering=1) as log:
         trains_on(run)
@@ -202,7 +212,9 @@ def test_other_xids_follow_the_catalogue(text, severity):
 
 def test_doctor_reports_each_card(shop, moro, monkeypatch):
     fake_nvml(monkeypatch, Card(0, corrected=None, uncorrected=None), Card(1, uncorrected=2))
-    report = moro("doctor --kernel-log /dev/null").out
+    Path("k.log").write_text("\x1b[33mNVRM\x1b[0m: Xid\u00a0(PCI:0000:01:00): 48, DBE")
+    report = moro("doctor --kernel-log k.log").out
+    assert "Xid 48" in report and moro("doctor --kernel-log /dev/null").code == 2
     assert "corrected unknown, uncorrected unknown" in report and "pid 7: 200 MB" in report
     assert "[HARDWARE] GPU 1 (RTX 4080) has had 2 uncorrected memory errors" in report
     assert moro("doctor --kernel-log nothing.log").code == 2

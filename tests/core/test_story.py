@@ -51,7 +51,7 @@ def test_notifications_are_sent_and_their_urls_kept_secret(shop, moro, service, 
     result = moro("train --inject nan@3")
     assert result.code == 0
     assert [message["title"] for message in service.received] == [
-        "moro: run rolled back from step 3 (nan)",
+        "moro: run rolled back from step 3 (nan) (drill)",
         "moro: run has finished",
     ]
     assert ("could not be sent" in result.out + result.err) == (answer != 200)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from moro_core.cluster.supervisor import wait_before
+from moro_core.run.commands import Command, send
 from tests.e2e.conftest import MORO
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
@@ -177,3 +178,17 @@ def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop,
     first = run.events("restart")[0]
     assert (first["cause"], first["piece"]["rows"]) == ("memory", 8)
     assert run.events("heal", foreseen=True) and run.log.endswith("0 data loss\n")
+
+
+def test_a_command_outlasts_a_restart_and_a_refused_restart_says_why(shop, start):
+    run = shop.config(ENDLESS)
+    supervisor = start("launch")
+    os.kill(pid := worker_at(run, 1), signal.SIGSTOP)
+    send(run.run, command := Command("checkpoint"))
+    os.kill(pid, signal.SIGKILL)
+    pid = worker_at(run, 1, after=1)
+    assert run.events("command", id=command.id, status="applied")
+    shop.write(texts(41))
+    os.kill(pid, signal.SIGKILL)
+    assert supervisor.wait() == 2
+    assert "has changed: data.jsonl" in run.finished["message"]

@@ -8,9 +8,11 @@ from moro_tui.panes.heal_log import HealLog
 from tests.tui.conftest import screen_text, until
 
 
-@pytest.mark.parametrize("size", [(80, 24), (160, 48)])
+@pytest.mark.parametrize("size", [(80, 24), (250, 70)])
 async def test_the_four_panes_show_a_healed_run(monitor, size):
     async with monitor({"project.name": "[b]old"}, size, inject=["nan@4"]) as pilot:
+        await until(lambda: "AutoPeftModelForCausalLM" in screen_text(pilot.app))
+        await pilot.press("escape")
         await until(lambda: "[SUCCESS]" in screen_text(pilot.app))
         shown = screen_text(pilot.app)
     for expected in ("[b]old", "DONE", "10/10", "Loss 5.", "▼5", "┃", "margin 1,024 MB", "✓ 5 Roll back ×1"):
@@ -23,7 +25,7 @@ async def test_the_four_panes_show_a_healed_run(monitor, size):
 async def test_a_failure_is_a_readable_message(monitor, settings, says):
     async with monitor(settings) as pilot:
         await until(lambda: "The run could not go on" in screen_text(pilot.app))
-        assert says in pilot.app.screen.text
+        assert says in pilot.app.screen.sections[0][1]
         await pilot.press("q")
         await until(lambda: pilot.app.return_code is not None)
         assert pilot.app.link.trainer.exit_code == 2

@@ -1,0 +1,144 @@
+"""Looking at runs: the chart's controls, the log's, the other screens, and preferences."""
+
+import tomllib
+
+import pytest
+
+from moro_core.cli.train_options import TrainOptions
+from moro_core.run.reader import RunReader
+from moro_core.run.state import RunState
+from moro_tui.app import MoroApp
+from moro_tui.link import Link
+from moro_tui.panes.chart import Chart
+from moro_tui.panes.heal_log import HealLog
+from moro_tui.replay import Replay
+from tests.support.workshop import text_of, texts
+from tests.tui.conftest import screen_text, until
+
+
+@pytest.fixture
+def healed(shop):
+    shop.write([*texts(39), {"text": "[/b] " + text_of(90)}])
+    settings = {"training.max_steps": 40, "training.save_steps": 10, "dataset.max_seq_length": 64}
+    return shop.train(settings, inject=["oom@3", "spike@28"])
+
+
+async def shows(pilot, *keys):
+    await pilot.press(*keys)
+    await pilot.pause()
+    return screen_text(pilot.app)
+
+
+async def test_the_chart_switches_zooms_pans_and_reads_values(healed):
+    async with MoroApp(Link(healed.run)).run_test(size=(140, 40)) as pilot:
+        chart = pilot.app.screen.query_one(Chart)
+        assert "✗" in await shows(pilot), "the rejected spike"
+        assert f"Step 38 · Loss {healed.state.curve.losses[37]:.2f}" in await shows(pilot, "left", "left", "left")
+        await pilot.press("z", "z")
+        first, last = chart.window
+        assert first <= 38 <= last and last - first == 10
+        await pilot.press("[")
+        assert chart.window[0] < first
+        for name in ("Learning rate", "Gradient norm", "Tokens/s", "Memory", "Loss"):
+            assert name in await shows(pilot, "m")
+        assert "· log" in await shows(pilot, "0", "l", "h")
+        await pilot.click(Chart, offset=(10, 5))
+        assert chart.cursor in (1, 2)
+        assert "Heal log" not in await shows(pilot, "f")
+        assert "Heal log" in await shows(pilot, "escape")
+
+
+async def test_the_log_filters_searches_and_explains(healed):
+    async with MoroApp(Link(healed.run)).run_test(size=(120, 40)) as pilot:
+        shown = await shows(pilot, "/", *"oom", "enter")
+        assert "RAM OOM at step 3" in shown and "[SUCCESS]" not in shown
+        shown = await shows(pilot, "up", "enter")
+        assert all(
+            part in shown for part in ("needed more memory", "data.jsonl, line", "Flushed the heap", "0 steps redone")
+        )
+        assert "[SUCCESS]" in await shows(pilot, "escape", "escape")
+        await pilot.press("ctrl+f", *"level 5", "enter")
+        log = pilot.app.screen.query_one(HealLog)
+        assert "Level 5" in log.entries[log.chosen].line
+        assert "7 steps redone" in await shows(pilot, "enter")
+
+
+@pytest.mark.parametrize("size", [(60, 16), (160, 48)])
+async def test_each_screen_shows_its_part(healed, size):
+    async with MoroApp(Link(healed.run)).run_test(size=size) as pilot:
+        for key, expected in {
+            "1": "◆ certified",
+            "2": "data.jsonl:40",
+            "3": "available of",
+            "4": "project.seed",
+            "5": "2 faults",
+            "?": "Zoom in",
+        }.items():
+            assert expected in await shows(pilot, key)
+            await pilot.press("escape")
+        assert "[/b]" in await shows(pilot, "2", "enter")
+
+
+async def test_any_certified_checkpoint_can_be_rolled_back_to_and_thresholds_saved(shop):
+    shop.config()
+    config = (shop.folder / "moro.yaml").read_bytes()
+    with shop.running({"training.save_steps": 10, "training.keep_checkpoints": 10**6}) as run:
+        await until(lambda: 20 in run.state.certified)
+        run.command("pause")
+        async with MoroApp(Link(run.run)).run_test(size=(100, 40)) as pilot:
+            shown = await shows(pilot, "1", "ctrl+end", "up", "enter")
+            assert f"Back to step 10: {run.state.step - 10} steps, about" in shown
+            await pilot.press("y", "escape", "t", *["tab"] * 4, *"5e-4", "tab", "7", "ctrl+s")
+            await until(lambda: run.events("command", action="set", status="applied"))
+    assert run.column("rollback", "to_step") == [10]
+    assert tomllib.loads((shop.folder / "runs/saved-thresholds.toml").read_text())["training"]["save_steps"] == 7
+    assert TrainOptions().prepare()().settings.learning_rate == 5e-4
+    assert TrainOptions(assignments=["training.save_steps=9"]).prepare()().settings.training.save_steps == 9
+    assert (shop.folder / "moro.yaml").read_bytes() == config
+
+
+async def test_home_lists_overlays_and_opens_runs(shop, healed):
+    shop.train(name="[b]other", stop_after=4)
+    async with MoroApp(None).run_test(size=(100, 30)) as pilot:
+        shown = await shows(pilot)
+        assert all(part in shown for part in ("[b]other", "STOPPED", "DONE", "40/40", "█"))
+        shown = await shows(pilot, "o")
+        assert "1 [b]other" in shown and "2 run" in shown
+        assert "Heal log" in await shows(pilot, "escape", "down", "enter")
+        assert "Resume the run?" in await shows(pilot, "escape", "up", "R")
+
+
+async def test_replay_plays_pauses_and_jumps_from_heal_to_heal(healed):
+    replay = Replay(healed.run)
+    replay.playing = False
+    async with MoroApp(replay).run_test(size=(120, 30)) as pilot:
+        for key, step in ((".", 3), (".", 21), (",", 3)):
+            await pilot.press(key)
+            assert replay.state.step == step
+        assert "replay ▶ 16×" in await shows(pilot, ">", "space")
+        await until(lambda: replay.state.state == "done")
+
+
+async def test_own_themes_and_keys_are_used_and_the_theme_is_remembered(shop, healed):
+    (folder := shop.folder / "config/moro/themes").mkdir(parents=True)
+    (folder / "mine.toml").write_text('primary = "#123456"')
+    (folder / "broken.toml").write_text('primry = "red"')
+    (folder.parent / "keys.toml").write_text('ledger = "L"')
+    async with MoroApp(Link(healed.run)).run_test(size=(120, 30), notifications=True) as pilot:
+        await until(lambda: "Did you mean" in screen_text(pilot.app))
+        assert "Dropped" in await shows(pilot, "L")
+        await pilot.press("escape", "ctrl+p", *"mine")
+        await until(lambda: "Theme: mine" in screen_text(pilot.app))
+        await pilot.pause(0.3)
+        await pilot.press("enter")
+        await until(lambda: pilot.app.theme == "mine")
+    assert MoroApp(None).theme == "mine"
+
+
+def test_steps_taken_in_together_fold_as_they_do_one_by_one(healed):
+    one_by_one, together = RunState(), healed.state
+    for event in (event for chunk in RunReader(healed.run).new_chunks() for event in chunk):
+        one_by_one.apply(event)
+    assert vars(together.curve) == vars(one_by_one.curve)
+    assert together.story.incidents == one_by_one.story.incidents
+    assert together.goodput == pytest.approx(one_by_one.goodput)
