@@ -75,7 +75,7 @@ def _keys(path: Path, actions: Collection[str]) -> dict[str, str]:
     keys = _read(path) if path.exists() else {}
     for action, key in keys.items():
         if action not in actions:
-            raise BadInput(f"{path}: {action} is no action.{did_you_mean(action, actions)} The help lists them.")
+            raise BadInput(f"{path}: {action} is no action.{did_you_mean(action, actions)} See docs/monitor.md.")
         if not isinstance(key, str) or not all(part.strip() for part in key.split(",")):
             raise BadInput(f'{path}: write the key for {action} in quotes, like {action} = "ctrl+k".')
     return keys

@@ -70,7 +70,7 @@ def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
                 return live.new_findings()
         with path.open(encoding=encoding_of(path) if path.is_file() else "utf-8", errors="replace") as lines:
             first = lines.readline(1 << 16)
-            if not first or first.startswith("dmesg:") or "\0" in first or first.startswith("\x1f"):
+            if not first or first.startswith(("dmesg:", "\x1f")) or "\0" in first:
                 raise BadInput(
                     f"{path}: this holds no kernel log in plain text. Unpack it, or save `sudo dmesg` again."
                 )

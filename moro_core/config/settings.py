@@ -128,7 +128,7 @@ class MemorySettings(Section):
 
 class HealingSettings(Section):
     enabled: bool = True
-    spike_factor: Annotated[Positive, Field(gt=1)] = 3.0
+    spike_factor: Annotated[float, Field(gt=1, le=1e12), _Number] = 3.0
     spike_floor: NonNegative = 0.5
     lr_backoff: Annotated[Positive, Field(le=1)] = 0.8
     clamp: Literal["window", "truncate"] = "window"

@@ -67,7 +67,7 @@ class Ledger(Details):
                 e.action,
                 f"{e.tokens:,}",
                 f"{e.tokens_dropped:,}",
-                e.reason,
+                e.reason.removeprefix("it ").removeprefix("its "),
             )
             for e in self._entries
         ]

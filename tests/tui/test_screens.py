@@ -54,7 +54,8 @@ async def test_the_log_filters_searches_and_explains(healed):
         assert "RAM OOM at step 3" in shown and "[SUCCESS]" not in shown
         shown = await shows(pilot, "up", "enter")
         assert all(
-            part in shown for part in ("needed more memory", "data.jsonl, line", "Flushed the heap", "0 steps redone")
+            part in shown
+            for part in ("Out of memory", "Which sample", '{"text": ', "Flushed the heap", "0 steps redone")
         )
         assert "[SUCCESS]" in await shows(pilot, "escape", "escape")
         await pilot.press("ctrl+f", *"level 5", "enter")
