@@ -125,9 +125,8 @@ def keys() -> None:
             delays.append(1000 * (time.monotonic() - began))
             while time.monotonic() < began + 0.2:
                 tui.read()
-    print(
-        f"Key press to redraw: median {statistics.median(delays):.0f} ms, p95 {statistics.quantiles(delays, n=20)[-1]:.0f} ms"
-    )
+    median, p95 = statistics.median(delays), statistics.quantiles(delays, n=20)[-1]
+    print(f"Key press to redraw: median {median:.0f} ms, p95 {p95:.0f} ms")
 
 
 def speed() -> None:

@@ -9,7 +9,7 @@ _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def printable(text: str) -> str:
     """Spell out control codes, so that a name or a sample cannot drive the terminal. Line breaks stay."""
-    return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text)
+    return text if text.isprintable() else _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
 def without_urls(text: str) -> str:

@@ -1,5 +1,6 @@
 """The `moro-tui` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,7 @@ from moro_tui.trainer_thread import TO_THE_BACKGROUND, TrainerThread
 if TYPE_CHECKING:
     from moro_tui.app import MoroApp
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, collections take a tenth of the start-up
 app = new_app()
 Run = Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")]
 Ascii = Annotated[bool, typer.Option("--ascii", help="Draw without Unicode. Automatic outside a UTF-8 locale.")]
@@ -142,4 +144,5 @@ def _show(link: Link | None, ascii_only: bool, leave: StopFlag) -> "MoroApp":
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     run_app(app, "moro-tui")

@@ -19,6 +19,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
     match event:
         case events.Step():
             return _step(event, state)
+        case events.Checkpoint():
+            return _checkpoint(event)
         case events.Loading(done=0):
             return f"[INFO] {event.message}"
         case events.Ready():
@@ -40,12 +42,6 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return f"[RESUME] Step {event.step} retried in place"
         case events.Rollback():
             return f"[RESUME] Checkpoint {event.to_step} reloaded"
-        case events.Checkpoint(status="saved" | "certified") if event.step:
-            return f"[INFO] Checkpoint {event.step} {event.status}"
-        case events.Checkpoint(status="damaged"):
-            return f"[WARN] Checkpoint {event.step} is damaged and was passed over: {event.message}"
-        case events.Checkpoint(status="failed"):
-            return f"[WARN] Checkpoint {event.step} was not saved: {event.message}. The save will be tried again"
         case events.SampleTouched() if event.step:
             return _sample(event)
         case events.Drill():
@@ -76,6 +72,14 @@ def _step(event: events.Step, state: RunState) -> str | None:
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
     memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"
     return f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}{' (STABLE)' * state.just_healed}"
+
+
+def _checkpoint(event: events.Checkpoint) -> str | None:
+    if event.status == "damaged":
+        return f"[WARN] Checkpoint {event.step} is damaged and was passed over: {event.message}"
+    if event.status == "failed":
+        return f"[WARN] Checkpoint {event.step} was not saved: {event.message}. The save will be tried again"
+    return f"[INFO] Checkpoint {event.step} {event.status}" if event.step and event.status != "removed" else None
 
 
 def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:

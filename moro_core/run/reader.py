@@ -45,7 +45,7 @@ class RunReader:
     def fold(self) -> Iterator[events.Event]:
         """Routine steps that follow one another are taken in together, and are not yielded."""
         for chunk in self.new_chunks():
-            for kind, group in groupby(chunk, type):
+            for kind, group in groupby(_without_old_readings(chunk), type):
                 for event in group:
                     self.state.apply(event)
                     yield event
@@ -106,3 +106,9 @@ class RunReader:
         for event in chunk:
             if isinstance(event, events.Started) and event.format > events.FORMAT_VERSION:
                 raise BadInput(f"{self.run.path} was written by moro {event.version}. Upgrade moro to open it.")
+
+
+def _without_old_readings(chunk: list[events.Event]) -> list[events.Event]:
+    """Only the last reading of the hardware counts, and the others would break up the runs of steps."""
+    last = next((event for event in reversed(chunk) if type(event) is events.Health), None)
+    return [event for event in chunk if type(event) is not events.Health or event is last]

@@ -12,6 +12,7 @@ from moro_core.run.story import Story
 
 Activity = Literal["starting", "training", "healing", "paused", "restarting", "hung", "dead"] | events.Status
 ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
+_WITHOUT_A_TRAINER = ENDED | {"restarting"}
 LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
 _BRANCHES_KEPT = 20
@@ -64,10 +65,15 @@ class RunState:
         if self._clock is not None:
             self.wall_seconds += max(0.0, event.time - self._clock)
         self._clock = event.time
-        self.story.apply(event, self.step, self.started is not None and self.state not in {*ENDED, "restarting"})
+        self.story.apply(event, self.step, self.started is not None and self.state not in _WITHOUT_A_TRAINER)
         match event:
             case events.Step():
                 self._on_step(event)
+            case events.Checkpoint():  # the commonest come first, since a long journal is folded on every attach
+                self._on_checkpoint(event)
+            case events.Validation():
+                self.validations.append(event)
+                self.state = "training"
             case events.Started():
                 self._on_start(event)
             case events.Loading():
@@ -79,9 +85,6 @@ class RunState:
                 self.retired_gpus.pop((self.budget and self.budget.gpu) or "", None)
             case events.Budget():
                 self.budget = event
-            case events.Validation():
-                self.validations.append(event)
-                self.state = "training"
             case events.Oom() | events.Divergence() | events.Corruption():
                 self.state = "healing"
                 if isinstance(event, events.Divergence) and event.loss is not None:
@@ -91,10 +94,6 @@ class RunState:
             case events.Rollback():
                 self._go_back_to(event.to_step, event.lr_scale)
                 self.remedies[5] += event.cause != "command"
-            case events.Checkpoint(status="saved" | "certified"):
-                self.checkpoints[event.step] = event.status == "certified"
-            case events.Checkpoint(status="removed" | "damaged"):
-                self.checkpoints.pop(event.step, None)
             case events.SampleTouched():
                 self.data_loss.add(event)
             case events.Drill():
@@ -122,6 +121,12 @@ class RunState:
         self.settings, self.steered = event.settings | event.steered, dict(event.steered)
         self.last_drill, self.paused_by_command, self.stopping = None, False, False
 
+    def _on_checkpoint(self, event: events.Checkpoint) -> None:
+        if event.status in {"saved", "certified"}:
+            self.checkpoints[event.step] = event.status == "certified"
+        elif event.status != "failed":
+            self.checkpoints.pop(event.step, None)
+
     def _on_finding(self, event: events.Finding) -> None:
         self.findings.append(event)
         if event.severity == "hardware" and event.gpu:
@@ -142,7 +147,7 @@ class RunState:
 
     def _take(self, steps: list[events.Step]) -> None:
         self.state, self.step, self.last_step = "training", steps[-1].step, steps[-1]
-        self.peak_mb = max(self.peak_mb, *[step.memory_mb for step in steps])
+        self.peak_mb = max(self.peak_mb, max([step.memory_mb for step in steps]))
         self.curve.extend(steps)
         self._kept_seconds += sum(self.curve.seconds[-len(steps) :])
         self._recent.extend(steps)
