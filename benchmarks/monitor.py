@@ -22,7 +22,8 @@ from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from tests.support.pty import MORO_TUI, Pty
 
-COLOURS = {"COLORTERM": "truecolor"}  # the most bytes for each cell
+# True colour takes the most bytes, and an installed package has its bytecode.
+SETTING = {"COLORTERM": "truecolor", "PYTHONDONTWRITEBYTECODE": ""}
 DEMO = ("--demo", "--vram-auto", "--set", "training.max_steps=38", "--resume-from-checkpoint", "never")
 
 
@@ -72,7 +73,7 @@ def synthetic_journal(total: int) -> Iterator[events.Event]:
 def seconds_until(text: str, *arguments: str) -> tuple[float, float]:
     """And the most memory that it took, in MB."""
     began = time.monotonic()
-    with closing(Pty(*arguments, **COLOURS)) as tui:
+    with closing(Pty(*arguments, **SETTING)) as tui:
         tui.until(lambda: text.encode() in tui.output)
         seconds, process = time.monotonic() - began, Path(f"/proc/{tui.process.pid}")
         assert "attach" not in arguments or "libtorch" not in (process / "maps").read_text()
@@ -102,9 +103,10 @@ def idle() -> None:
                     return
 
         write_up_to(380)
-        with closing(Pty("attach", "live", **COLOURS)) as tui:
+        with closing(Pty("attach", "live", **SETTING)) as tui:
             tui.until(lambda: b"ema " in tui.output)
-            process = psutil.Process(tui.process.pid)
+            process, settled_at = psutil.Process(tui.process.pid), time.monotonic() + 2
+            tui.until(lambda: time.monotonic() > settled_at)
             began, sent, spent = time.monotonic(), len(tui.output), sum(process.cpu_times()[:2])
             for second in range(1, 31):
                 write_up_to(380 + second)
@@ -116,7 +118,7 @@ def idle() -> None:
 
 def keys() -> None:
     titles, delays = [b"Learning rate", b"Gradient norm", b"Tokens/s", b"Memory, MB", b"Loss "], []
-    with closing(Pty("--demo", "--run-dir", "keys", **COLOURS)) as tui:
+    with closing(Pty("--demo", "--run-dir", "keys", **SETTING)) as tui:
         tui.until(lambda: b"ema " in tui.output)
         for title in titles * 20:
             began, sent = time.monotonic(), len(tui.output)
@@ -134,18 +136,25 @@ def speed() -> None:
         steps = [event for event in map(json.loads, Path("runs/demo/events.jsonl").open()) if event["type"] == "step"]  # noqa: SIM115
         return steps[-1]["time"] - steps[2]["time"]
 
-    headless, on_screen = [], []
+    def screen_seconds(tui: Pty) -> float:
+        return sum(psutil.Process(tui.process.pid).threads()[0][1:])
+
+    headless, on_screen, shares = [], [], []
     for _ in range(4):
         subprocess.run([MORO_TUI, *DEMO], capture_output=True, check=True)
         headless.append(seconds_of_steps())
-        with closing(Pty(*DEMO, **COLOURS)) as tui:
+        with closing(Pty(*DEMO, **SETTING)) as tui:
+            tui.until(lambda: b"ema " in tui.output)
+            began, spent = time.monotonic(), screen_seconds(tui)
             while b"To use it" not in tui.output:
                 tui.read(1)
+            shares.append((screen_seconds(tui) - spent) / (time.monotonic() - began))
         on_screen.append(seconds_of_steps())
     ratio = statistics.median(headless) / statistics.median(on_screen)
     print(
         f"Speed with the screen up: {ratio:.1%} (seconds: {_listed(headless)} headless, {_listed(on_screen)} on screen)"
     )
+    print(f"The screen's thread meanwhile: {statistics.median(shares):.1%} of a core")
 
 
 def _listed(values: list[float]) -> str:

@@ -1,8 +1,5 @@
 """What the panes share: they are drawn as lines, and only the lines that changed are sent to the terminal."""
 
-from itertools import zip_longest
-
-from rich.cells import cell_len
 from textual.content import Content
 from textual.geometry import Region
 from textual.strip import Strip
@@ -29,11 +26,9 @@ class Lines(Widget):
         width, height = self.size
         old, self._lines = self._lines, self.draw(width, height)[:height] if width > 4 and height else []
         for y in range(max(len(old), len(self._lines))):
-            before, after = (lines[y] if y < len(lines) else Content() for lines in (old, self._lines))
-            if not before.is_same(after):
+            if y >= min(len(old), len(self._lines)) or not old[y].is_same(self._lines[y]):
                 self._strips.pop(y, None)
-                start = _unchanged_cells(before, after)
-                self.refresh(Region(start, y, width - start, 1))
+                self.refresh(Region(0, y, width, 1))
 
     def on_resize(self) -> None:
         self._strips.clear()
@@ -88,17 +83,6 @@ class Pane(OfARun, Framed):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.link = link
-
-
-def _unchanged_cells(before: Content, after: Content) -> int:
-    """At the start of a line. A new step changes only the right end of a chart."""
-    text_ends = (at for at, pair in enumerate(zip(before.plain, after.plain, strict=False)) if pair[0] != pair[1])
-    end = next(text_ends, min(len(before), len(after)))
-    for one, other in zip_longest(before.spans, after.spans):
-        if one != other:
-            same_but_longer = one and other and (one.start, one.style) == (other.start, other.style)
-            end = min([end, *(span.end if same_but_longer else span.start for span in (one, other) if span)])
-    return cell_len(after.plain[:end])
 
 
 def fitted(line: Content, width: int) -> Content:
