@@ -4,7 +4,8 @@ from textual.binding import Binding
 
 
 def _key(name: str, keys: str, action: str, meaning: str, footer: str = "") -> Binding:
-    return Binding(keys, action, footer, show=bool(footer), tooltip=meaning, id=name)
+    # A key that opens a field acts before the next one is read, or text typed ahead would steer the run.
+    return Binding(keys, action, footer, bool(footer), priority=action.startswith("find"), tooltip=meaning, id=name)
 
 
 STEERING = [
@@ -12,7 +13,7 @@ STEERING = [
     _key("roll_back", "r", "roll_back", "Roll back to the last certified checkpoint", "roll back"),
     _key("checkpoint", "c", "checkpoint", "Save a checkpoint", "checkpoint"),
     _key("thresholds", "t", "thresholds", "Edit the healing thresholds", "thresholds"),
-    _key("margin_up", "plus,equals_sign", "margin(1)", "Raise the safety margin by 128 MB"),
+    _key("margin_up", "plus,equals_sign", "margin(1)", "Raise the safety margin by 128 MB", "margin"),
     _key("margin_down", "minus", "margin(-1)", "Lower the safety margin by 128 MB"),
     _key("stop", "S", "stop", "Stop with a checkpoint"),
     _key("resume", "R", "resume", "Resume a dead, hung or stopped run", "resume"),
@@ -44,7 +45,7 @@ LOG = [
     _key("faults_only", "w", "faults_only", "Hide or show routine entries"),
 ]
 SCREENS = [
-    _key("checkpoints", "1", "open('checkpoints')", "Checkpoints"),
+    _key("checkpoints", "1", "open('checkpoints')", "Checkpoints", "checkpoints"),
     _key("ledger", "2", "open('ledger')", "The ledger of clamped and skipped samples"),
     _key("health", "3", "open('health')", "Hardware health"),
     _key("config", "4", "open('config')", "The resolved config"),
@@ -59,3 +60,4 @@ SCREENS = [
 GROUPS = {"Steering": STEERING, "Replay": REPLAY, "Chart": CHART, "Heal log": LOG, "Screens": SCREENS}
 ALL = [binding for group in GROUPS.values() for binding in group]
 NAMES = [str(binding.id) for binding in ALL]
+QUIT = Binding("q", "app.quit", "quit", id="quit")  # on the screens other than the monitor

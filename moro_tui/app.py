@@ -14,6 +14,7 @@ from textual.screen import Screen
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_tui import actions
+from moro_tui.dialogs.palette import Palette
 from moro_tui.filters import AsciiOnly
 from moro_tui.link import Link
 from moro_tui.preferences import Preferences
@@ -43,11 +44,11 @@ class MoroApp(App[None]):
         super().__init__()
         self.link, self._terminal, self._leave = link, terminal, leave or StopFlag()
         self.animation_level = "none"  # every frame of one would cross the connection
-        self._preferences = Preferences(actions.NAMES)
+        self._preferences = Preferences({str(binding.id): binding.key for binding in actions.ALL})
         built_in = set(self.available_themes) - set(self._preferences.themes)
         for theme in self._preferences.themes.values():
             self.register_theme(theme)
-        self.theme = self._preferences.theme
+        self.theme = self._preferences.theme(has_few_colours=self.console.color_system == "standard")
         for name in built_in:
             self.unregister_theme(name)
 
@@ -93,6 +94,10 @@ class MoroApp(App[None]):
             self.screen.refresh(layout=True)
         if terminal and trainer and trainer.directory:
             terminal.log_to(trainer.directory.output)
+
+    def action_command_palette(self) -> None:
+        if not isinstance(self.screen, Palette):
+            self.push_screen(Palette(id="--command-palette"))
 
     def action_next_theme(self) -> None:
         names = list(self._preferences.themes)

@@ -16,6 +16,7 @@ from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.cluster.background import detach
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run.directory import RunDirectory
+from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.training.session import check_job
 from moro_tui.handover import inherited_job, replace_this_process
@@ -113,7 +114,7 @@ def _train(trainer: TrainerThread, ascii_only: bool) -> int:
     if trainer.ident is None and not shown.return_code:  # the terminal went before the first frame
         trainer.start()
     if shown.return_code and trainer.is_alive():
-        print("The monitor has failed, but training goes on. Ctrl-C saves and stops.", file=sys.stderr)
+        print("Training goes on. Ctrl-C saves and stops.", file=sys.stderr)
     while trainer.is_alive() and not trainer.is_hung():
         trainer.join(0.2)
 
@@ -140,6 +141,8 @@ def _show(link: Link | None, ascii_only: bool, leave: StopFlag) -> "MoroApp":
     with terminal.reserved():
         shown = MoroApp(link, terminal=terminal, leave=leave, ascii_only=ascii_only or not locale_has_unicode())
         shown.run()
+    if shown.return_code and not terminal.is_gone:
+        print(printable(f"{terminal.last_output()}[ERROR] The monitor has failed."), file=sys.stderr)
     return shown
 
 

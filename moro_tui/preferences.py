@@ -1,12 +1,14 @@
 """Themes and keys, from the user's own folder of configuration."""
 
+import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+from textual.binding import Binding
 from textual.color import Color, ColorParseError
 from textual.theme import Theme
 
@@ -16,13 +18,14 @@ from moro_core.text import did_you_mean
 
 _HERE = Path(__file__).parent
 _BUNDLED = (_HERE / "bundled_themes", _HERE.parent / "themes")  # in a wheel, and in a checkout
-_DEFAULT_THEME = "dark"
+_VARIABLES = ("faint", "frame")
+_MODIFIERS = {"ctrl", "shift", "alt"}
 
 
 class Preferences:
     """A file that is wrong is named in `problems` and passed over: it must not keep anyone from their run."""
 
-    def __init__(self, actions: Collection[str]) -> None:
+    def __init__(self, actions: Mapping[str, str]) -> None:
         self.folder = platformdirs.user_config_path("moro")
         self.problems: list[str] = []
         bundled = next(folder for folder in _BUNDLED if folder.is_dir())
@@ -39,18 +42,17 @@ class Preferences:
         except BadInput as problem:
             self.problems.append(str(problem))
 
-    @property
-    def theme(self) -> str:
+    def theme(self, *, has_few_colours: bool) -> str:
+        """Among 16 colours, the nearest to most of the dark theme's is grey."""
         with suppress(OSError, ValueError):
             if (name := (self.folder / "theme").read_text().strip()) in self.themes:
                 return name
-        return _DEFAULT_THEME
+        return "high-contrast" if has_few_colours else "dark"
 
     def remember_theme(self, name: str) -> None:
-        if name != self.theme:
-            with suppress(OSError):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                write_atomically(self.folder / "theme", name.encode())
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.folder / "theme", name.encode())
 
     def _theme(self, path: Path) -> Theme:
         given = _read(path)
@@ -59,7 +61,7 @@ class Preferences:
             raise BadInput(f"{path}: dark takes true or false, and variables is a table of colours.")
         colours = {key: value for key, value in self._bases[is_dark].items() if key != "dark"}
         for key, value in (given | variables).items():
-            if key in given and key not in colours:
+            if key not in (colours if key in given else _VARIABLES):
                 raise BadInput(f"{path}: {key} is no part of a theme.{did_you_mean(key, colours)}")
             try:
                 Color.parse(str(value))
@@ -71,14 +73,30 @@ class Preferences:
         return Theme(name=path.stem, dark=is_dark, variables=derived | variables, **colours)
 
 
-def _keys(path: Path, actions: Collection[str]) -> dict[str, str]:
+def _keys(path: Path, actions: Mapping[str, str]) -> dict[str, str]:
     keys = _read(path) if path.exists() else {}
     for action, key in keys.items():
         if action not in actions:
             raise BadInput(f"{path}: {action} is no action.{did_you_mean(action, actions)} See docs/monitor.md.")
         if not isinstance(key, str) or not all(part.strip() for part in key.split(",")):
             raise BadInput(f'{path}: write the key for {action} in quotes, like {action} = "ctrl+k".')
+    keys = {action: ",".join(_key_name(path, part.strip()) for part in key.split(",")) for action, key in keys.items()}
+    taken: dict[str, str] = {}
+    for action, bound in (dict(actions) | keys).items():
+        for key in bound.split(","):
+            if taken.setdefault(key, action) != action:
+                raise BadInput(f"{path}: {key} would be the key of both {taken[key]} and {action}. Move one of them.")
     return keys
+
+
+def _key_name(path: Path, key: str) -> str:
+    """As Textual names it: "slash" for "/"."""
+    if len(key) == 1:
+        return next(iter(Binding.make_bindings([(key, "")]))).key
+    *modifiers, name = key.lower().split("+")
+    if not _MODIFIERS.issuperset(modifiers) or not re.fullmatch(r"\w+", name):
+        raise BadInput(f'{path}: {key} is no key. Write it like "k", "f1" or "ctrl+k".')
+    return key.lower()
 
 
 def _read(path: Path) -> dict[str, Any]:

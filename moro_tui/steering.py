@@ -37,7 +37,11 @@ def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
         "The trainer is killed first. " * (state.state == "hung") + "It goes on under a supervisor, in the background"
     )
     detail += f", back at step {step}: that redoes {cost_of_going_back(state, step)}." if step < state.step else "."
-    start = partial(app.run_worker, resume, thread=True)
+
+    def start() -> None:
+        app.notify("Starting a supervisor…")
+        app.run_worker(resume, thread=True)
+
     app.push_screen(Question("Resume the run?", detail, {"y": ("resume", start)}))
 
 

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 _STALL_SECONDS = 2.0
@@ -44,6 +44,13 @@ class Terminal(io.TextIOBase):
                 if not self.is_gone and not self._stalled:
                     os.dup2(original, number)
                 os.close(original)
+
+    def last_output(self) -> str:
+        """The end of what was kept from the screen, such as the reason why it failed."""
+        with suppress(OSError), self._log.open("rb") if self._log else nullcontext(self._early_output) as output:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - 8000))
+            return output.read().decode(errors="replace")
+        return ""
 
     def log_to(self, path: Path) -> None:
         if path != self._log:

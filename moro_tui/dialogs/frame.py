@@ -1,10 +1,22 @@
 """What the dialogs share."""
 
+from typing import TypeVar
+
+from textual.await_complete import AwaitComplete
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
+from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from moro_core.text import printable
+
+Result = TypeVar("Result")
+
+
+class Dialog(ModalScreen[Result]):
+    def dismiss(self, result: Result | None = None) -> AwaitComplete:
+        """Keys that arrive together, as after a stall, can ask for this twice."""
+        return super().dismiss(result) if self.is_active else AwaitComplete()
 
 
 class Frame(VerticalScroll):

@@ -5,15 +5,15 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from moro_core.text import printable
-from moro_tui.dialogs.frame import Frame, key_hints
+from moro_tui.actions import QUIT
+from moro_tui.dialogs.frame import Dialog, Frame, key_hints
 
 
-class Message(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), ("q", "app.quit")]
+class Message(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), QUIT]
 
     def __init__(self, title: str, sections: list[tuple[str, str]], *, is_error: bool = False) -> None:
         super().__init__()

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 
 from textual import events
 from textual.app import ComposeResult
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from moro_tui.dialogs.frame import Frame, key_hints
+from moro_tui.dialogs.frame import Dialog, Frame, key_hints
 
 
-class Question(ModalScreen[None]):
+class Question(Dialog[None]):
     def __init__(self, question: str, detail: str, choices: Mapping[str, tuple[str, Callable[[], object]]]) -> None:
         super().__init__()
         self._question, self._detail, self._choices = question, detail, choices

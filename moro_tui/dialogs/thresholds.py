@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal
-from textual.screen import ModalScreen
 from textual.widgets import Input, Label, Static
 
 from moro_core.config.resolve import resolve
@@ -13,7 +12,7 @@ from moro_core.config.sources import from_mapping
 from moro_core.config.thresholds import save_thresholds
 from moro_core.errors import BadInput
 from moro_core.text import printable
-from moro_tui.dialogs.frame import Frame, key_hints
+from moro_tui.dialogs.frame import Dialog, Frame, key_hints
 
 _FIELDS = {
     "healing.spike_factor": ("Spike factor", "roll back above this × the ema"),
@@ -25,7 +24,7 @@ _FIELDS = {
 }
 
 
-class Thresholds(ModalScreen[list[str]]):
+class Thresholds(Dialog[list[str]]):
     """Returns an assignment for each value that was changed."""
 
     AUTO_FOCUS = "Input"

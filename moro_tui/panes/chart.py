@@ -190,7 +190,7 @@ class Chart(Pane):
     def _waiting(self, width: int, height: int) -> list[Content]:
         state, loading = self.state, self.state.loading
         if state.ended or loading is None:
-            waiting = "Getting ready…" if state.state == "starting" else "Training the first step…"
+            waiting = {"starting": "Getting ready…", "paused": "Paused"}.get(state.state, "Training the first step…")
             rows = [Content("No step was trained" if state.ended else waiting)]
         else:
             rows = [Content(one_line(loading.message) + "…")]

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from textual.content import Content
 
 from moro_core.errors import ExitCode
+from moro_core.run.state import RunState
 from moro_core.text import duration
 from moro_tui.link import Link
 from moro_tui.panes.pane import FAINT, Lines, OfARun, bar, fitted, one_line
@@ -20,6 +21,11 @@ _BADGES = {
     "stopped": ("■", "$warning"),
 }
 _LEAST_FOR_THE_NAME = 16
+
+
+def activity_of(state: RunState) -> str:
+    was_refused = not state.finished or state.finished.exit_code == ExitCode.BAD_INPUT
+    return "not started" if state.state == "crashed" and was_refused else state.state
 
 
 def badge(activity: str) -> Content:
@@ -65,6 +71,4 @@ class StatusBar(OfARun, Lines):
         state, trainer = self.state, self.link.trainer
         if not state.ended and (self.link.stopping or (trainer and trainer.stop.reason)):
             return "stopping"
-        if state.state == "crashed" and (not state.finished or state.finished.exit_code == ExitCode.BAD_INPUT):
-            return "not started"
-        return state.state
+        return activity_of(state)

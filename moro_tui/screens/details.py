@@ -105,11 +105,13 @@ class Health(Details):
 
 class Config(Details):
     HEADING = "Resolved config"
-    COLUMNS = ("Setting", "Changed", "Value")
+    COLUMNS = ("Setting", "Value")
 
     def rows(self) -> list[Row]:
         state = self._link.state
-        return [(key, "live" * (key in state.steered), _shown(value)) for key, value in state.settings.items()]
+        return [
+            (key, _shown(value) + " (changed live)" * (key in state.steered)) for key, value in state.settings.items()
+        ]
 
 
 def _shown(value: object) -> str:

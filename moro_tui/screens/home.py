@@ -15,7 +15,7 @@ from moro_core.run.reader import RunReader
 from moro_core.text import duration
 from moro_tui.link import Link
 from moro_tui.panes.braille import sparkline
-from moro_tui.panes.status_bar import badge
+from moro_tui.panes.status_bar import activity_of, badge
 from moro_tui.replay import Replay
 from moro_tui.screens.monitor import Monitor
 from moro_tui.screens.overlay import Overlay
@@ -61,7 +61,7 @@ class Home(TableScreen):
             )
             return (
                 *start,
-                badge(state.state),
+                badge(activity_of(state)),
                 f"{state.step:,}/{state.total_steps:,}",
                 loss,
                 curve,

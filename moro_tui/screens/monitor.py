@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer, Input, Static
+from textual.widgets import Input, Static
 
 from moro_tui import actions
 from moro_tui.dialogs.message import Message
@@ -17,6 +17,7 @@ from moro_tui.link import Link, News
 from moro_tui.panes.chart import Chart
 from moro_tui.panes.gauge import MemoryGauge
 from moro_tui.panes.heal_log import HealLog
+from moro_tui.panes.key_bar import KeyBar
 from moro_tui.panes.ladder import LadderPane
 from moro_tui.panes.status_bar import StatusBar
 from moro_tui.replay import Replay
@@ -61,7 +62,7 @@ class Monitor(Screen[None]):
             yield self._ladder
         yield self._heal_log
         yield self._finder
-        yield Footer(show_command_palette=False)
+        yield KeyBar(show_command_palette=False)
 
     def on_mount(self) -> None:
         self._finder.cursor_blink = False
@@ -186,14 +187,14 @@ class Monitor(Screen[None]):
     def action_find(self, filters: bool) -> None:
         self._heal_log.filters, self._finder.placeholder = filters, "Filter" if filters else "Search"
         self._finder.display = True
-        self._finder.focus()
+        self.set_focus(self._finder)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._heal_log.find(event.value, filters=self._heal_log.filters)
 
     def on_input_submitted(self) -> None:
         self._finder.display = False
-        self._heal_log.focus()
+        self.set_focus(self._heal_log)
 
     def action_next_match(self) -> None:
         self._heal_log.choose_next_match()

@@ -12,6 +12,7 @@ from textual.widgets import Footer
 
 from moro_core.errors import BadInput
 from moro_core.run.reader import RunReader
+from moro_tui.actions import QUIT
 from moro_tui.panes.chart import column
 from moro_tui.panes.pane import FAINT, Framed, one_line
 from moro_tui.panes.plot import AXIS_WIDTH, Axes, Series, number
@@ -48,7 +49,7 @@ class Overlay(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         ("l", "log", "log scale"),
         ("escape", "app.pop_screen", "back"),
-        ("q", "app.quit", "quit"),
+        QUIT,
     ]
 
     def __init__(self, readers: list[RunReader]) -> None:

@@ -9,6 +9,7 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import DataTable, Footer, Static
 
+from moro_tui.actions import QUIT
 from moro_tui.panes.pane import one_line
 
 Row = tuple[str | Content, ...]
@@ -18,7 +19,7 @@ class TableScreen(Screen[None]):
     HEADING: ClassVar[str]
     COLUMNS: ClassVar[tuple[str, ...]]
     IF_EMPTY: ClassVar[str] = ""
-    BINDINGS: ClassVar[list[BindingType]] = [("q", "app.quit", "quit")]
+    BINDINGS: ClassVar[list[BindingType]] = [QUIT]
 
     def __init__(self) -> None:
         super().__init__()

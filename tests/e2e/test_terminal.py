@@ -142,3 +142,30 @@ def test_without_a_terminal_it_prints_log_lines(shop):
     for arguments in ([], ["attach", "run"]):
         result = subprocess.run([MORO_TUI, *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL)
         assert result.returncode == 0 and "Step 10/10" in result.stdout and "\x1b" not in result.stdout
+
+
+def test_keys_that_arrive_together_neither_steer_nor_crash(shop, terminal):
+    with shop.running() as run:
+        run.command("pause")
+        tui = terminal("attach", size=(60, 16))
+        tui.until("q quit")
+        tui.press("/checkpoint\r")
+        tui.until('with "checkpoint"')
+        for opener, shown in (("t", "Spike factor"), (":", "Search for commands")):
+            tui.press(opener)
+            tui.until(shown)
+            tui.press("\r\r" if opener == "t" else "log scale")
+            tui.until(lambda shown=shown: shown not in tui.text)
+        tui.until("Key: l")
+        tui.press("\r\r\r")
+        tui.until(lambda: "Key: l" not in tui.text)
+        tui.press("q")
+        assert tui.wait() == 0
+        assert run.column("command", "action") == ["pause"]
+
+
+def test_a_failure_of_the_screen_is_told_and_training_goes_on(shop, terminal):
+    failing = "import moro_tui.panes.chart as c; c.Chart._series = lambda *_: 1 / 0"
+    run, tui = shop.config({"training.max_steps": 60}), terminal(program=with_prelude(failing))
+    assert tui.wait() == 0 and tui.is_restored
+    assert b"ZeroDivisionError" in tui.output and run.finished["status"] == "done"

@@ -7,10 +7,12 @@ import pytest
 from moro_core.cli.train_options import TrainOptions
 from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
+from moro_tui import actions
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
 from moro_tui.panes.chart import Chart
 from moro_tui.panes.heal_log import HealLog
+from moro_tui.preferences import Preferences
 from moro_tui.replay import Replay
 from tests.support.workshop import text_of, texts
 from tests.tui.conftest import screen_text, until
@@ -143,3 +145,18 @@ def test_steps_taken_in_together_fold_as_they_do_one_by_one(healed):
     assert vars(together.curve) == vars(one_by_one.curve)
     assert together.story.incidents == one_by_one.story.incidents
     assert together.goodput == pytest.approx(one_by_one.goodput)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "says"),
+    [
+        ("keys.toml", 'pause = "ctrl-k"', "is no key"),
+        ("keys.toml", 'pause = "/"', "both pause and filter"),
+        ("themes/a.toml", '[variables]\nblock-cursor-text-style = "red"', "no part of a theme"),
+    ],
+)
+def test_a_mistake_in_a_preference_is_named_and_passed_over(shop, file, content, says):
+    (shop.folder / "config/moro/themes").mkdir(parents=True)
+    (shop.folder / "config/moro" / file).write_text(content)
+    preferences = Preferences({str(binding.id): binding.key for binding in actions.ALL})
+    assert says in preferences.problems[0] and not preferences.keys and "a" not in preferences.themes
