@@ -1,6 +1,8 @@
+import msgspec
 import numpy as np
 import pytest
 
+from moro_core.run import events
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
 from moro_tui.panes import braille
@@ -51,3 +53,29 @@ def test_a_one_step_spike_shows_among_a_million_steps():
     losses[[500_000, 7]] = 1, np.nan
     cells = braille.plot(np.linspace(0, 1, len(losses)), losses, 40, 5)
     assert np.count_nonzero(cells[0]) == 1 and cells[-1].all()
+
+
+async def test_the_gauge_shows_a_gpu_with_its_cache_its_vitals_and_its_neighbours(shop):
+    run = shop.train()
+    cards = [
+        events.Gpu(name="RTX 4080", index=0, temperature_c=71, use_percent=96, power_w=250),
+        events.Gpu(name="RTX 4080", index=1, total_mb=16376, used_mb=2048),
+    ]
+    sizes = {"total_mb": 16000, "others_mb": 2048, "margin_mb": 1024, "usable_mb": 12928, "used_mb": 0}
+    readings = [
+        events.Budget(device="RTX 4080", label="VRAM", declared_mb=None, **sizes),
+        events.Health(gpus=cards, ram_total_mb=1, ram_available_mb=1, disk_free_mb=None),
+        msgspec.structs.replace(run.state.last_step, step=11, memory_mb=6144, cache_mb=1024),
+    ]
+    with run.run.events.open("ab") as journal:
+        journal.writelines(map(events.encode, readings))
+    async with MoroApp(Link(run.run)).run_test(size=(130, 40)) as pilot:
+        await until(lambda: "GPU 1" in screen_text(pilot.app), seconds=10)
+        for expected in (
+            "VRAM 6.0 GB of 12.6 GB usable · 71°C · 96% · 250 W",
+            "▒█",
+            "█▚",
+            "cache 1.0 GB",
+            "others 2.0",
+        ):
+            assert expected in screen_text(pilot.app)
