@@ -118,7 +118,8 @@ async def test_replay_plays_pauses_and_jumps_from_heal_to_heal(healed):
         for key, step in ((".", 3), (".", 21), (",", 3)):
             await pilot.press(key)
             assert replay.state.step == step
-        assert "replay ▶ 16×" in await shows(pilot, ">", "space")
+        assert "replay ‖ 16×" in await shows(pilot, ">")
+        await pilot.press("space")
         await until(lambda: replay.state.state == "done")
 
 
