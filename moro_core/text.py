@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import time
 from collections.abc import Iterable
 
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -38,6 +39,14 @@ def duration(seconds: float) -> str:
     if minutes >= 10:
         return f"{minutes}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def date_and_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def time_of_day(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 def size(mb: float) -> str:

@@ -103,8 +103,7 @@ class Link:
 
     @property
     def can_resume(self) -> bool:
-        is_down = self.state.state == "hung" or (self.state.ended and self.state.state != "done")
-        return is_down and self.run is not None and not self.read_only
+        return self.state.is_down and self.run is not None and not self.read_only
 
     @property
     def pausing(self) -> bool:

@@ -41,7 +41,7 @@ class TrainerThread(threading.Thread):
     def is_hung(self) -> bool:
         """It has to stay silent for a moment more, in case the whole process was suspended."""
         beat = last_beat(self.directory) if self.directory and self.is_alive() else None
-        if beat is None or time.time() - beat.time <= beat.patience:
+        if beat is None or not beat.is_overdue:
             self._silent_since = None
             return False
         self._silent_since = self._silent_since or time.monotonic()

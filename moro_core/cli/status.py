@@ -1,7 +1,6 @@
 """`moro status`"""
 
 import json
-import time
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +10,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.run.story import Incident
-from moro_core.text import counted, duration, printable, size
+from moro_core.text import counted, date_and_time, duration, printable, size
 
 _INCIDENTS_TOLD = 30
 
@@ -91,14 +90,10 @@ def _story(state: RunState) -> list[str]:
         lines.append(f"(the first {untold:,} are left out here; --json has them all)")
     for incident in incidents[-_INCIDENTS_TOLD:]:
         drill, redone = " (injected)" * incident.injected, counted(incident.steps_redone, "step")
-        lines += ["", f"{_clock(incident.time)}  Step {incident.step}: {incident.fault}{drill}"]
+        lines += ["", f"{date_and_time(incident.time)}  Step {incident.step}: {incident.fault}{drill}"]
         lines += [f"    Remedy: {remedy}" for remedy in incident.remedies]
         lines += [f"    Data:   {each.file} line {each.line} ({each.action})" for each in incident.samples]
         lines.append(f"    Cost:   {duration(incident.seconds)}, {redone} redone")
     if findings := state.findings[-_INCIDENTS_TOLD:]:
-        lines += ["", "Health:", *(f"{_clock(finding.time)}  {finding.message}" for finding in findings)]
+        lines += ["", "Health:", *(f"{date_and_time(finding.time)}  {finding.message}" for finding in findings)]
     return lines
-
-
-def _clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

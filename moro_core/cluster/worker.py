@@ -17,7 +17,7 @@ import psutil
 from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, last_beat
-from moro_core.text import duration
+from moro_core.text import date_and_time, duration
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
 
@@ -71,9 +71,8 @@ class Worker:
         while (code := self._process.poll()) is None:
             began = time.monotonic()
             time.sleep(_POLL_SECONDS)
-            silence += min(
-                time.monotonic() - began, 1.0
-            )  # time in which the supervisor itself stood still is not counted
+            # Time in which the supervisor itself stood still is not counted.
+            silence += min(time.monotonic() - began, 1.0)
             if began - counted_at >= 1:
                 counted_at = began
                 self._kills.append(_kills_for_memory())
@@ -95,7 +94,7 @@ class Worker:
     def _kill(self, silence: float) -> Ending:
         stacks = self._job.run.stacks
         with suppress(OSError), stacks.open("a") as file:
-            print(f"\n{time.strftime('%Y-%m-%d %H:%M:%S')} Worker {self.pid} is silent:", file=file)
+            print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
         self._process.send_signal(STACKS_SIGNAL)
         self._process.send_signal(signal.SIGCONT)  # a stopped process cannot write its stacks
         time.sleep(0.5)

@@ -34,6 +34,10 @@ class Beat(msgspec.Struct):
     piece: events.Piece | None = None
     backlog: Backlog | None = None
 
+    @property
+    def is_overdue(self) -> bool:
+        return time.time() - self.time > self.patience
+
 
 def last_beat(run: RunDirectory) -> Beat | None:
     try:

@@ -2,7 +2,6 @@
 
 import errno
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -15,6 +14,7 @@ from moro_core.run.heartbeat import Backlog, Heartbeat
 from moro_core.run.loglines import log_line
 from moro_core.run.notifier import Notifier
 from moro_core.run.state import RunState
+from moro_core.text import date_and_time
 
 Listener = Callable[[events.Event, str | None], None]
 """Hears each event, with its log line if it has one."""
@@ -35,7 +35,7 @@ class Journal:
         with self._lock:
             self.state.apply(event)
             record, line, was_behind = events.encode(event), log_line(event, self.state), self.is_behind
-            stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
+            stamp = date_and_time(event.time)
             self._events.write(record)
             self._ledger.write(record if isinstance(event, _LEDGER_EVENTS) else b"")
             self._log.write("".join(f"{stamp} {part}\n" for part in line.split("\n")).encode() if line else b"")

@@ -1,6 +1,5 @@
 """Following a run from outside."""
 
-import time
 from collections.abc import Iterator
 from itertools import groupby
 from typing import cast
@@ -78,7 +77,7 @@ class RunReader:
         if not alive:
             self.state.state = "dead"
         elif self.state.state != "restarting" and (beat := last_beat(self.run)) and beat.pid == pid:
-            if time.time() - beat.time > beat.patience:
+            if beat.is_overdue:
                 self.state.state = "hung"
             elif beat.backlog:
                 self.state.state, self.state.step = beat.backlog.state, beat.backlog.step

@@ -184,6 +184,11 @@ class RunState:
         return self.state in ENDED
 
     @property
+    def is_down(self) -> bool:
+        """Unfinished, and without a working trainer."""
+        return self.state == "hung" or (self.ended and self.state != "done")
+
+    @property
     def total_steps(self) -> int:
         return self.ready.total_steps if self.ready else 0
 

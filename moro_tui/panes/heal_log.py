@@ -1,7 +1,6 @@
 """Everything but the routine steps. It follows the tail until it is scrolled."""
 
 import re
-import time
 from bisect import bisect_left
 
 from rich.cells import cell_len
@@ -13,6 +12,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.visual import Visual
 
+from moro_core.text import time_of_day
 from moro_tui.link import Entry
 from moro_tui.panes.pane import FAINT, fitted, one_line
 
@@ -137,7 +137,7 @@ class HealLog(ScrollView, can_focus=True):
             return Strip.blank(width, self.rich_style)
         place, text = self._rows[row]
         entry, continues = self.entries[place], row > 0 and self._rows[row - 1][0] == place
-        stamp = " " * _STAMP_WIDTH if continues else time.strftime("%H:%M:%S ", time.localtime(entry.event.time))
+        stamp = " " * _STAMP_WIDTH if continues else f"{time_of_day(entry.event.time)} "
         colour = next((colour for tag, colour in _COLOURS.items() if entry.line.startswith(tag)), "")
         line = fitted(Content.assemble((stamp, FAINT), (text, colour)), width)
         for match in re.finditer(re.escape(self.sought), line.plain, re.IGNORECASE) if self.sought else ():

@@ -1,7 +1,6 @@
 """The screens behind the monitor: checkpoints, the ledger, hardware health and the resolved config."""
 
 import json
-import time
 from pathlib import PurePath
 from typing import ClassVar
 
@@ -10,6 +9,7 @@ from textual.content import Content
 
 from moro_core.run.events import SampleTouched
 from moro_core.run.readings import describe_gpu, describe_host
+from moro_core.text import time_of_day
 from moro_tui.dialogs.message import Message
 from moro_tui.explanations import explain_sample
 from moro_tui.link import Link
@@ -92,12 +92,13 @@ class Health(Details):
             ("GPU", "none in use, or NVML cannot see it")
         ]
         findings: list[Row] = [
-            (_clock(each.time), f"{each.severity}: {each.message}") for each in reversed(state.findings[-_MOST_ROWS:])
+            (time_of_day(each.time), f"{each.severity}: {each.message}")
+            for each in reversed(state.findings[-_MOST_ROWS:])
         ]
         return [
             *readings,
             *describe_host(health),
-            ("Read at", _clock(health.time)),
+            ("Read at", time_of_day(health.time)),
             ("Findings", str(len(state.findings) or "none")),
             *findings,
         ]
@@ -118,10 +119,6 @@ def _shown(value: object) -> str:
     if isinstance(value, dict):
         value = {key: part for key, part in value.items() if part is not None}
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _clock(moment: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 SCREENS: dict[str, type[Details]] = {"checkpoints": Checkpoints, "ledger": Ledger, "health": Health, "config": Config}

@@ -94,7 +94,7 @@ class Home(TableScreen):
     def action_resume(self) -> None:
         if not (reader := self._chosen()):
             return
-        if reader.state.state == "hung" or (reader.state.ended and reader.state.state != "done"):
+        if reader.state.is_down:
             offer_resume(self.app, reader.run, reader.state)
         else:
             complain(self.app, f"The run is {reader.state.state}, so there is nothing to resume.")

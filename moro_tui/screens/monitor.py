@@ -10,6 +10,7 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 from textual.widgets import Input, Static
 
+from moro_core.text import date_and_time
 from moro_tui import actions
 from moro_tui.dialogs.message import Message
 from moro_tui.explanations import explain, summary
@@ -177,9 +178,7 @@ class Monitor(Screen[None]):
         if entry := next(
             (each for each in reversed(candidates) if each.incident), candidates[-1] if candidates else None
         ):
-            self.app.push_screen(
-                Message(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.event.time)), explain(entry))
-            )
+            self.app.push_screen(Message(date_and_time(entry.event.time), explain(entry)))
 
     def on_heal_log_opened(self) -> None:
         self.action_explain()
