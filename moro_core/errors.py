@@ -1,6 +1,7 @@
 """How a moro process ends when it does not end well."""
 
 from enum import IntEnum
+from importlib.util import find_spec
 
 
 class ExitCode(IntEnum):
@@ -18,3 +19,9 @@ class BadInput(Exception):
 
 class AlreadyFinished(Exception):
     """There is nothing to do. The message says so."""
+
+
+def require(package: str, extra: str, needed_for: str) -> None:
+    """Checked without importing, so that the message comes at once."""
+    if find_spec(package) is None:
+        raise BadInput(f"{needed_for} needs {package}. Install it with `pip install {package}` (the extra: {extra}).")

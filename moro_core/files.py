@@ -1,6 +1,5 @@
-"""Reading text as people save it, and writing so that a crash leaves the old content or the new."""
+"""Checksums, locks, and writing so that a crash leaves the old content or the new."""
 
-import codecs
 import fcntl
 import hashlib
 import os
@@ -10,19 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-# UTF-32 first: its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 PARTIAL_SUFFIX = ".partial"
-
-
-def encoding_of(path: Path) -> str:
-    """The encoding that the file's byte order mark declares, or UTF-8."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    return next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), "utf-8-sig")
 
 
 def sha256(path: Path) -> str:

@@ -3,7 +3,7 @@
 import difflib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -27,6 +27,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], at_most: int = 8) -> str:
+    shown = ", ".join(name if len(name) <= 60 else f"{name[:57]}..." for name in names[:at_most])
+    return f"{shown} and {len(names) - at_most:,} more" if len(names) > at_most else shown
 
 
 def duration(seconds: float) -> str:

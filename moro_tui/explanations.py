@@ -1,9 +1,6 @@
 """An entry of the heal log, or a whole run, in plain words."""
 
-from itertools import islice
-from pathlib import Path
-
-from moro_core.files import encoding_of
+from moro_core.data.rows import Origin
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
@@ -11,7 +8,6 @@ from moro_core.text import counted, duration
 from moro_tui.link import Entry
 
 Sections = list[tuple[str, str]]
-_PREVIEW_CHARACTERS = 240
 _MEANINGS = {
     "oom": "The step needed more memory than the budget allows. The attempt was thrown away, so no weight was touched.",
     "nan": "The step gave a value that is no number. It was rejected before it could reach the weights.",
@@ -46,8 +42,8 @@ def explain(entry: Entry) -> Sections:
             f"Step {incident.step}: {incident.fault.rstrip('.')}. {_MEANINGS.get(incident.kind, '')}{drill}",
         )
     ]
-    places = [(each.file, each.line) for each in incident.samples] or [(incident.file or "", incident.line or 0)]
-    sections += [_sample(file, line) for file, line in places[:3] if file]
+    places = [each.place for each in incident.samples] or [(incident.file or "", incident.line or 0, incident.row)]
+    sections += [_sample(Origin(*place)) for place in places[:3] if place[0]]
     sections.append(("What was done", "\n".join(incident.remedies) or "Nothing yet."))
     lost = "; ".join(map(_loss_of, incident.samples[:3])) or "no data lost"
     return [
@@ -62,10 +58,12 @@ def explain_sample(entry: events.SampleTouched) -> Sections:
         "truncate": "Its tail was cut off.",
         "skip": "It was skipped.",
     }
+    sample = f"A sample of {entry.tokens:,} tokens" if entry.tokens else "A row"
+    is_hidden = entry.action == "truncate" and not entry.clamp_length
     return [
-        ("What happened", f"A sample of {entry.tokens:,} tokens was not trained as it is, because {entry.reason}."),
-        _sample(entry.file, entry.line),
-        ("What was done", done[entry.action]),
+        ("What happened", f"{sample} was not trained as it is: {entry.reason.rstrip('.')}."),
+        _sample(Origin(*entry.place)),
+        ("What was done", "The rest of it is trained." if is_hidden else done[entry.action]),
         ("What it cost", f"{_loss_of(entry).capitalize()}."),
     ]
 
@@ -93,13 +91,10 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
 def _loss_of(entry: events.SampleTouched) -> str:
     if entry.action == "window":
         return f"no token lost, but at most {entry.clamp_length:,} tokens of context"
-    return f"{counted(entry.tokens_dropped, 'token')} not trained"
+    return f"{counted(entry.tokens_dropped, 'token') if entry.tokens else 'one row'} not trained"
 
 
-def _sample(file: str, line: int) -> tuple[str, str]:
-    try:
-        with Path(file).open(encoding=encoding_of(Path(file)), errors="replace") as lines:
-            text = next(islice(lines, line - 1, None), "").strip()
-    except OSError as error:
-        text = f"(no preview: {error.strerror})"
-    return "Which sample", f"{file}, line {line}\n{text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}"
+def _sample(origin: Origin) -> tuple[str, str]:
+    from moro_core.data.preview import preview  # the first frame does not wait for the readers
+
+    return "Which sample", f"{origin}\n{preview(origin)}"

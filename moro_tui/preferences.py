@@ -12,8 +12,9 @@ from textual.binding import Binding
 from textual.color import Color, ColorParseError
 from textual.theme import Theme
 
+from moro_core.charsets import read_text
 from moro_core.errors import BadInput
-from moro_core.files import encoding_of, write_atomically
+from moro_core.files import write_atomically
 from moro_core.text import did_you_mean
 
 _HERE = Path(__file__).parent
@@ -101,6 +102,6 @@ def _key_name(path: Path, key: str) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding_of(path)))
+        return tomllib.loads(read_text(path))
     except (OSError, ValueError) as error:
         raise BadInput(f"{path}: {error}.") from None

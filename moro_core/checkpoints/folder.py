@@ -25,6 +25,8 @@ class Identity(msgspec.Struct):
     data: list[tuple[str, str]]  # each file's name and SHA-256
     model_name: str
     model: str = ""  # a fingerprint of its weights; empty until they are loaded
+    tokens: str = ""  # a fingerprint of the samples; empty until they are tokenized
+    reader: str = ""  # the version of the code that made them
 
 
 class SavedState(msgspec.Struct):

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from moro_core.charsets import encoding_of
+from moro_core.cli.shell import AsJson
 from moro_core.errors import BadInput
-from moro_core.files import encoding_of
 from moro_core.healing.health import disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
 from moro_core.run.readings import describe_gpu, describe_host
@@ -25,7 +26,7 @@ def doctor(
     kernel_log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Saved output of dmesg or journalctl -k.", show_default=False)
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check the GPUs, the kernel log, the RAM and the disk."""
     from moro_core.device.sensors import all_gpus, nvml, read_health  # NVML's bindings are slow to import
@@ -61,6 +62,13 @@ def _findings_in(health: events.Health) -> list[events.Finding]:
     return [finding for finding in findings if finding]
 
 
+def _encoding(path: Path) -> str:
+    if not path.is_file():  # a pipe can be read only once
+        return "utf-8"
+    with path.open("rb") as content:
+        return encoding_of(content)
+
+
 def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
     from moro_core.device.xid import KernelLog, KernelLogParser
 
@@ -68,7 +76,7 @@ def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
         if path is None:
             with closing(KernelLog(from_now=False)) as live:
                 return live.new_findings()
-        with path.open(encoding=encoding_of(path) if path.is_file() else "utf-8", errors="replace") as lines:
+        with path.open(encoding=_encoding(path), errors="replace") as lines:
             first = lines.readline(1 << 16)
             if not first or first.startswith(("dmesg:", "\x1f")) or "\0" in first:
                 raise BadInput(

@@ -34,7 +34,8 @@ def launch(
     if max_restarts is not None:
         options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
     job = options.prepare()()
-    check_job(job)
+    with closing(Printer()) as printer:
+        check_job(job, printer)
     if not background:
         raise typer.Exit(_supervise(job))
     print(background_hints(job, detach(job)))

@@ -1,16 +1,24 @@
 """How both commands behave in a shell: their flags, their errors and their signals."""
 
+import json
 import signal
 import sys
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.version import __version__
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def new_app(**options: Any) -> typer.Typer:
@@ -30,6 +38,17 @@ def run_app(app: typer.Typer, name: str) -> None:
     except BadInput as problem:
         print(f"[ERROR] {printable(str(problem))}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT)
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(msgspec.to_builtins(report)))
+
+
+def report_console() -> "Console":
+    """It prints text as it is, and leaves long lines to the terminal."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def show_version(wanted: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from moro_core.cli.shell import AsJson
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
@@ -17,7 +18,7 @@ _INCIDENTS_TOLD = 30
 
 def status(
     run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say where a run stands, and tell its story: each fault, its remedy and its cost."""
     directory = RunDirectory.find(run)

@@ -11,7 +11,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from moro_core.config import moroai
 from moro_core.config.resolve import resolve
+from moro_core.config.settings import Settings
 from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
 from moro_core.errors import BadInput
@@ -44,14 +46,14 @@ class TrainOptions:
     demo: Annotated[bool, _flag("Train a built-in tiny model through every level of healing.", "--demo")] = False
     model: Annotated[str | None, _flag("A model on the Hub, or a folder.", metavar="NAME")] = None
     model_size: Annotated[ModelSize | None, _flag("SmolLM2 Instruct: 135M, 360M or 1.7B.")] = None
-    data: Annotated[list[str] | None, _flag("A JSONL or CSV file. May be repeated.", metavar="PATH")] = None
+    data: Annotated[list[str] | None, _flag("A file, a glob or hf:OWNER/NAME. May be repeated.", metavar="PATH")] = None
     data_dir: Annotated[str | None, _flag("A folder of data files.", metavar="PATH")] = None
     run_dir: Annotated[Path | None, _flag("Where the run is kept. Default: runs/NAME.", metavar="DIR")] = None
     assignments: Annotated[list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE")] = (
         None
     )
     auto_heal: Annotated[bool | None, _flag("Healing is on by default.", "--auto-heal/--no-auto-heal")] = None
-    device: Annotated[str | None, _flag("auto, cpu or cuda:N.", metavar="NAME")] = None
+    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME")] = None
     vram: Annotated[str | None, _flag("The memory to use at most, margin included.", metavar="GB")] = None
     vram_auto: Annotated[bool, _flag("Use all that other processes leave free.", "--vram-auto")] = False
     vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
@@ -70,14 +72,23 @@ class TrainOptions:
             from moro_core.demo import prepare_demo
 
             return prepare_demo(self._run_dir, flags, self.resume_from_checkpoint, drills)
-        written = self._file(flags)
-        settings, note = resolve([*written, *flags]), ""
-        if saved := saved_thresholds(settings.training.output_dir):
-            settings = resolve([*written, *saved, *flags] if written else [*flags, *saved, *flags])
-            values = ", ".join(f"{item.key} = {settings.flat().get(item.key)}" for item in saved)
-            note = f"With the thresholds saved in {thresholds_file(settings.training.output_dir)}: {values}"
+        settings, notes = self.settings()
         run = RunDirectory(self._run_dir or Path(settings.training.output_dir, str(settings.project.name)))
-        return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags), note)
+        return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags), notes)
+
+    def settings(self, *fallbacks: Given) -> tuple[Settings, tuple[str, ...]]:
+        """With what the user should know about them. `fallbacks` stand in for what is not given."""
+        flags, (written, unused) = self._flags(), self._written()
+        fallbacks = tuple(item for item in fallbacks if not self.gives(item.key))
+        settings, notes = resolve([*written, *flags, *fallbacks]), [unused]
+        if saved := saved_thresholds(settings.training.output_dir):
+            settings = resolve([*(written or flags), *saved, *flags, *fallbacks])
+            values = ", ".join(f"{item.key} = {settings.flat().get(item.key)}" for item in saved)
+            notes.append(f"With the thresholds saved in {thresholds_file(settings.training.output_dir)}: {values}")
+        return settings, tuple(filter(None, notes))
+
+    def gives(self, key: str) -> bool:
+        return any(item.key == key and item.value is not None for item in (*self._written()[0], *self._flags()))
 
     @property
     def names_nothing(self) -> bool:
@@ -86,6 +97,9 @@ class TrainOptions:
     @property
     def _run_dir(self) -> Path | None:
         return self.run_dir and self.run_dir.expanduser().absolute()
+
+    def _written(self) -> tuple[list[Given], str]:
+        return moroai.adopt(self._file(self._flags()))
 
     def _file(self, flags: list[Given]) -> list[Given]:
         if self.config:

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.1
 _PATIENCE_WITH_THE_KILLED_SECONDS = 120
 _READINGS_OF_KILLS = 15  # a second apart: a large process takes a while to die, but not longer
 _SET_PARENT_DEATH_SIGNAL = 1
-_prctl = ctypes.CDLL(None).prctl
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Linux only
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Worker:
         self._kills = deque([_kills_for_memory()], maxlen=_READINGS_OF_KILLS)
 
         def die_with_the_supervisor() -> None:
-            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            if _prctl:
+                _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
             if os.getppid() != supervisor:
                 os._exit(ExitCode.CRASH)
 

@@ -34,6 +34,7 @@ _MATHEMATICS = (
     "training.precision",
     *(key for key in known_keys() if key.startswith("adapter.")),
 )
+IMPLIED_BY_OLDER_CHECKPOINTS = {"adapter.bias": "none"}
 _EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
 
 

@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from moro_core.config.settings import Settings, known_keys
+from moro_core.config.settings import HUB_PREFIXES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
 from moro_core.errors import BadInput
 from moro_core.text import did_you_mean, without_urls
@@ -33,6 +33,9 @@ _OTHER_NAMES = {
     "lora": "adapter",
     "bf16": "training.precision",
     "fp16": "training.precision",
+    "optim": "training.optimizer",
+    "load_in_4bit": "model.quantization",
+    "load_in_8bit": "model.quantization",
 }
 
 
@@ -50,7 +53,10 @@ def resolve(given: Iterable[Given]) -> Settings:
     folder = absolute("model.name", model.name)
     if model.name.startswith((".", "/", "~")) or os.path.isdir(folder):  # noqa: PTH112 (never raises)
         model.name = folder
-    settings.dataset.source = [absolute("dataset.source", path) for path in settings.dataset.source]
+    settings.dataset.source = [
+        source if source.startswith(HUB_PREFIXES) else absolute("dataset.source", source)
+        for source in settings.dataset.source
+    ]
     training.output_dir = absolute("training.output_dir", training.output_dir)
     if training.checkpoint_dir:
         training.checkpoint_dir = absolute("training.checkpoint_dir", training.checkpoint_dir)
@@ -75,9 +81,15 @@ def validate(given: dict[str, Given]) -> Settings:
         elif key == "adapter.type":
             branch[name] = "none"  # "no adapter" must not fall back to the default, which is LoRA
     try:
-        return Settings.model_validate(tree)
+        settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise BadInput("\n".join(_wrong_values(error.errors(), given))) from None
+    if settings.model.quantization != "none" and settings.adapter.type == "none":
+        raise BadInput(
+            f"{given['model.quantization'].origin}: quantized weights cannot be trained. "
+            "Set adapter.type to lora, or model.quantization to none."
+        )
+    return settings
 
 
 def to_toml(settings: Settings) -> bytes:

@@ -7,6 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from pydantic_core import PydanticCustomError
 
 Auto = Literal["auto"]
+Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
+Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
+HUB_PREFIXES = ("hf://datasets/", "hf:")
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -17,6 +20,10 @@ def _not_a_boolean(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _none_as_empty(value: Any) -> Any:
+    return [] if value in ("none", ["none"]) else _as_list(value)
 
 
 _Number = BeforeValidator(_not_a_boolean)
@@ -48,7 +55,7 @@ class ProjectSettings(Section):
 class ModelSettings(Section):
     name: Name
     revision: Name | None = None
-    quantization: Literal["none"] = "none"
+    quantization: Literal["none", "nf4", "int8"] = "none"
     trust_remote_code: bool = False
 
 
@@ -60,15 +67,33 @@ class Columns(Section):
     completion: Name | None = None
     system: Name | None = None
     messages: Name | None = None
+    input: Name | None = None
+    history: Name | None = None
+    tools: Name | None = None
+    label: Name | None = None
 
 
 class DatasetSettings(Section):
     source: Names
-    format: Literal["auto", "jsonl", "csv", "text", "prompt_completion", "messages"] = "auto"
+    subset: Name | None = None
+    split: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "train"
+    format: Literal["auto", Container, Shape] = "auto"
+    encoding: Name = "auto"
     columns: Columns = Field(default_factory=Columns)
+    ignore_columns: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    max_broken_ratio: Annotated[NonNegative, Field(le=1)] = 0.01
     max_seq_length: Annotated[Count, Field(ge=2)] | None = None
     validation_ratio: Fraction = 0.02
     deduplicate: bool = False
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode("ascii" if encoding == "auto" else encoding)
+        except (LookupError, UnicodeError):
+            raise PydanticCustomError("encoding", "Input should be auto, or a name such as utf-8 or cp1252") from None
+        return encoding
 
 
 class AdapterSettings(Section):
@@ -77,6 +102,7 @@ class AdapterSettings(Section):
     alpha: Positive = 32.0
     dropout: Fraction = 0.0
     target_modules: Auto | Names = Field(default="auto", union_mode="left_to_right")
+    bias: Literal["none", "all", "lora_only"] = "none"
 
 
 class TrainingSettings(Section):
@@ -90,7 +116,7 @@ class TrainingSettings(Section):
     warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.03
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0
-    optimizer: Literal["adamw_torch"] = "adamw_torch"
+    optimizer: Literal["adamw_torch", "adamw_8bit", "paged_adamw_8bit"] = "adamw_torch"
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     gradient_checkpointing: bool = False
     deterministic: bool = False
@@ -101,12 +127,13 @@ class TrainingSettings(Section):
     save_minutes: Positive = 4.0
     eval_steps: Count = 100
     keep_checkpoints: Count = 3
+    report_to: Annotated[list[Literal["tensorboard"]], BeforeValidator(_none_as_empty)] = []
 
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if device not in {"auto", "cpu", "cuda"} and not (device.startswith("cuda:") and device[5:].isdecimal()):
-            raise PydanticCustomError("device", "Input should be auto, cpu or cuda:N")
+        if device not in {"auto", "cpu", "cuda", "mps"} and not (device.startswith("cuda:") and device[5:].isdecimal()):
+            raise PydanticCustomError("device", "Input should be auto, cpu, mps or cuda:N")
         return device
 
     @property

@@ -1,5 +1,6 @@
 """Where settings come from: a YAML or TOML file, or the command line."""
 
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -9,12 +10,15 @@ from typing import Any
 
 import yaml
 
+from moro_core.charsets import read_text
 from moro_core.config.settings import known_keys
 from moro_core.errors import BadInput
-from moro_core.files import encoding_of
 from moro_core.text import without_urls
 
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 50_000
+# What comes along when settings are copied from a web page.
+_PASTED_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+_PASTED_SPACE = re.compile(r"^[ \xa0]*(-|[\w.]+[ \xa0]*[:=])?[ \xa0]*", re.MULTILINE)
 _KEYS = known_keys()
 SECTIONS = frozenset(key.rpartition(".")[0] for key in _KEYS) - {""}
 
@@ -54,6 +58,7 @@ def from_assignment(assignment: str, origin: str = "--set") -> list[Given]:
     value: Any = text
     if text.startswith(("[", "{", '"', "'")) or text == "null":
         try:
+            _check_extent(text, origin)
             value = yaml.load(text, _AsTyped)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise BadInput(
@@ -92,7 +97,7 @@ def _read(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise BadInput(f"{path}: too large for a config file (the limit is 1 MB). Data goes to --data.")
-        return path.read_text(encoding_of(path))
+        return _PASTED_SPACE.sub(lambda gap: gap[0].replace("\xa0", " "), _PASTED_FENCE.sub("", read_text(path)))
     except UnicodeError as error:
         line = error.object[: error.start].count(b"\n") + 1 if isinstance(error, UnicodeDecodeError) else 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -102,6 +107,7 @@ def _read(path: Path) -> str:
 
 def _parse_yaml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
     try:
+        _check_extent(text, str(path))
         lines = _yaml_lines(path, yaml.compose(text, yaml.SafeLoader))
         return yaml.load(text, _AsTyped) or {}, lines
     except yaml.MarkedYAMLError as error:
@@ -110,6 +116,25 @@ def _parse_yaml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
         raise BadInput(f"{path}, line {mark.line + 1 if mark else 1}: not YAML: {error.problem}. {hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: not YAML: {error}") from None
+
+
+def _check_extent(text: str, origin: str) -> None:
+    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    values, anchored, opened = 0, dict[str | None, float](), list[tuple[str | None, int]]()
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            anchored[event.anchor] = math.inf  # until it ends, an alias of it would contain itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        values += int(min(anchored.get(event.anchor, 1), MAX_VALUES)) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise BadInput(
+                f"{origin}, line {line}: settings may be nested {MAX_DEPTH} deep and hold "
+                f"{MAX_VALUES:,} values, with each alias written out. Is this the config file?"
+            )
 
 
 def _yaml_lines(path: Path, node: yaml.Node | None, prefix: str = "") -> dict[str, int]:

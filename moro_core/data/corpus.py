@@ -2,78 +2,86 @@
 
 import hashlib
 import math
-from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.config.settings import DatasetSettings
-from moro_core.data.examples import read_examples
-from moro_core.data.records import BrokenRow, Origin
+from moro_core.data.rows import Origin, Remarks, Skip
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey
+from moro_core.data.token_store import TokenStore
 from moro_core.data.tokens import Encoded, Encoder
-from moro_core.errors import BadInput
+from moro_core.run.events import SampleTouched
+from moro_core.text import counted
 
 _SPLIT_STREAM = 2**32 - 1  # no epoch has this number
+_HIDDEN_REASONING = "the model's chat template leaves out the reasoning of earlier answers"
 
 
 class Corpus:
-    """Tokens lie end to end in flat arrays, at five bytes each."""
+    def __init__(self, store: TokenStore, survey: Survey, dataset: DatasetSettings, seed: int) -> None:
+        self._store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
+        self.largest_id = store.summary.largest_id
+        self.skips, self.remarks = survey.skips + store.summary.skips, survey.remarks + store.summary.remarks
 
-    def __init__(self, rows: Iterable[tuple[Origin, Encoded]], dataset: DatasetSettings, seed: int) -> None:
-        ids, targets, digests, ends = bytearray(), bytearray(), bytearray(), array("q", [0])
-        self._origins: list[Origin] = []
-        for origin, (row_ids, row_targets) in rows:
-            ids += row_ids.tobytes()
-            targets += row_targets.tobytes()
-            digests += hashlib.blake2b(row_ids.tobytes() + row_targets.tobytes(), digest_size=8).digest()
-            ends.append(len(targets))
-            self._origins.append(origin)
-        self._ids, self._targets = np.frombuffer(ids, np.int32), np.frombuffer(targets, np.bool_)
-        self._ends = np.array(ends)
-
-        everything = np.arange(len(self._origins))
-        _, firsts, copies = np.unique(np.frombuffer(digests, np.uint64), return_index=True, return_counts=True)
-        kept = np.sort(firsts) if dataset.deduplicate else everything
-        without_twin = kept if dataset.deduplicate else np.sort(firsts[copies == 1])
-        held_out = math.floor(dataset.validation_ratio * len(kept))
+        everything = np.arange(len(self.lengths))
+        _, firsts, copies = np.unique(store.rows["digest"], return_index=True, return_counts=True)
+        self.kept = np.sort(firsts) if dataset.deduplicate else everything
+        without_twin = self.kept if dataset.deduplicate else np.sort(firsts[copies == 1])
+        held_out = math.floor(dataset.validation_ratio * len(self.kept))
         self.validation = np.sort(_shuffled(without_twin, seed, _SPLIT_STREAM)[:held_out])
-        self.training = np.setdiff1d(kept, self.validation)
-        self.duplicates = np.setdiff1d(everything, kept)
+        self.training = np.setdiff1d(self.kept, self.validation)
+        self.repeats = len(everything) - len(firsts)
+        if with_hidden := len(self._with_hidden_tokens()):
+            self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN_REASONING}")
 
     @classmethod
     def read(
         cls, survey: Survey, dataset: DatasetSettings, encoder: Encoder, seed: int, on_row: Callable[[int], None]
     ) -> "Corpus":
-        def rows() -> Iterable[tuple[Origin, Encoded]]:
-            for done, example in enumerate(read_examples(survey.fingerprints, dataset)):
-                if isinstance(example, BrokenRow):
-                    raise BadInput(str(example))
+        def encoding(remarks: Remarks) -> Iterator[Encoded | Skip]:
+            for done, row in enumerate(encoder.encode(survey.examples(dataset), remarks)):
                 on_row(done)
-                yield example.origin, encoder.encode(example)
+                yield row
 
-        return cls(rows(), dataset, seed)
+        key = survey.key(dataset), encoder.fingerprint, version("transformers"), version("tokenizers")
+        return cls(TokenStore.cached(key, encoding), survey, dataset, seed)
 
     def sample(self, index: int) -> Sample:
-        tokens = slice(self._ends[index], self._ends[index + 1])
-        return Sample(int(index), self._ids[tokens], self._targets[tokens])
+        return Sample(int(index), *self._store.tokens(index))
 
     def origin(self, index: int) -> Origin:
-        return self._origins[index]
+        return self._store.origin(index)
 
     @property
-    def largest_id(self) -> int:
-        return int(self._ids.max())
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._store.rows["digest"].tobytes()).hexdigest()
+
+    def left_out(self) -> Iterator[SampleTouched]:
+        """For the ledger: what is missing from the start."""
+        for index in np.setdiff1d(np.arange(len(self.lengths)), self.kept):
+            tokens = int(self.lengths[index])
+            yield self.origin(index).touched(0, "skip", "it repeats an earlier row", tokens, dropped=tokens)
+        for skip in self.skips:
+            yield skip.origin.touched(0, "skip", skip.reason, tokens=0, dropped=0)
+        for index in self._with_hidden_tokens():
+            hidden = int(self._store.rows["hidden"][index])
+            tokens = int(self.lengths[index]) + hidden
+            yield self.origin(index).touched(0, "truncate", _HIDDEN_REASONING, tokens, dropped=hidden)
 
     def without_target_within(self, length: int) -> int:
         """How many training samples have nothing to learn in their first `length` tokens."""
-        return sum(not self.sample(index).targets[:length].any() for index in self.training)
+        return int((self._store.rows["first_target"][self.training] >= length).sum())
 
     def length_at(self, percentile: float) -> int:
         """The length of a real training sample that this share of them do not exceed."""
-        return int(np.percentile(np.diff(self._ends)[self.training], percentile, method="inverted_cdf"))
+        return int(np.percentile(self.lengths[self.training], percentile, method="inverted_cdf"))
+
+    def _with_hidden_tokens(self) -> NDArray[np.intp]:
+        return self.kept[self._store.rows["hidden"][self.kept] > 0]
 
 
 class SampleOrder:

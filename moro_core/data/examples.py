@@ -1,155 +1,210 @@
 """What a record means: a text, or a conversation with answers to learn."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 from moro_core.config.settings import DatasetSettings
-from moro_core.data.records import BrokenRow, Origin, Record, read_records
+from moro_core.data.columns import SHAPES, ColumnFinder, Layout, columns_line, guess_columns, plain_name
+from moro_core.data.json_values import embedded
+from moro_core.data.rows import Origin, Record, Remarks, Skip, Unusable, Unwanted
+from moro_core.data.turns import Turn, as_text, read_tools, read_turns, truth
 from moro_core.errors import BadInput
-from moro_core.text import did_you_mean
+from moro_core.text import listed
 
-_SHAPES = {"messages": ("messages",), "prompt_completion": ("prompt", "completion"), "text": ("text",)}
-_ROLES = ("system", "user", "assistant")
-# Ignoring any of these would train something other than what the file says.
-_UNREAD_MESSAGE_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "weight", "loss")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: str
+_FIRST_ROWS = 100  # they decide what holds for the whole file
+_BAD_VERDICTS = {"bad", "rejected", "undesirable"}
+_ONE_EXCHANGE = ["user", "assistant"]
 
 
 @dataclass(frozen=True)
 class Text:
     origin: Origin
     text: str
+    shape: str = "plain text"
 
 
 @dataclass(frozen=True)
 class Conversation:
     origin: Origin
     turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()
     is_pair: bool = False  # a prompt and its completion, which a base model takes without role names
+    shape: str = "messages"
 
 
 Example = Text | Conversation
 
 
-class _Unusable(Exception):
-    """Why one row cannot be trained."""
+class UnknownColumns(BadInput):
+    def __init__(self, rows: Sequence[Record], finder: ColumnFinder) -> None:
+        names = [name for name in rows[0].fields if name]
+        self.guess = guess_columns([row.fields for row in rows])
+        problem = finder.missing_named(names) or "no columns that moro knows how to train."
+        lines = [f"{rows[0].origin}: {problem} The row has: {listed(names, 30) or 'nothing'}."]
+        if self.guess and not finder.named:
+            line = columns_line(self.guess)
+            lines += [
+                "Say which to train. In a table, a header must name them. This may be it:",
+                f"  dataset.columns: {line}",
+                f"or as a flag: --set {shlex.quote(f'dataset.columns={line}')}",
+            ]
+        super().__init__("\n".join(lines))
 
 
-def read_examples(files: Iterable[Path], dataset: DatasetSettings) -> Iterator[Example | BrokenRow]:
-    for path in files:
-        for position, record in enumerate(read_records(path, dataset.format)):
-            if isinstance(record, BrokenRow):
-                yield record
-                continue
-            row = _Row(record, dataset)
-            try:
-                yield row.example()
-            except _Unusable as reason:
-                broken = BrokenRow(record.origin, str(reason))
-                if position == 0 and not row.shapes_present():  # every other row would say the same
-                    raise BadInput(str(broken)) from None
-                yield broken
+def read_examples(
+    rows: Iterable[Record | Skip], dataset: DatasetSettings, remarks: Remarks
+) -> Iterator[Example | Skip]:
+    """Of one file."""
+    finder, rest = ColumnFinder(dataset), iter(rows)
+    first = list(islice(rest, _FIRST_ROWS))
+    records = [row for row in first if isinstance(row, Record)]
+    layouts = [finder.layout(tuple(record.fields)) for record in records]
+    if records and not any(layout.shapes for layout in layouts):
+        raise UnknownColumns(records, finder)
+    if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
+        remarks.add(records[0].origin, missing.rstrip("."))
+    has_classes = "label" not in finder.named and any(map(_has_a_class_number, records, layouts))
+    for row in chain(first, rest):
+        if isinstance(row, Skip):
+            yield row
+            continue
+        try:
+            yield _Row(row, finder, remarks).example(reads_label=not has_classes)
+        except Unusable as reason:
+            yield reason.at(row.origin)
+
+
+def _has_a_class_number(record: Record, layout: Layout) -> bool:
+    """Beside a label of 2, a label of 0 is no verdict."""
+    label = str(record.fields.get(layout.columns.get("label", ""), ""))
+    return label.isdigit() and truth(label) is None
 
 
 class _Row:
-    def __init__(self, record: Record, dataset: DatasetSettings) -> None:
-        self._origin, self._fields = record.origin, record.fields
-        self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
-        chosen = [shape for shape, parts in _SHAPES.items() if any(part in self._named for part in parts)]
-        self._shapes = [dataset.format] if dataset.format in _SHAPES else chosen or list(_SHAPES)
+    def __init__(self, record: Record, finder: ColumnFinder, remarks: Remarks) -> None:
+        self._origin, self._fields, self._finder, self._remarks = record.origin, record.fields, finder, remarks
+        self._layout: Layout = finder.layout(tuple(record.fields))
+        self._columns = self._layout.columns
 
-    def example(self) -> Example:
-        shapes = self.shapes_present()
-        if not shapes or (shapes == ["text"] and "text" not in self._named and self._has_half_a_pair()):
-            raise _Unusable(self._missing_columns())
-        filled = (shape for shape in shapes if any(self._value(part) for part in _SHAPES[shape]))
-        shape = next(filled, shapes[0])
+    def example(self, *, reads_label: bool) -> Example:
+        shape = self._shape()
+        if unused := self._layout.unused[shape]:
+            self._remarks.add(self._origin, f"these columns are not trained: {unused}")
         if shape == "text":
-            return Text(self._origin, self._text("text"))
-        turns = [Turn("system", self._text("system"))] if str(self._value("system") or "").strip() else []
-        if shape == "messages":
-            turns += _turns(self._value("messages"))
+            return Text(self._origin, self._required("text"))
+        self._refuse_unwanted(reads_label)
+        turns, name = self._messages() if shape == "messages" else self._pair()
+        turns = [*self._system(turns), *self._history(), *turns]
+        if not any(turn.role == "assistant" and (turn.content or turn.calls or turn.reasoning) for turn in turns):
+            raise Unusable(
+                "no message is the assistant's, so there is nothing to learn. Add an answer, or remove the row."
+            )
+        if not any(turn.learned for turn in turns):
+            raise Unwanted("every answer in it is marked as not to be trained.")
+        if any(turn.role == "assistant" and not (turn.content or turn.calls or turn.reasoning) for turn in turns):
+            self._remarks.add(self._origin, "an empty answer is kept as context, and is not trained")
+        tools = read_tools(self._value("tools"), self._columns["tools"]) if self._has_a_list("tools") else ()
+        is_pair = (
+            shape == "pair" and not tools and [turn.role for turn in turns if turn.role != "system"] == _ONE_EXCHANGE
+        )
+        return Conversation(self._origin, tuple(turns), tools, is_pair, name)
+
+    def _shape(self) -> str:
+        shapes = self._layout.shapes
+        if len(shapes) > 1:
+            return next((shape for shape in shapes if any(map(self._has, SHAPES[shape]))), shapes[0])
+        halves = [
+            part for part in SHAPES["pair"] if plain_name(self._columns.get(part, "")) == part and self._has(part)
+        ]
+        if not shapes or (shapes == ("text",) and halves and len(self._finder.shapes) > 1):
+            wanted = ", or ".join(" and ".join(SHAPES[shape]) for shape in self._finder.shapes)
+            problem = self._finder.missing_named(list(self._fields)) or f"expected {wanted}."
+            raise Unusable(f"{problem} The row has: {listed(list(self._fields), 20) or 'nothing'}.")
+        return shapes[0]
+
+    def _refuse_unwanted(self, reads_label: bool) -> None:
+        label = self._value("label") if reads_label else None
+        if truth(label) is False or (isinstance(label, str) and label.strip().lower() in _BAD_VERDICTS):
+            raise Unwanted(f"its {self._columns['label']} marks it as a bad answer.")
+        is_preference = plain_name(self._columns.get("completion", "")) == "chosen"
+        if not is_preference and truth(self._value("rejected")):
+            raise Unwanted("it is marked as rejected.")
+        if self._has("media") and self._value("media") != "[]":
+            raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
+
+    def _messages(self) -> tuple[list[Turn], str]:
+        column = self._columns["messages"]
+        if not self._has("messages"):
+            raise Unusable(f"{column} is empty. Fill it in, or remove the row.")
+        turns = read_turns(messages := embedded(self._value("messages"), column), column)
+        name = "ShareGPT" if messages and "from" in messages[0] else "messages"
+        if turns and turns[-1].role != "assistant" and self._has("completion"):
+            return [*_as_context(turns), *self._turns_in("completion", "assistant")], name
+        return turns, name
+
+    def _pair(self) -> tuple[list[Turn], str]:
+        names = [self._columns[part] for part in SHAPES["pair"]]
+        name = "Alpaca" if list(map(plain_name, names)) == ["instruction", "output"] else "/".join(names)
+        if self._has("input"):
+            prompt = [Turn("user", "\n\n".join(filter(None, map(self._text, ("prompt", "input")))))]
         else:
-            turns += [Turn("user", self._text("prompt")), Turn("assistant", self._text("completion"))]
-        return Conversation(self._origin, tuple(turns), is_pair=shape != "messages")
+            prompt = self._turns_in("prompt", "user")
+        answer = self._turns_in("completion", "assistant")
+        repeats_the_prompt = answer[0].role != "assistant"
+        if repeats_the_prompt:
+            return [*_as_context(answer[:-1]), answer[-1]], name
+        return [*_as_context(prompt), *answer], name
 
-    def shapes_present(self) -> list[str]:
-        if any(self._column(part) is None for part in self._named if part != "system"):
-            return []
-        return [shape for shape in self._shapes if all(self._column(part) for part in _SHAPES[shape])]
+    def _turns_in(self, part: str, role: str) -> list[Turn]:
+        """A prompt or a completion is text, or messages of its own."""
+        value = self._value(part)
+        messages = value if isinstance(value, list) else [value]
+        if messages and isinstance(messages[0], dict) and messages[0].keys() & {"role", "from"}:
+            return read_turns(messages, self._columns[part])
+        return [Turn(role, self._required(part), learned=role == "assistant")]
 
-    def _has_half_a_pair(self) -> bool:
-        return len(self._shapes) > 1 and bool(self._value("prompt") or self._value("completion"))
+    def _system(self, turns: list[Turn]) -> list[Turn]:
+        text = self._text("system")
+        return [Turn("system", text)] if text and turns[:1] != [Turn("system", text)] else []
 
-    def _column(self, part: str) -> str | None:
-        wanted = self._named.get(part, part)
-        if wanted in self._fields:
-            return wanted
-        return next((name for name in self._fields if name.strip().lower() == wanted.lower()), None)
+    def _history(self) -> Iterator[Turn]:
+        if not self._has_a_list("history"):
+            return
+        history = embedded(self._value("history"), column := self._columns["history"])
+        if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            for question, answer in ((as_text(each, column) for each in pair) for pair in history):
+                yield from (Turn("user", question), Turn("assistant", answer, learned=bool(answer)))
+        elif isinstance(history, list) and all(isinstance(message, dict) for message in history):
+            yield from read_turns(history, column)
+        else:
+            raise Unusable(f'{column} should be a list of pairs, like [["question", "answer"], ...].')
 
     def _value(self, part: str) -> Any:
-        column = self._column(part)
-        return self._fields[column] if column else None
+        return self._fields[self._columns[part]] if part in self._columns else None
+
+    def _has(self, part: str) -> bool:
+        value = self._value(part)
+        return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+
+    def _has_a_list(self, part: str) -> bool:
+        """A column called history or tools may hold prose that has nothing to do with a chat."""
+        value = self._value(part)
+        if isinstance(value, str) and value.strip()[:1] not in ("", "[", "{") and part not in self._finder.named:
+            self._remarks.add(self._origin, f"{self._columns[part]} is not a list, and is not trained")
+            return False
+        return self._has(part)
 
     def _text(self, part: str) -> str:
-        return _as_text(self._value(part), self._column(part) or part)
+        return as_text(self._value(part), self._columns[part]) if self._has(part) else ""
 
-    def _missing_columns(self) -> str:
-        names = [name for name in self._fields if name]
-        found = f"The row has: {', '.join(name[:40] for name in names[:20]) or 'nothing'}."
-        for part, column in self._named.items():
-            if self._column(part) is None:
-                return f"no column {column}, which dataset.columns.{part} names.{did_you_mean(column, names)} {found}"
-        wanted = ", or ".join(" and ".join(_SHAPES[shape]) for shape in self._shapes)
-        return (
-            f"expected {wanted}. {found} Say which to train with dataset.columns, for example "
-            "--set dataset.columns.prompt=COLUMN --set dataset.columns.completion=COLUMN. "
-            "In a table, the header comes first."
-        )
+    def _required(self, part: str) -> str:
+        if text := self._text(part):
+            return text
+        raise Unusable(f"{self._columns[part]} is empty. Fill it in, or remove the row.")
 
 
-def _as_text(value: Any, name: str) -> str:
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        raise _Unusable(f"{name} is empty. Fill it in, or remove the row.")
-    if not isinstance(value, str):
-        raise _Unusable(f"{name} should be text, but is a {type(value).__name__}.")
-    if _SURROGATE.search(value):
-        raise _Unusable(f"{name} is not valid Unicode. Save the file as UTF-8.")
-    return value
-
-
-def _turns(messages: Any) -> list[Turn]:
-    if isinstance(messages, str):  # a cell of a table
-        try:
-            messages = json.loads(messages, parse_int=str, parse_float=str)
-        except (ValueError, RecursionError):
-            messages = None
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise _Unusable('messages should be a JSON list, like [{"role": "user", "content": "..."}, ...].')
-    turns = []
-    for number, message in enumerate(messages, start=1):
-        role = message.get("role")
-        if role not in _ROLES:
-            raise _Unusable(f"message {number} has the role {role!r}. The roles are {', '.join(_ROLES)}.")
-        if unread := next((key for key in _UNREAD_MESSAGE_KEYS if message.get(key) not in (None, [], "")), None):
-            raise _Unusable(f"message {number} has {unread}, which moro does not read. Keep role and content only.")
-        content = message.get("content")
-        is_blank_system = role == "system" and content == ""
-        turns.append(Turn(role, "" if is_blank_system else _as_text(content, f"the content of message {number}")))
-    if not any(turn.role == "assistant" for turn in turns):
-        raise _Unusable(
-            "no message is the assistant's, so there is nothing to learn. Add an answer, or remove the row."
-        )
-    return turns
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [replace(turn, learned=False) if turn.learned else turn for turn in turns]

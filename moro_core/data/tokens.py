@@ -1,116 +1,125 @@
 """Examples to tokens, with the tokens to be learned marked."""
 
-import os
-import uuid
+import hashlib
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moro_core.data.examples import Conversation, Example, Text
+from moro_core.data.examples import Conversation, Example
+from moro_core.data.rendering import Renderer
+from moro_core.data.rendering.result import Rendering
+from moro_core.data.rows import Origin, Remarks, Skip, Unusable, Unwanted
 from moro_core.errors import BadInput
-from moro_core.text import first_line
 
-Encoded = tuple[NDArray[np.int32], NDArray[np.bool_]]
+_CHARACTERS_AT_ONCE = 1 << 17
+Spans = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class _Rendering:
-    text: str
-    answers: list[tuple[int, int]]  # spans of characters
-    templated: bool = False  # the chat template has placed the special tokens
+class Encoded:
+    origin: Origin
+    ids: NDArray[np.int32]
+    targets: NDArray[np.bool_]
+    hidden_tokens: int = 0  # of reasoning that the chat template does not show
 
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None or not tokenizer.is_fast:
             raise BadInput("model.name: moro needs a tokenizer with an end-of-text token and a tokenizer.json.")
-        self._tokenizer = tokenizer
-        self._marker = f"moro{uuid.uuid4().hex}"
-        added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self._control_tokens = added | set(tokenizer.all_special_ids)
+        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer)
+        self._begin, self._end = tokenizer.bos_token_id, tokenizer.eos_token_id
+        added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._control_tokens = set(added) | set(tokenizer.all_special_ids)
+        self._special = re.compile("|".join(re.escape(each.content) for each in added.values() if each.special) or "$^")
+        tokenizer.backend_tokenizer.no_padding()  # tokenizer.json may have switched these on
+        tokenizer.backend_tokenizer.no_truncation()
 
-    def encode(self, example: Example) -> Encoded:
-        rendering = self._render(example)
-        encoding = self._tokenizer(
-            rendering.text,
-            add_special_tokens=not rendering.templated,
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        ids, spans = encoding["input_ids"], np.array(encoding["offset_mapping"]).reshape(-1, 2)
-        if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
+    @property
+    def fingerprint(self) -> str:
+        tokenizer = self._tokenizer
+        parts = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def encode(self, examples: Iterable[Example], remarks: Remarks) -> Iterator[Encoded | Skip]:
+        """A batch at a time, which the tokenizer spreads over the cores."""
+        batch: list[tuple[Origin, Rendering]] = []
+        characters = 0
+        for example in examples:
+            try:
+                rendering = self._render(example, remarks)
+            except Unusable as reason:
+                yield reason.at(example.origin)
+                continue
+            if batch and (characters > _CHARACTERS_AT_ONCE or rendering.templated != batch[0][1].templated):
+                yield from self._encode(batch)
+                batch, characters = [], 0
+            batch.append((example.origin, rendering))
+            characters += len(rendering.text)
+        yield from self._encode(batch) if batch else ()
+
+    def _render(self, example: Example, remarks: Remarks) -> Rendering:
+        rendering = self._renderer.render(example)
+        for remark in rendering.remarks:
+            remarks.add(example.origin, remark)
+        turns = example.turns if isinstance(example, Conversation) and rendering.templated else ()
+        if token := next(filter(None, (self._special.search(turn.content) for turn in turns)), None):
+            remarks.add(example.origin, f"a message holds {token[0]}, which the model reads as its special token")
+        return rendering
+
+    def _encode(self, batch: list[tuple[Origin, Rendering]]) -> Iterator[Encoded | Skip]:
+        backend = self._tokenizer.backend_tokenizer
+        encodings = backend.encode_batch([each.text for _, each in batch], add_special_tokens=not batch[0][1].templated)
+        for (origin, rendering), encoding in zip(batch, encodings, strict=True):
+            try:
+                ids, targets = self._mark(rendering, encoding.ids, encoding.offsets)
+            except Unusable as reason:
+                yield reason.at(origin)
+                continue
+            dropped = rendering.dropped_reasoning
+            yield Encoded(
+                origin, ids, targets, len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
+            )
+
+    def _mark(self, rendering: Rendering, ids: list[int], spans: Spans) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        if len(ids) > 1 and ids[0] == ids[1] == self._begin:
             ids, spans = ids[1:], spans[1:]
+        written = len(ids)
+        while written and spans[written - 1] == (0, 0):  # an end token that the tokenizer has added
+            written -= 1
 
         targets = np.zeros(len(ids) + 1, dtype=np.bool_)  # one more, for an end token that may be missing
         end, stopped = 0, False
         for first_character, end_character in rendering.answers:
-            inside = np.flatnonzero((spans[:, 1] > first_character) & (spans[:, 0] < end_character))
-            if not len(inside):
-                raise BadInput(f"{example.origin}: the model's tokenizer makes no token of this text.")
-            end, stopped = self._through_stop_token(rendering.text, ids, spans, int(inside[-1]) + 1)
-            targets[inside[0] : end] = True
+            if first_character == end_character:  # only reasoning, which the template does not show
+                continue
+            first = bisect_right(spans, first_character, hi=written, key=itemgetter(1))
+            if first >= (last := bisect_left(spans, end_character, hi=written, key=itemgetter(0))):
+                raise Unusable("the model's tokenizer makes no token of this text.")
+            end, stopped = self._through_stop_token(rendering.text, ids, spans, last)
+            targets[first:end] = True
+        if not end:
+            raise Unwanted("the model's chat template shows nothing of its answers.")
 
         # What follows the last answer cannot affect the loss.
-        ids = ids[:end] if stopped else [*ids[:end], self._tokenizer.eos_token_id]
+        ids = ids[:end] if stopped else [*ids[:end], self._end]
         targets = targets[: len(ids)]
         targets[0], targets[-1] = False, len(ids) > 1
         return np.array(ids, dtype=np.int32), targets
 
-    def _through_stop_token(self, text: str, ids: list[int], spans: NDArray[Any], end: int) -> tuple[int, bool]:
+    def _through_stop_token(self, text: str, ids: list[int], spans: Spans, end: int) -> tuple[int, bool]:
         """Where an answer that ends before token `end` really ends, and whether a stop token closes it."""
-        if ids[end - 1] == self._tokenizer.eos_token_id:
+        if ids[end - 1] == self._end:
             return end, True
         for position in range(end, len(ids)):
             if ids[position] in self._control_tokens:
                 return position + 1, True
-            if text[spans[position, 0] : spans[position, 1]].strip():
+            if text[slice(*spans[position])].strip():
                 break
         return end, False
-
-    def _render(self, example: Example) -> _Rendering:
-        if isinstance(example, Text):
-            return _Rendering(example.text, [(0, len(example.text))])
-        return self._with_template(example) if self._tokenizer.chat_template else self._without_template(example)
-
-    def _with_template(self, conversation: Conversation) -> _Rendering:
-        """Render once, with a marker after each answer: in some templates a prefix renders differently."""
-        messages, answers = [], []
-        for turn in conversation.turns:
-            content = turn.content
-            if turn.role == "assistant":
-                answers.append(content.rstrip())
-                content = answers[-1] + self._marker + content[len(answers[-1]) :]
-            messages.append({"role": turn.role, "content": content})
-        try:
-            parts = self._tokenizer.apply_chat_template(messages, tokenize=False).split(self._marker)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadInput(
-                f"{conversation.origin}: the model's chat template refuses it: {first_line(error)}"
-            ) from None
-        if len(parts) != len(answers) + 1:
-            raise BadInput(f"{conversation.origin}: the model's chat template does not show each answer exactly once.")
-
-        spans, end = [], 0
-        for part, answer in zip(parts, answers, strict=False):
-            end += len(part)
-            # A template may trim an answer's start.
-            shown = os.path.commonprefix([part[::-1], answer[::-1]])  # noqa: RUF071 (text, not paths)
-            spans.append((end - len(shown), end))
-        return _Rendering("".join(parts), spans, templated=True)
-
-    def _without_template(self, conversation: Conversation) -> _Rendering:
-        text, spans = "", []
-        for turn in conversation.turns:
-            content = turn.content if conversation.is_pair else f" {turn.content}"
-            if text and not text[-1].isspace() and not (conversation.is_pair and content[0].isspace()):
-                text += "\n"
-            if not conversation.is_pair:
-                text += f"{turn.role.capitalize()}:"
-            if turn.role == "assistant":
-                spans.append((len(text), len(text) + len(content)))
-                content += self._tokenizer.eos_token
-            text += content
-        return _Rendering(text, spans)

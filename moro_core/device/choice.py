@@ -8,6 +8,7 @@ from moro_core.config.settings import Settings
 from moro_core.device.cuda import CudaMemory, card_uuid
 from moro_core.device.host import HostMemory
 from moro_core.device.memory import Memory
+from moro_core.device.mps import MpsMemory
 from moro_core.device.sensors import GpuSensor, find_card, nvml
 from moro_core.errors import BadInput
 from moro_core.run.faults import GaveUp
@@ -18,16 +19,34 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _IDLE_MB = 1024  # a desktop or an idle context
 
 
-def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Memory:
-    wanted, cards = settings.training.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
-    index, retired = int(wanted.partition(":")[2] or 0), journal.state.retired_gpus
-    if restarted and journal.state.memory_label == "VRAM" and index >= cards:
-        raise GaveUp("The run's GPU is gone. Check it with `moro doctor`, and then run the same command again.")
-    if wanted == "cpu" or (wanted == "auto" and not cards):
-        return HostMemory(settings.memory)
-    if index >= cards:
-        reason = f"PyTorch sees {counted(cards, 'GPU')}" if torch.version.cuda else "this PyTorch has no CUDA"
+def device_here(settings: Settings) -> torch.device:
+    """ROCm's cards are `cuda` to PyTorch."""
+    wanted, cards, has_mps = settings.training.device, _cards(), torch.backends.mps.is_available()
+    if wanted == "mps" and not has_mps:
+        raise BadInput("training.device is mps, but this PyTorch sees no Apple GPU. Pass --device auto.")
+    if wanted in {"cpu", "mps"} or (wanted == "auto" and not cards):
+        return torch.device("mps" if has_mps and wanted != "cpu" else "cpu")
+    if (index := int(wanted.partition(":")[2] or 0)) >= cards:
+        is_gpu_build = torch.version.cuda or torch.version.hip
+        reason = f"PyTorch sees {counted(cards, 'GPU')}" if is_gpu_build else "this PyTorch has no CUDA"
         raise BadInput(f"training.device is {wanted}, but {reason}. Pass --device {'cuda:0' if cards else 'cpu'}.")
+    return torch.device("cuda", index)
+
+
+def open_memory(device: torch.device, settings: Settings) -> Memory:
+    if device.type == "cuda":
+        return CudaMemory(device.index, settings.memory)
+    return MpsMemory(settings.memory) if device.type == "mps" else HostMemory(settings.memory)
+
+
+def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Memory:
+    """For a run, which keeps away from a card that has failed it."""
+    cards, retired, last = _cards(), journal.state.retired_gpus, journal.state.budget
+    if restarted and last and last.gpu and int(settings.training.device.partition(":")[2] or 0) >= cards:
+        raise GaveUp("The run's GPU is gone. Check it with `moro doctor`, and then run the same command again.")
+    if (device := device_here(settings)).type != "cuda":
+        return open_memory(device, settings)
+    index = device.index
     if why := retired.get(card_uuid(index)):
         if (free := _free_card(cards, retired)) is not None:
             journal.warn(f"cuda:{index} was taken out, so the run moves to cuda:{free}")
@@ -37,6 +56,10 @@ def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Mem
         else:  # whoever starts the run again may have reset the card
             journal.warn(f"No other GPU is free, so cuda:{index} is used again, although it was taken out: {why}")
     return CudaMemory(index, settings.memory)
+
+
+def _cards() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _free_card(cards: int, retired: Mapping[str, str]) -> int | None:
@@ -53,6 +76,6 @@ def _free_card(cards: int, retired: Mapping[str, str]) -> int | None:
 def choose_precision(wanted: str, device: torch.device) -> str:
     if wanted != "auto":
         return wanted
-    if device.type == "cpu":
+    if device.type != "cuda":
         return "fp32"  # few processors are faster in 16 bits, and most much slower
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -22,7 +22,7 @@ class LanguageModel:
     def __init__(
         self, module: Any, tokenizer: Any, memory: Memory, dtype: torch.dtype, beat: Callable[[], None]
     ) -> None:
-        self.module = module.to(memory.device)
+        self.module = module
         self._tokenizer, self._memory, self._dtype, self._beat = tokenizer, memory, dtype, beat
         self._has_adapter = hasattr(module, "peft_config")
         self._model = module.get_base_model() if self._has_adapter else module

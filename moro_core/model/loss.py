@@ -8,7 +8,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 IGNORED = -100
-_LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
+_LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+
+
+def positions_per_chunk(vocabulary: int, device_type: str) -> int:
+    return max(1, _LOGITS_PER_CHUNK[device_type] // vocabulary)
 
 
 def own_loss(model: Any, ids: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
@@ -24,7 +28,7 @@ def chunked_loss(model: Any, ids: Tensor, labels: Tensor, between_chunks: Callab
     wanted = labels[:, 1:] != IGNORED
     hidden, targets = _hidden_states(model, ids)[:, :-1][wanted], labels[:, 1:][wanted]
     weights = [weight for weight in head.parameters() if weight.requires_grad]
-    rows = max(1, _LOGITS_PER_CHUNK[ids.device.type] // len(head.weight))
+    rows = positions_per_chunk(len(head.weight), ids.device.type)
     learning = torch.is_grad_enabled()
 
     total = torch.zeros((), device=ids.device)

@@ -26,6 +26,7 @@ class RunDirectory:
         self.stacks = path / "stacks.txt"
         self.output = path / "output.log"
         self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
         self.final = path / "final"
         self.control = path / "control"
         self.mailbox = self.control / "commands"
@@ -96,4 +97,4 @@ class RunDirectory:
     def start_over(self) -> Path | None:
         """Move the earlier run into a run directory of its own, and say where."""
         parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
-        return set_aside((*parts, self.checkpoints, self.final), self.path)
+        return set_aside((*parts, self.checkpoints, self.tensorboard, self.final), self.path)

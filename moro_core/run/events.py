@@ -14,6 +14,7 @@ Status = Literal["done", "stopped", "gave_up", "crashed"]
 Phase = Literal["forward", "backward", "optimizer", "evaluation"]
 Recompute = Literal["off", "on", "offload"]
 ClampMode = Literal["window", "truncate"]
+Action = ClampMode | Literal["skip"]
 Severity = Literal["info", "restart", "hardware"]
 RestartCause = Literal["crash", "hang", "memory", "device"]
 
@@ -98,6 +99,7 @@ class Oom(Event, kw_only=True, tag="oom"):
     length: int = 0
     file: str | None = None  # of the longest sample
     line: int | None = None
+    row: int | None = None
     message: str = ""
     injected: bool = False
 
@@ -146,13 +148,18 @@ class SampleTouched(Event, kw_only=True, tag="sample"):
     """A sample was not trained whole. `step` is 0 for one that was left out from the start."""
 
     step: int
-    action: ClampMode | Literal["skip"]
+    action: Action
     file: str
     line: int
     reason: str
-    tokens: int
+    tokens: int  # 0 for a row that never became tokens
     clamp_length: int | None = None
     tokens_dropped: int = 0
+    row: int | None = None  # its number in a JSON array or a Parquet file, where a line need not be unique
+
+    @property
+    def place(self) -> tuple[str, int, int | None]:
+        return self.file, self.line, self.row
 
 
 class Drill(Event, kw_only=True, tag="drill"):

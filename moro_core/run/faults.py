@@ -16,7 +16,7 @@ class OutOfMemory:
     length: int = 0  # of the longest row
     sample: int | None = None  # set when the piece held a single row
     injected: bool = False
-    origin: tuple[str, int] | None = None  # the file and line of the longest row
+    origin: tuple[str, int, int | None] | None = None  # the file and line of the longest row
 
 
 @dataclass(frozen=True)

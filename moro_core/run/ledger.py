@@ -12,8 +12,8 @@ class DataLoss:
 
     entries: list[SampleTouched] = field(default_factory=list)
     tokens_dropped: int = 0
-    _clamped: set[tuple[str, int]] = field(default_factory=set)
-    _skipped: set[tuple[str, int]] = field(default_factory=set)
+    _clamped: set[tuple[str, int, int | None]] = field(default_factory=set)
+    _skipped: set[tuple[str, int, int | None]] = field(default_factory=set)
 
     @property
     def samples_clamped(self) -> int:
@@ -26,10 +26,10 @@ class DataLoss:
     def add(self, entry: SampleTouched) -> None:
         self.entries.append(entry)
         self.tokens_dropped += entry.tokens_dropped
-        (self._skipped if entry.action == "skip" else self._clamped).add((entry.file, entry.line))
+        (self._skipped if entry.action == "skip" else self._clamped).add(entry.place)
 
     def has_clamped(self, entry: SampleTouched) -> bool:
-        return (entry.file, entry.line) in self._clamped
+        return entry.place in self._clamped
 
     def up_to(self, step: int) -> "DataLoss":
         kept = DataLoss()
@@ -48,4 +48,6 @@ class DataLoss:
         ]
         if self.tokens_dropped:
             return f"{', '.join(parts)}, {counted(self.tokens_dropped, 'token')} dropped"
+        if self.samples_skipped:
+            return ", ".join(parts)
         return f"{', '.join(parts)} (every target token trained, some with less context)"

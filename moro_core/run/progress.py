@@ -4,28 +4,34 @@ import time
 from collections.abc import Callable
 
 from moro_core.run.events import Loading
-from moro_core.run.journal import Journal
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
+def _nothing() -> None:
+    pass
+
+
 class Progress:
-    def __init__(self, journal: Journal, pulse: Callable[[], None]) -> None:
-        self._journal, self.pulse = journal, pulse
+    def __init__(
+        self, emit: Callable[[Loading], None], beat: Callable[[], None] = _nothing, pulse: Callable[[], None] = _nothing
+    ) -> None:
+        """`beat` is a sign of life. `pulse` may raise, to stop the work."""
+        self._emit, self._beat, self.pulse = emit, beat, pulse
         self._message, self._reported_at = "", 0.0
 
     def begin(self, message: str) -> None:
         self.pulse()
         self._message, self._reported_at = message, time.monotonic()
-        self._journal.emit(Loading(message=message))
+        self._emit(Loading(message=message))
 
     def report(self, done: float, total: float) -> bool:
         """Never raises, so a library may call it. Returns whether a report was due."""
-        self._journal.pulse()
+        self._beat()
         due = time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS
         if due and done:
             self._reported_at = time.monotonic()
-            self._journal.emit(Loading(message=self._message, done=done, total=total))
+            self._emit(Loading(message=self._message, done=done, total=total))
         return due
 
     def advance(self, done: float, total: float) -> None:

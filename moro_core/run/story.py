@@ -29,6 +29,7 @@ class Incident:
     steps_redone: int = 0
     file: str | None = None  # of the longest sample that was running
     line: int | None = None
+    row: int | None = None
 
 
 class Story:
@@ -102,6 +103,7 @@ def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None
                 event.injected,
                 file=event.file,
                 line=event.line,
+                row=event.row,
             )
         case events.Divergence():
             return Incident(event.time, event.step, event.kind, event.message.capitalize(), event.injected)

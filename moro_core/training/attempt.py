@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -49,7 +49,9 @@ class Attempts(Generic[R]):
     def _fault(self, phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
         longest = piece[0]
         alone, origin = longest.index if len(piece) == 1 else None, self.workload.origin(longest.index)
-        return OutOfMemory(phase, message, len(piece), len(longest), alone, injected, origin)
+        return OutOfMemory(
+            phase, message, len(piece), len(longest), alone, injected, (origin.file, origin.line, origin.row)
+        )
 
     def _run_pieces(self, step: int, pieces: Sequence[Sequence[R]], plan: Plan, target_tokens: int) -> list[Tensor]:
         def afresh(piece: Sequence[R]) -> float:
@@ -88,5 +90,7 @@ class Attempts(Generic[R]):
 
 def _seed(seed: int, step: int, device: torch.device) -> None:
     """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator: Any = torch.mps if device.type == "mps" else torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
     generator.manual_seed((seed * 1_000_003 + step) % 2**32)

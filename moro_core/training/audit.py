@@ -96,7 +96,7 @@ class Auditor:
         gradients = self._learner.gradients()
         if not gradients:
             return _Result(loss, None)
-        summary = torch.stack([part for each in gradients for part in (each.norm(), each.sum())]).double().cpu()
+        summary = torch.stack([part for each in gradients for part in (each.norm(), each.sum())]).cpu().double()
         overflowed = self._learner.can_scale_down and not summary.isfinite().all()
         return _Result(loss, None if overflowed else summary)
 

@@ -91,7 +91,7 @@ class Fitter(Generic[R]):
                 what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
                 record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
             case Clamp(sample, length):
-                where, mode_name = self._workload.describe(sample), self._around.settings.healing.clamp
+                where, mode_name = self._workload.origin(sample).brief, self._around.settings.healing.clamp
                 record(4, f"Clamped {where}: {fault.length:,} -> {length:,} tokens ({mode_name})")
             case TryAgain(seconds) if seconds:
                 self._journal.inform(f"Waiting {duration(seconds)} before clamping, in case the shortage passes")
@@ -113,7 +113,7 @@ class Fitter(Generic[R]):
 def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
     """Level 1, which follows every failure."""
     memory, journal, injected = around.budget.memory, around.journal, fault.injected
-    file, line = fault.origin or (None, None)
+    file, line, row = fault.origin or (None, None, None)
     journal.emit(
         events.Oom(
             step=step,
@@ -122,6 +122,7 @@ def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
             length=fault.length,
             file=file,
             line=line,
+            row=row,
             message=fault.message,
             injected=injected,
         )

@@ -16,7 +16,7 @@ class Job:
     resume: str = "auto"  # or "never", or a path
     drills: tuple[Drill, ...] = ()
     flagged: tuple[str, ...] = ()  # the settings that were given on the command line
-    note: str = ""  # for the log
+    notes: tuple[str, ...] = ()  # for the log
     supervised: bool = False  # a supervisor holds the run's lock, and restarts the trainer
     restarted: bool = False
 
@@ -37,5 +37,6 @@ class Job:
             Settings.model_validate(fields["settings"]),
             RunDirectory(Path(fields["run"])),
         )
-        fields["drills"], fields["flagged"] = tuple(map(Drill.parse, fields["drills"])), tuple(fields["flagged"])
+        fields["drills"] = tuple(map(Drill.parse, fields["drills"]))
+        fields["flagged"], fields["notes"] = tuple(fields["flagged"]), tuple(fields["notes"])
         return cls(**fields)

@@ -2,8 +2,11 @@
 
 import gc
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain, islice
+from pathlib import PurePath
 
 import msgspec
 import torch
@@ -11,10 +14,10 @@ import torch
 from moro_core.checkpoints.folder import Identity
 from moro_core.checkpoints.store import Store
 from moro_core.config.settings import Settings
+from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.samples import Sample
-from moro_core.data.survey import Survey
-from moro_core.data.tokens import Encoder
+from moro_core.data.survey import Survey, first_few
 from moro_core.device.choice import DTYPES, choose_precision, open_device
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
@@ -22,17 +25,19 @@ from moro_core.errors import BadInput
 from moro_core.healing.detector import Detector
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
+from moro_core.model.sizes import count_sizes
 from moro_core.run import events
 from moro_core.run.faults import Halt
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
-from moro_core.text import counted, size
+from moro_core.text import counted, listed, size
 from moro_core.training.budget_watch import BudgetWatch
 from moro_core.training.drills import Drills
 from moro_core.training.export import export_patiently
 from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
+from moro_core.training.language_data import longest_row, tokenize
 from moro_core.training.language_workload import LanguageWorkload
 from moro_core.training.learner import Learner
 from moro_core.training.loop import Loop
@@ -48,7 +53,7 @@ _CHECKPOINTS_OF_WARNING, _LEAST_FREE_DISK_MB = 3, 100
 class LanguageRun:
     def __init__(self, job: Job, journal: Journal, inbox: Inbox, cleanup: ExitStack) -> None:
         self._job, self._settings, self._journal, self._inbox = job, job.settings, journal, inbox
-        self._cleanup, self._progress = cleanup, Progress(journal, inbox.collect)
+        self._cleanup, self._progress = cleanup, Progress(journal.emit, journal.pulse, inbox.collect)
         cleanup.enter_context(_determinism(job.settings.training.deterministic))
         self._memory = cleanup.enter_context(closing(open_device(job.settings, journal, restarted=job.restarted)))
         self._budget = BudgetWatch(self._memory, journal)
@@ -69,13 +74,15 @@ class LanguageRun:
         settings, journal = self._settings, self._journal
         self._budget.refresh()
         self._progress.begin(f"Opening {settings.model.name}")
-        source = ModelSource(settings)
-        _require_room(self._memory, source.least_mb(DTYPES[self._precision]), settings)
+        source = ModelSource(settings.model)
+        _require_room(self._memory, count_sizes(source, settings, DTYPES[self._precision]).total_mb, settings)
         corpus = self._tokenize(data, source)
+        identity = msgspec.structs.replace(identity, tokens=corpus.fingerprint, reader=reader_version())
+        self._compare(start, identity)
         order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
         model, learner, fingerprint = self._load(source)
         identity = msgspec.structs.replace(identity, model=fingerprint)
-        workload = LanguageWorkload(model, corpus, settings, _longest_row(settings, source))
+        workload = LanguageWorkload(model, corpus, settings, longest_row(settings, source))
 
         if start.saved:
             refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
@@ -97,32 +104,27 @@ class LanguageRun:
         return model, loop, timeline, surroundings
 
     def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
-        files = ", ".join(path.name for path in data.fingerprints)
-        self._progress.begin(f"Tokenizing {counted(data.rows, 'row')} of {files}")
-        encoder, seed = Encoder(source.tokenizer), self._settings.project.seed
-        corpus = Corpus.read(
-            data, self._settings.dataset, encoder, seed, lambda done: self._progress.advance(done, data.rows)
-        )
-        if corpus.largest_id >= source.vocabulary_size:
-            raise BadInput(
-                f"model.name: its tokenizer gives the token {corpus.largest_id}, but the model knows only "
-                f"{source.vocabulary_size}. Use the tokenizer that belongs to the model."
-            )
-        if self._settings.healing.clamp == "truncate" and (limit := _longest_row(self._settings, source)):
-            emptied = corpus.without_target_within(limit)
-            problem = (
-                f"Cut to {limit:,} tokens, {emptied:,} of {len(corpus.training):,} samples lose their whole answer"
-            )
-            if emptied == len(corpus.training):
-                raise BadInput(f"{problem}. Raise dataset.max_seq_length, or set healing.clamp to window.")
-            if emptied:
-                self._journal.warn(problem)
+        files = listed([PurePath(file).name for file in data.fingerprints], at_most=3)
+        self._progress.begin(f"Tokenizing {counted(data.rows, 'row')} of {files} ({listed(list(data.shapes))})")
+        corpus = tokenize(data, source, self._settings, lambda done: self._progress.advance(done, data.usable))
+        for line in [*corpus.remarks, *(f"Skipped {line}" for line in first_few(corpus.skips))]:
+            self._journal.warn(line)
         return corpus
+
+    def _compare(self, start: Start, identity: Identity) -> None:
+        if not start.saved:
+            return
+        checkpoint, saved = start.saved
+        refuse_changes(saved.identity, identity, checkpoint.path)
+        if saved.identity.tokens not in ("", identity.tokens):
+            self._journal.warn(
+                "The data gives other tokens than at the checkpoint, which another version of moro saved"
+            )
 
     def _load(self, source: ModelSource) -> tuple[LanguageModel, Learner, str]:
         dtype = DTYPES[self._precision]
         try:
-            module, fingerprint = source.load(dtype, self._progress)
+            module, fingerprint = source.load(self._settings, dtype, self._memory.device, self._progress)
             model = LanguageModel(module, source.tokenizer, self._memory, dtype, self._journal.heartbeat.beat)
             learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
@@ -151,10 +153,10 @@ class LanguageRun:
     ) -> None:
         step, total_steps = 0, self._settings.training.total_steps(order.steps_per_epoch)
         is_extension = self._journal.state.completed and start.saved and start.saved[1].step == self._journal.state.step
-        touched = [workload.skipped(0, int(twin), "it repeats an earlier row") for twin in corpus.duplicates]
+        touched: list[events.SampleTouched] = []
         if start.saved:
             checkpoint, saved = start.saved
-            step, touched = saved.step, saved.touched
+            step, touched = saved.step, [entry for entry in saved.touched if entry.step]
             timeline.restore(checkpoint, saved)
             timeline.recall_lessons(otherwise=saved.lessons)
             self._memory.flush()
@@ -171,11 +173,12 @@ class LanguageRun:
                 resting_mb=round(self._memory.used_mb(), 1),
                 lr_scale=timeline.lessons.lr_scale,
                 certified=[each.step for each in timeline.store.certified()],
-                fingerprints={str(path): checksum for path, checksum in data.fingerprints.items()},
+                fingerprints=data.fingerprints,
             )
         )
-        for entry in touched[len(self._journal.state.data_loss.entries) :]:  # a new journal inherits the ledger
-            self._journal.emit(entry)
+        recorded = Counter(entry.step == 0 for entry in self._journal.state.data_loss.entries)
+        for entry in chain(islice(corpus.left_out(), recorded[True], None), touched[recorded[False] :]):
+            self._journal.emit(entry)  # a new journal inherits the ledger
         if is_extension or not timeline.store.certified():  # the start counts as certified
             timeline.save()
             timeline.store.certify(step)
@@ -206,11 +209,6 @@ def _determinism(wanted: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(before)
 
 
-def _longest_row(settings: Settings, source: ModelSource) -> int | None:
-    wanted, context = settings.dataset.max_seq_length, source.context_length
-    return min(wanted, context) if wanted and context else wanted or context
-
-
 def _require_room(memory: Memory, needed_mb: float, settings: Settings) -> None:
     if needed_mb >= memory.budget.usable_mb:
         raise _does_not_fit(memory, f"at least {size(needed_mb)}", settings)
@@ -219,8 +217,9 @@ def _require_room(memory: Memory, needed_mb: float, settings: Settings) -> None:
 def _does_not_fit(memory: Memory, need: str, settings: Settings) -> BadInput:
     if not memory.budget.usable_mb:
         return BadInput(f"{memory.name} has {memory.budget.explain()}. Raise --vram, or lower --vram-safety-margin.")
-    lora = "" if settings.adapter.type == "lora" else "set adapter.type to lora, "
+    lighter = "set adapter.type to lora, " if settings.adapter.type != "lora" else ""
+    lighter = lighter or "set model.quantization to nf4, " * (settings.model.quantization != "nf4")
     return BadInput(
         f"{memory.name} has {memory.budget.explain()}, and {settings.model.name} needs {need} before its first step. "
-        f"Raise --vram, lower --vram-safety-margin, {lora}or choose a smaller model."
+        f"Raise --vram, lower --vram-safety-margin, {lighter}or choose a smaller model. `moro plan` shows what fits."
     )

@@ -1,15 +1,15 @@
 """The built-in workload: a causal language model on a corpus."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from torch import Tensor
 
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus
+from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
 from moro_core.model.language_model import LanguageModel
-from moro_core.run.events import ClampMode, Recompute, SampleTouched
+from moro_core.run.events import Action, Recompute, SampleTouched
 from moro_core.training.workload import Batch
 
 
@@ -47,28 +47,13 @@ class LanguageWorkload:
     def set_recompute(self, mode: Recompute) -> None:
         self._model.set_recompute(mode)
 
-    def origin(self, sample: int) -> tuple[str, int]:
-        origin = self._corpus.origin(sample)
-        return str(origin.file), origin.line
-
-    def describe(self, sample: int) -> str:
-        origin = self._corpus.origin(sample)
-        return f"{origin.file.name} line {origin.line}"
+    def origin(self, sample: int) -> Origin:
+        return self._corpus.origin(sample)
 
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
         return self._entry(step, sample, "skip", reason, None)
 
-    def _entry(
-        self, step: int, sample: int, action: ClampMode | Literal["skip"], reason: str, length: int | None
-    ) -> SampleTouched:
-        origin, tokens = self._corpus.origin(sample), len(self._corpus.sample(sample))
-        return SampleTouched(
-            step=step,
-            action=action,
-            file=str(origin.file),
-            line=origin.line,
-            reason=reason,
-            tokens=tokens,
-            clamp_length=length,
-            tokens_dropped=0 if action == "window" else tokens - (length or 0),
-        )
+    def _entry(self, step: int, sample: int, action: Action, reason: str, length: int | None) -> SampleTouched:
+        tokens = int(self._corpus.lengths[sample])
+        dropped = 0 if action == "window" else tokens - (length or 0)
+        return self.origin(sample).touched(step, action, reason, tokens, dropped=dropped, clamp_length=length)

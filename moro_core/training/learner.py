@@ -7,31 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.config.settings import TrainingSettings
+from moro_core.training.optimizers import new_optimizer
 
 
 class Learner:
     def __init__(self, weights: dict[str, nn.Parameter], settings: TrainingSettings, *, scales_loss: bool) -> None:
         self.weights, self._settings = weights, settings
         self.torn = False  # an update or a restore has begun and not ended
-        groups = [
-            {"params": [each for each in weights.values() if each.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [each for each in weights.values() if each.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._optimizer = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+        self._optimizer = new_optimizer(weights.values(), settings)
         self._scaler = torch.amp.GradScaler(next(iter(weights.values())).device.type, enabled=scales_loss)
-        # Adam would allocate this in its first update, where running out of memory leaves half a step applied.
-        for weight in weights.values():
-            self._optimizer.state[weight] = {
-                "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
 
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def discard_gradients(self) -> None:
-        self._optimizer.zero_grad(set_to_none=True)
+        self._optimizer.inner.zero_grad(set_to_none=True)
 
     def gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self.weights.values() if weight.grad is not None]
@@ -40,7 +30,7 @@ class Learner:
         """Once for each gradient: in fp16 this also removes the loss scale, and adapts it."""
         if not (gradients := self.gradients()):
             return 0.0
-        self._scaler.unscale_(self._optimizer)
+        self._scaler.unscale_(self._optimizer.inner)
         self._scaler.update()
         return float(nn.utils.get_total_norm(gradients))
 
@@ -51,10 +41,8 @@ class Learner:
     def update(self, learning_rate: float, gradient_norm: float) -> None:
         if limit := self._settings.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.weights.values(), limit, torch.tensor(gradient_norm))
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
         self.torn = True
-        self._optimizer.step()
+        self._optimizer.step(learning_rate)
         self.torn = False
 
     @property
@@ -70,7 +58,7 @@ class Learner:
         """Live, not copies."""
         tensors = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
         for name, weight in self.weights.items() if with_moments else ():
-            tensors |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state[weight].items()}
+            tensors |= {f"{part}/{name}": tensor for part, tensor in self._optimizer.state_of(weight).items()}
         return tensors
 
     def restore(self, saved: Iterable[tuple[str, Tensor]]) -> None:

@@ -145,7 +145,9 @@ class Recovery(Generic[R]):
         by_loss = sorted(losses, key=losses.__getitem__, reverse=True)
         hard = [sample for sample in by_loss if losses[sample] > self._detector.threshold] or by_loss[:1]
         self._timeline.lessons.hard.update(hard)
-        names = [f"{self._workload.describe(each)} (loss {losses[each]:.2f})" for each in hard[:_HARD_SAMPLES_NAMED]]
+        names = [
+            f"{self._workload.origin(each).brief} (loss {losses[each]:.2f})" for each in hard[:_HARD_SAMPLES_NAMED]
+        ]
         more = f" and {len(hard) - len(names)} more" if len(hard) > len(names) else ""
         self._journal.warn(f"Step {step} is hard, and is trained all the same: {', '.join(names)}{more}")
         return True

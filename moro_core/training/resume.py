@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged, Identity, SavedState
+from moro_core.config.changes import IMPLIED_BY_OLDER_CHECKPOINTS
 from moro_core.config.resolve import to_toml
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.files import set_aside, try_lock, write_atomically
@@ -85,7 +86,7 @@ def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
 def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
     changes = [
         f"{key} was {was}, and is now {now.settings.get(key)}"
-        for key, was in saved.settings.items()
+        for key, was in (IMPLIED_BY_OLDER_CHECKPOINTS | saved.settings).items()
         if now.settings.get(key) != was
     ]
     if [checksum for _, checksum in saved.data] != [checksum for _, checksum in now.data]:
@@ -93,6 +94,11 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
         changes.append(f"the data (dataset.source) has changed: {', '.join(differing) or 'the order of its files'}")
     if now.model and now.model != saved.model:
         changes.append(f"the weights of model.name ({now.model_name}) are not those it began with ({saved.model_name})")
+    if not changes and now.tokens and now.reader == saved.reader and now.tokens != saved.tokens:
+        changes.append(
+            "the data gives other tokens: dataset.format, dataset.encoding, dataset.ignore_columns, "
+            "or the model's tokenizer or chat template has changed"
+        )
     if changes:
         raise BadInput("\n".join([f"Cannot resume from {checkpoint}:", *(f"  {each}" for each in changes), _WAYS_OUT]))
 

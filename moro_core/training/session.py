@@ -10,8 +10,9 @@ from typing import Any
 
 from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import apply_changes, mathematics
-from moro_core.data.survey import Survey, survey
-from moro_core.errors import BadInput, ExitCode
+from moro_core.config.settings import Settings
+from moro_core.data.survey import Survey, require_enough, survey
+from moro_core.errors import BadInput, ExitCode, require
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, StopRequested
 from moro_core.run.journal import Journal, Listener, open_journal
@@ -19,6 +20,7 @@ from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
+from moro_core.run.tensorboard import TensorBoard
 from moro_core.text import first_line
 from moro_core.training.inbox import Inbox, StopFlag
 from moro_core.training.job import Job
@@ -26,9 +28,9 @@ from moro_core.training.resume import Start, claimed_checkpoint_folder, plan_sta
 from moro_core.version import __version__
 
 
-def check_job(job: Job) -> None:
+def check_job(job: Job, listener: Listener | None = None) -> None:
     """Raise what `run_job` would raise, without writing anything."""
-    _, identity = _examine(job)
+    _, identity = _examine(job, listener)
     if not job.supervised:
         job.run.refuse_if_taken()
     plan_start(job, identity, recorded_state(job.run))
@@ -36,7 +38,7 @@ def check_job(job: Job) -> None:
 
 def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> int:
     """Returns the exit code. Raises `BadInput` or `AlreadyFinished` only while the run is still untouched."""
-    data, identity = _examine(job)
+    data, identity = _examine(job, listener)
     with ExitStack() as held:
         if not job.supervised:
             held.enter_context(job.run.locked())
@@ -55,7 +57,8 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
         def train() -> None:
             with closing(inbox), ExitStack() as cleanup:
                 with journal.heartbeat.opaque():
-                    Progress(journal, inbox.collect).begin("Starting PyTorch")
+                    _report_to_tensorboard(job, journal, held)
+                    Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
                     from moro_core.training.language_run import LanguageRun
 
                     run = LanguageRun(job, journal, inbox, cleanup)
@@ -70,15 +73,30 @@ def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
     return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
 
 
-def _examine(job: Job) -> tuple[Survey, Identity]:
-    settings, folder = job.settings, Path(job.settings.model.name)
+def check_model(settings: Settings) -> None:
+    """As far as that needs no torch."""
+    folder = Path(settings.model.name)
     if folder.is_absolute() and not os.path.isfile(folder / "config.json"):  # noqa: PTH113 (never raises)
-        raise BadInput(f"model.name: {folder} is not a model's folder: it holds no config.json.")
+        is_adapter = os.path.isfile(folder / "adapter_config.json")  # noqa: PTH113
+        fix = " It is an adapter: `moro export RUN DIR --merge` makes a model of it." * is_adapter
+        raise BadInput(f"model.name: {folder} is not a model's folder: it holds no config.json.{fix}")
+
+
+def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
+    settings, training = job.settings, job.settings.training
+    check_model(settings)
     job.run.refuse_if_foreign()
     if settings.notify.urls:
         open_services(settings.notify.urls)
-    data = survey(settings.dataset)
-    files = [(path.name, checksum) for path, checksum in data.fingerprints.items()]
+    if settings.model.quantization != "none":
+        require("bitsandbytes", "quantize", f"model.quantization: {settings.model.quantization}")
+    if training.optimizer != "adamw_torch":
+        require("bitsandbytes", "quantize", f"training.optimizer: {training.optimizer}")
+    if "tensorboard" in training.report_to:
+        require("tensorboard", "tensorboard", "training.report_to")
+    data = survey(settings.dataset, Progress(lambda event: listener(event, None) if listener else None))
+    require_enough(data.rows, data.skips, settings.dataset)
+    files = [(Path(file).name, checksum) for file, checksum in data.fingerprints.items()]
     return data, Identity(mathematics(settings), files, settings.model.name)
 
 
@@ -96,8 +114,8 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
         )
     )
     journal.inform(f"Run directory: {job.run.path}")
-    if job.note:
-        journal.inform(job.note)
+    for note in job.notes:
+        journal.inform(note)
     apply_changes(job.settings, steered)
     if steered:
         changes = ", ".join(f"{key} = {value}" for key, value in steered.items())
@@ -108,6 +126,15 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
         journal.emit(events.Checkpoint(step=checkpoint.step, status="damaged", message=damage))
     if had_trained and not start.saved:
         journal.warn(f"The run had reached step {had_trained}, but has no intact checkpoint. It starts again")
+
+
+def _report_to_tensorboard(job: Job, journal: Journal, held: ExitStack) -> None:
+    if "tensorboard" not in job.settings.training.report_to:
+        return
+    try:
+        journal.listeners.append(held.enter_context(closing(TensorBoard(job.run.tensorboard))))
+    except Exception as error:  # no failure of a viewer stops the trainer
+        journal.warn(f"Nothing is reported to TensorBoard: {first_line(error)}")
 
 
 def _still_steered(past: RunState, job: Job) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Timeline:
             history=self.detector.history,
             lessons=self.lessons,
             scaler=self.learner.scaler_state,
-            touched=self._state.data_loss.entries,
+            touched=[entry for entry in self._state.data_loss.entries if entry.step],  # the data tells the rest
         )
         spare_mb = 0.0 if self._state.memory_kills else self._memory.spare_ram_mb()
         with self._heartbeat.opaque():

@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from moro_core.data.rows import Origin
 from moro_core.run.events import Recompute, SampleTouched
 
 
@@ -47,11 +48,7 @@ class Workload(Protocol[R]):
 
     def set_recompute(self, mode: Recompute) -> None: ...
 
-    def origin(self, sample: int) -> tuple[str, int]:
-        """Its file and line."""
-
-    def describe(self, sample: int) -> str:
-        """Where a person finds it."""
+    def origin(self, sample: int) -> Origin: ...
 
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched: ...
 

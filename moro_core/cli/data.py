@@ -1,0 +1,68 @@
+"""`moro data`"""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moro_core.cli.printer import Printer
+from moro_core.cli.shell import AsJson, print_json
+from moro_core.cli.train_options import TrainOptions, with_train_options
+from moro_core.config.settings import Settings
+from moro_core.config.sources import from_mapping
+from moro_core.data.survey import require_enough, survey
+from moro_core.run.progress import Progress
+from moro_core.training.session import check_model
+
+if TYPE_CHECKING:
+    from moro_core.data.profile import Profile
+
+
+@with_train_options
+def data(
+    options: TrainOptions,
+    paths: Annotated[
+        list[str] | None, typer.Argument(help="Default: the config's data.", metavar="PATH...", show_default=False)
+    ] = None,
+    sample: Annotated[int, typer.Option(min=1, metavar="N", help="Which sample to show.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show how the data is read, and which of its tokens are trained."""
+    from moro_core.cli.data_report import print_report
+
+    options = replace(options, data=[*(paths or ()), *(options.data or ())])
+    settings, notes = options.settings(*from_mapping({"model.name": "none"}, "moro data"))
+    with closing(Printer()) as printer:
+        found = _profile(settings, options.gives("model.name"), sample, printer.progress())
+    found.remarks[:0] = notes
+    if as_json:
+        print_json(found)
+    else:
+        print_report(found, settings)
+
+
+def _profile(settings: Settings, has_model: bool, sample: int, progress: Progress) -> "Profile":
+    from moro_core.data.profile import profile
+
+    check_model(settings)
+    rows = survey(settings.dataset, progress)
+    require_enough(rows.rows, rows.skips, settings.dataset)
+
+    def on_row(done: int) -> None:
+        progress.advance(done, rows.usable)
+
+    progress.begin("Tokenizing")
+    if has_model:
+        from moro_core.model.loading import ModelSource
+        from moro_core.training.language_data import longest_row, tokenize
+
+        corpus = tokenize(rows, source := ModelSource(settings.model), settings, on_row)
+        return profile(rows, corpus, source.tokenizer, settings.model.name, longest_row(settings, source), sample)
+
+    from moro_core.data.byte_tokens import ByteTokens
+    from moro_core.data.corpus import Corpus
+    from moro_core.data.tokens import Encoder
+
+    corpus = Corpus.read(rows, settings.dataset, Encoder(in_bytes := ByteTokens()), settings.project.seed, on_row)
+    return profile(rows, corpus, in_bytes, None, None, sample)

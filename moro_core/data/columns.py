@@ -1,0 +1,137 @@
+"""Which of a row's columns plays which part."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from moro_core.config.settings import DatasetSettings
+from moro_core.text import did_you_mean, listed
+
+# By preference.
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation", "chat"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
+    "completion": (
+        "completion",
+        "output",
+        "response",
+        "answer",
+        "chosen",
+        "solution",
+        "assistant",
+        "target",
+        "targets",
+    ),
+    "text": ("text",),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "label": ("label", "kto_tag"),
+    "rejected": ("rejected", "is_rejected"),
+    "media": ("images", "image", "videos", "video", "audios", "audio"),
+}
+SHAPES = {"messages": ("messages",), "pair": ("prompt", "completion"), "text": ("text",)}
+_SHAPE_OF_FORMAT = {"messages": "messages", "sharegpt": "messages", "prompt_completion": "pair", "alpaca": "pair"}
+_PARTS_BESIDE = ("system", "history", "tools", "label", "rejected", "media")
+_IDENTIFIER = re.compile(r"|(\w+_)?(id|uid|uuid|idx|index)|unnamed:_\d+|__index_level_\d+__")
+_LIKE_A_PROMPT = re.compile(r"prompt|quest|quer|ask|instr|input|dialog|source|src|article|document|user|^q$|frage")
+_LIKE_AN_ANSWER = re.compile(r"compl|answ|repl|resp|output|summ|target|tgt|note|result|^a$|antwort")
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name).strip(" \t\ufeff\u200b"))
+    return re.sub(r"[\s-]+", "_", spaced).lower()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of the rows that have one set of columns."""
+
+    columns: Mapping[str, str]  # by part
+    shapes: tuple[str, ...]  # that those columns can make, by preference
+    unused: Mapping[str, str]  # by shape: the columns that it leaves out, in words
+
+
+class ColumnFinder:
+    def __init__(self, dataset: DatasetSettings) -> None:
+        self.named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
+        self._ignored = set(map(plain_name, dataset.ignore_columns))
+        declared = "text" if dataset.format == "text" else _SHAPE_OF_FORMAT.get(dataset.format)
+        chosen = [shape for shape, parts in SHAPES.items() if any(part in self.named for part in parts)]
+        self.shapes = [declared] if declared else chosen or list(SHAPES)
+        self.layout = lru_cache(maxsize=256)(self._layout)
+
+    def count_known(self, names: Sequence[str]) -> int:
+        """How many of these names it takes to make a shape; 0 if they make none."""
+        return max((len(SHAPES[shape]) for shape in self.layout(tuple(names)).shapes), default=0)
+
+    def _layout(self, names: tuple[str, ...]) -> Layout:
+        names = tuple(name for name in names if plain_name(name) not in self._ignored)
+        by_plain_name = {plain_name(name): name for name in reversed(names)} | {name: name for name in names}
+        named = {
+            part: by_plain_name.get(name) or by_plain_name.get(plain_name(name)) for part, name in self.named.items()
+        }
+        columns = {part: column for part, column in named.items() if column}
+        for part in _NAMES:
+            if part not in self.named and (column := self._by_convention(part, by_plain_name, columns)):
+                columns[part] = column
+        shapes = tuple(shape for shape in self.shapes if all(part in columns for part in SHAPES[shape]))
+        unused = {shape: listed(_unused(names, columns, shape)) for shape in shapes}
+        return Layout(columns, shapes, unused)
+
+    def _by_convention(self, part: str, present: Mapping[str, str], taken: Mapping[str, str]) -> str | None:
+        candidates: Iterable[str] = _NAMES[part]
+        if part == "prompt" and "instruction" in present and "completion" not in present:
+            candidates = ("instruction",)  # beside an instruction, a prompt is its formatted copy
+        if part == "input" and ("prompt" in self.named or plain_name(taken.get("prompt", "")) == "prompt"):
+            return None
+        return next(
+            (present[name] for name in candidates if name in present and present[name] not in taken.values()), None
+        )
+
+    def missing_named(self, names: Sequence[str]) -> str | None:
+        found = self.layout(tuple(names)).columns
+        for part, column in self.named.items():
+            if part not in found:
+                return f"no column {column}, which dataset.columns.{part} names.{did_you_mean(column, names)}"
+        return None
+
+
+def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> list[str]:
+    parts = SHAPES[shape] + (() if shape == "text" else (*_PARTS_BESIDE, "input" if shape == "pair" else "completion"))
+    used = {columns.get(part) for part in parts}
+    return [name for name in names if name not in used and not _IDENTIFIER.fullmatch(plain_name(name))]
+
+
+def guess_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The likeliest `dataset.columns` for rows whose columns have no known names."""
+    sizes = {name: sum(len(str(row.get(name) or "")) for row in rows) for name in rows[0] if name}
+    for name, value in rows[0].items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return {"messages": name}
+    content = [name for name in sizes if not _IDENTIFIER.fullmatch(plain_name(name))] or list(sizes)
+    longest = sorted(content, key=lambda name: -sizes[name])
+    if len(longest) < 2:
+        return {"text": longest[0]} if longest else {}
+    prompt = next((name for name in longest if _LIKE_A_PROMPT.search(plain_name(name))), None)
+    answer = next((name for name in longest if name != prompt and _LIKE_AN_ANSWER.search(plain_name(name))), None)
+    rest = sorted(
+        [name for name in longest if name not in (prompt, answer)][: 2 - bool(prompt or answer)], key=content.index
+    )
+    return {"prompt": prompt or rest.pop(0), "completion": answer or rest.pop(0)}
+
+
+def columns_line(columns: Mapping[str, str]) -> str:
+    """As YAML."""
+    quoted = {
+        part: name if re.fullmatch(r"[^\W\d]\w*( \w+)*", name) and name.lower() != "null" else json.dumps(name)
+        for part, name in columns.items()
+    }
+    return "{" + ", ".join(f"{part}: {name}" for part, name in quoted.items()) + "}"

@@ -1,0 +1,70 @@
+"""Parquet and Arrow files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin, Record, too_deep, too_large
+from moro_core.data.streams import open_bytes
+from moro_core.errors import BadInput, require
+from moro_core.text import first_line
+
+_KINDS = {b"PAR1\x15": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
+_ROWS_AT_ONCE = 256
+
+
+def kind_of(start: bytes) -> str | None:
+    return next((kind for mark, kind in _KINDS.items() if start.startswith(mark)), None)
+
+
+def read(path: Path, kind: str) -> Iterator[Record]:
+    require("pyarrow", "datasets", f"{path} is {kind}, which")
+    import pyarrow
+
+    try:
+        with open_bytes(path) as content:
+            rows = (row for batch in _batches(content, kind) for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                origin = Origin(str(path), number, number)
+                yield Record(origin, _Tidier(origin).columns(row))
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        raise BadInput(f"{path}: this {kind} file is damaged: {first_line(error)}") from None
+
+
+def _batches(content: Any, kind: str) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if kind == "Parquet":
+        table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
+        yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        return
+    reader = pyarrow.ipc.open_file(content) if kind == "Arrow" else pyarrow.ipc.open_stream(content)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if kind == "Arrow" else reader:
+        yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
+
+
+class _Tidier:
+    """Makes a row what it would be in JSON, within the same limits."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin, self._characters = origin, 0
+
+    def columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._value(value, 1) for name, value in row.items()}
+
+    def _value(self, value: Any, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise too_deep(self._origin)
+        if isinstance(value, dict):  # a struct has the keys of every row, with null for those that this one lacked
+            return {key: self._value(each, depth + 1) for key, each in value.items() if each is not None}
+        if isinstance(value, list | tuple):
+            return [self._value(each, depth + 1) for each in value]
+        if isinstance(value, bytes):
+            return value[:MAX_ROW_CHARACTERS].decode(errors="surrogateescape")
+        if value is None or isinstance(value, int | float):
+            return None if value != value else value  # NaN is how pandas spells a missing value
+        self._characters += len(text := str(value))
+        if self._characters > MAX_ROW_CHARACTERS:
+            raise too_large(self._origin)
+        return text

@@ -1,0 +1,41 @@
+"""The start of a row, for showing beside its place."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+from moro_core.config.settings import DatasetSettings
+from moro_core.data.containers import DataFile
+from moro_core.data.rows import Origin, Record, Remarks
+from moro_core.data.streams import open_text
+from moro_core.errors import BadInput
+
+_CHARACTERS = 240
+_ROWS_SEARCHED = 50_000  # about a second
+
+
+def preview(origin: Origin) -> str:
+    try:
+        text = _of_row(Path(origin.file), origin.row) if origin.row else _from_line(Path(origin.file), origin.line)
+    except BadInput as problem:
+        return f"(no preview: {str(problem).removeprefix(origin.file).lstrip(':, ')})"
+    return text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)
+
+
+def _from_line(path: Path, line: int) -> str:
+    """An odd number of quotes is a cell that goes on in the next line."""
+    with open_text(path) as lines:
+        text = next(islice(lines, line - 1, None), "")
+        while (
+            text.count('"') % 2 and len(text) <= _CHARACTERS and not text.startswith("{") and (more := next(lines, ""))
+        ):
+            text += more
+    return text.strip()
+
+
+def _of_row(path: Path, row: int) -> str:
+    if row > _ROWS_SEARCHED:
+        return "(no preview: too far into the file)"
+    records = DataFile(path, DatasetSettings(source=[str(path)]), Remarks()).records()
+    record = next(islice(records, row - 1, None), None)
+    return json.dumps(record.fields, ensure_ascii=False) if isinstance(record, Record) else "(no preview)"

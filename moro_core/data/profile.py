@@ -1,0 +1,116 @@
+"""What a corpus holds, for a person to check before training."""
+
+from itertools import groupby
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from moro_core.data.corpus import Corpus
+from moro_core.data.rows import Origin
+from moro_core.data.survey import Survey
+from moro_core.errors import BadInput
+from moro_core.text import counted
+
+_BARS = 10
+
+
+class Passage(msgspec.Struct):
+    text: str
+    trained: bool
+
+
+class Shown(msgspec.Struct):
+    file: str
+    line: int
+    row: int | None
+    tokens: int
+    target_tokens: int
+    passages: list[Passage]
+
+
+class Skipped(msgspec.Struct):
+    file: str
+    line: int
+    row: int | None
+    reason: str
+    broken: bool
+
+
+class Bar(msgspec.Struct):
+    up_to: int
+    samples: int
+
+
+class Profile(msgspec.Struct):
+    """`moro data --json` prints this: a field may be added, but never renamed or removed."""
+
+    files: list[str]
+    containers: dict[str, int]
+    shapes: dict[str, int]
+    model: str | None  # None: a token is a byte
+    rows: int
+    samples: int
+    validation_samples: int
+    skipped: int
+    duplicates: int
+    tokens: int
+    target_tokens: int
+    lengths: dict[str, int]
+    max_seq_length: int | None
+    over_length: int
+    histogram: list[Bar]
+    skips: list[Skipped]
+    remarks: list[str]
+    sample: Shown
+
+
+def profile(data: Survey, corpus: Corpus, tokenizer: Any, model: str | None, limit: int | None, shown: int) -> Profile:
+    lengths = corpus.lengths[corpus.kept]
+    if shown > len(lengths):
+        raise BadInput(f"--sample {shown}: the data has {counted(len(lengths), 'sample')}.")
+    ranks = {"shortest": 0, "median": 50, "p95": 95, "longest": 100}
+    return Profile(
+        files=list(data.fingerprints),
+        containers=data.containers,
+        shapes=data.shapes,
+        model=model,
+        rows=data.rows,
+        samples=len(lengths),
+        validation_samples=len(corpus.validation),
+        skipped=data.rows - len(lengths),
+        duplicates=corpus.repeats,
+        tokens=int(lengths.sum()),
+        target_tokens=int(corpus.target_tokens[corpus.kept].sum()),
+        lengths={name: int(np.percentile(lengths, rank, method="inverted_cdf")) for name, rank in ranks.items()},
+        max_seq_length=limit,
+        over_length=int((lengths > limit).sum()) if limit else 0,
+        histogram=_histogram(lengths),
+        skips=[Skipped(*_place(skip.origin), skip.reason, skip.broken) for skip in corpus.skips],
+        remarks=corpus.remarks,
+        sample=_shown(corpus, int(corpus.kept[shown - 1]), tokenizer),
+    )
+
+
+def _place(origin: Origin) -> tuple[str, int, int | None]:
+    return origin.file, origin.line, origin.row
+
+
+def _histogram(lengths: NDArray[np.int64]) -> list[Bar]:
+    """In even ratios: lengths have a long tail."""
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max(), _BARS + 1)[1:].round().astype(np.int64))
+    counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
+    return [Bar(int(edge), int(count)) for edge, count in zip(edges, counts, strict=True)]
+
+
+def _shown(corpus: Corpus, index: int, tokenizer: Any) -> Shown:
+    sample, passages, end, before = corpus.sample(index), [], 0, ""
+    for trained, run in groupby(sample.targets):
+        end += len(list(run))
+        # From the start each time, since a token's text depends on those before it.
+        text = tokenizer.backend_tokenizer.decode(sample.ids[:end].tolist(), skip_special_tokens=False)
+        text = text.rstrip("\ufffd") if end < len(sample) else text  # part of a character
+        passages.append(Passage(text[len(before) :], bool(trained)))
+        before = text
+    return Shown(*_place(corpus.origin(index)), len(sample), sample.target_tokens, passages)

@@ -1,0 +1,91 @@
+"""The same conversation in simpler terms, for a template that refuses it or would drop a part of it."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from moro_core.data.examples import Conversation
+from moro_core.data.turns import Call, Turn
+
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+
+
+def thinking(reasoning: str) -> str:
+    return f"<think>\n{reasoning.strip()}\n</think>\n\n" if reasoning else ""
+
+
+def reasoning_apart(conversation: Conversation) -> Conversation:
+    def parted(turn: Turn) -> Turn:
+        found = turn.role == "assistant" and not turn.reasoning and _INLINE_REASONING.fullmatch(turn.content)
+        return replace(turn, reasoning=found[1].strip(), content=found[2]) if found else turn
+
+    return replace(conversation, turns=tuple(map(parted, conversation.turns)))
+
+
+def calls_numbered(conversation: Conversation, *, afresh: bool) -> Conversation:
+    """Every call gets an id, and every result that of its call. Mistral's templates want nine letters or digits."""
+    turns, count, unanswered = [], 0, list[tuple[Call, Call]]()
+    for turn in conversation.turns:
+        if turn.calls:
+            ids = (
+                f"call{count + place:05}" if afresh or not call.id else call.id for place, call in enumerate(turn.calls)
+            )
+            numbered = tuple(replace(call, id=new) for call, new in zip(turn.calls, ids, strict=True))
+            count, unanswered = count + len(numbered), list(zip(turn.calls, numbered, strict=True))
+            turn = replace(turn, calls=numbered)
+        elif turn.answers and unanswered:
+            pair = next((pair for pair in unanswered if _is_answered_by(pair[0], turn.answers)), unanswered[0])
+            unanswered.remove(pair)
+            turn = replace(turn, answers=pair[1])
+        turns.append(turn)
+    return replace(conversation, turns=tuple(turns))
+
+
+def _is_answered_by(call: Call, result: Call) -> bool:
+    return call.id == result.id if call.id and result.id else call.name == result.name
+
+
+def tools_as_text(conversation: Conversation) -> Conversation:
+    """In the tags that Qwen and Hermes models use, which inference servers can parse."""
+    turns: list[Turn] = []
+    for before, turn in zip((None, *conversation.turns), conversation.turns, strict=False):
+        if turn.role == "tool":
+            earlier = [turns.pop().content] if before and before.role == "tool" else []
+            turn = Turn("user", "\n".join([*earlier, _tagged("tool_response", turn.content)]))
+        elif turn.calls:
+            calls = (
+                _tagged("tool_call", _json({"name": each.name, "arguments": each.arguments})) for each in turn.calls
+            )
+            turn = replace(turn, content="\n".join(filter(None, [turn.content, *calls])), calls=())
+        turns.append(turn)
+    if conversation.tools:
+        tools = "You can call these tools:\n" + _tagged("tools", "\n".join(map(_json, conversation.tools)))
+        system = turns.pop(0).content if turns[0].role == "system" else ""
+        turns.insert(0, Turn("system", "\n\n".join(filter(None, [system, tools]))))
+    return replace(conversation, turns=tuple(turns), tools=())
+
+
+def roles_alternating(conversation: Conversation) -> Conversation:
+    """System messages become the user's, and neighbours of one role are joined."""
+    turns: list[Turn] = []
+    for turn in conversation.turns:
+        turn = replace(turn, role="user") if turn.role == "system" else turn
+        if turns and turn.role != "tool" and (turns[-1].role, turns[-1].learned) == (turn.role, turn.learned):
+            before = turns.pop()
+            content, reasoning = _together(before.content, turn.content), _together(before.reasoning, turn.reasoning)
+            turn = replace(turn, content=content, reasoning=reasoning, calls=before.calls + turn.calls)
+        turns.append(turn)
+    return replace(conversation, turns=tuple(turns))
+
+
+def _together(one: str, other: str) -> str:
+    return "\n\n".join(filter(None, [one, other]))
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

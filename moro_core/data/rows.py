@@ -1,0 +1,99 @@
+"""What a reader yields: a row with its place in a file, or the reason why it has none to give."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from moro_core.errors import BadInput
+from moro_core.run.events import Action, SampleTouched
+
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_NESTING = 64
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    file: str
+    line: int
+    row: int | None = None  # in a JSON array, whose rows may share a line, or in a file without lines
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self._position}"
+
+    @property
+    def brief(self) -> str:
+        return f"{PurePath(self.file).name} {self._position}"
+
+    def touched(
+        self, step: int, action: Action, reason: str, tokens: int, *, dropped: int, clamp_length: int | None = None
+    ) -> SampleTouched:
+        """An entry for the ledger."""
+        return SampleTouched(
+            step=step,
+            action=action,
+            file=self.file,
+            line=self.line,
+            row=self.row,
+            reason=reason,
+            tokens=tokens,
+            clamp_length=clamp_length,
+            tokens_dropped=dropped,
+        )
+
+    @property
+    def _position(self) -> str:
+        if self.row is None:
+            return f"line {self.line}"
+        return f"row {self.row}" if self.row == self.line else f"line {self.line}, row {self.row}"
+
+
+class Record(msgspec.Struct):
+    origin: Origin
+    fields: dict[str, Any]
+
+
+class Skip(msgspec.Struct, array_like=True, gc=False):
+    origin: Origin
+    reason: str
+    broken: bool = True  # False for a sound row that is not to be trained
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.reason}"
+
+
+class Unusable(Exception):
+    """Why one row cannot be trained."""
+
+    broken = True
+
+    def at(self, origin: Origin) -> Skip:
+        return Skip(origin, str(self), self.broken)
+
+
+class Unwanted(Unusable):
+    """The row is sound, and is left out on purpose."""
+
+    broken = False
+
+
+class Remarks(msgspec.Struct):
+    """What a user should know about how the data was read. Each is told once, with its first place."""
+
+    seen: dict[str, tuple[Origin, int]] = {}
+
+    def add(self, origin: Origin, remark: str) -> None:
+        first, count = self.seen.get(remark, (origin, 0))
+        self.seen[remark] = first, count + 1
+
+    def __iter__(self) -> Iterator[str]:
+        for remark, (origin, count) in self.seen.items():
+            yield f"{origin.brief}{f' and {count - 1:,} more' * (count > 1)}: {remark}"
+
+
+def too_large(origin: Origin) -> BadInput:
+    return BadInput(f"{origin}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one, or remove it.")
+
+
+def too_deep(origin: Origin) -> BadInput:
+    return BadInput(f"{origin}: a row may be nested {MAX_NESTING} levels deep. Flatten this one, or remove it.")

@@ -1,0 +1,110 @@
+"""From what `dataset.source` names to a list of files."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from moro_core.config.settings import HUB_PREFIXES, DatasetSettings
+from moro_core.data.streams import plain_suffix
+from moro_core.errors import BadInput, require
+from moro_core.text import did_you_mean, first_line, listed
+
+# A folder gives the first of these kinds that it has, so that a README or an index is not taken for data.
+_KINDS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".txt", ".md", ".markdown"))
+_WILDCARD = re.compile(r"[*?[]")
+_HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|valid|validation|val|dev|eval)([\W_]|$)")
+
+
+def data_files(dataset: DatasetSettings) -> tuple[list[Path], list[str]]:
+    """The files in the order of reading, and what the user should know about their choice."""
+    files: list[Path] = []
+    notes: list[str] = []
+    for source in dataset.source:
+        path = Path(source)
+        try:
+            if source.startswith(HUB_PREFIXES):
+                files += _from_the_hub(source, dataset)
+            elif path.is_dir():
+                files += (found := in_folder(path))
+                notes += _about_folder(path, found)
+            else:
+                files += _matching(path) if _WILDCARD.search(source) and not path.exists() else [_existing(path)]
+        except OSError as error:
+            raise BadInput(f"{source}: cannot read the data: {error.strerror}.") from None
+    return list(dict.fromkeys(files)), notes
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """Subfolders count only if the folder itself has no file of rows."""
+    own = [path for path in _visible(folder) if path.is_file()]
+    if files := _of_first_kind(own, _KINDS[:-1]) or _of_first_kind(list(_below(folder)), _KINDS):
+        return files
+    raise BadInput(f"{folder} holds no data file. moro looks for {', '.join(sum(_KINDS, ()))}, also compressed.")
+
+
+def _of_first_kind(paths: list[Path], kinds: tuple[tuple[str, ...], ...]) -> list[Path]:
+    return next(filter(None, ([path for path in paths if plain_suffix(path) in kind] for kind in kinds)), [])
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    for path in _visible(folder):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink() and not (path / "control").is_dir():  # not a run
+            yield from _below(path)
+
+
+def _about_folder(folder: Path, taken: list[Path]) -> Iterator[str]:
+    names = [path.relative_to(folder) for path in taken]
+    used = {name.parts[0] for name in names}
+    if left := [path.name + "/" * path.is_dir() for path in _visible(folder) if path.name not in used]:
+        yield f"Not read from {folder}: {listed(left)}"
+    held_out = [str(name) for name in names if _HELD_OUT_NAME.search(str(name).lower())]
+    if 0 < len(held_out) < len(names):
+        yield f"{listed(held_out)} in {folder} is trained like the rest. To leave it out, name the other files"
+
+
+def _matching(pattern: Path) -> list[Path]:
+    base = next(folder for folder in pattern.parents if folder.is_dir())
+    try:
+        found = [path.relative_to(base) for path in base.glob(str(pattern.relative_to(base)))]
+    except ValueError as error:
+        raise BadInput(f"{pattern}: {error}.") from None
+    visible = sorted(base / path for path in found if not any(part.startswith(".") for part in path.parts))
+    if files := [path for path in visible if path.is_file()]:
+        return files
+    raise BadInput(f"{pattern}: no data file matches.")
+
+
+def _existing(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if path.exists():
+        raise BadInput(f"{path} is not a plain file. The data is read more than once, so save it to a file first.")
+    hint = did_you_mean(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""  # noqa: PTH208 (names)
+    if not path.parent.is_dir() and not path.suffix:
+        hint = f" For a dataset on the Hub, write hf:{path.parent.name}/{path.name}."
+    raise BadInput(f"{path}: no such data file or folder.{hint}")
+
+
+def _from_the_hub(source: str, dataset: DatasetSettings) -> list[Path]:
+    """The Arrow files that `datasets` keeps in its cache."""
+    require("datasets", "datasets", source)
+    import datasets
+
+    name, _, revision = source.removeprefix(HUB_PREFIXES[0]).removeprefix(HUB_PREFIXES[1]).partition("@")
+    try:
+        loaded = datasets.load_dataset(
+            name, dataset.subset, split=dataset.split, revision=revision or None, keep_in_memory=False
+        )
+    except Exception as error:
+        raise BadInput(
+            f"dataset.source: cannot load {source}: {first_line(error).rstrip('.')}. Check the name, dataset.subset, "
+            "dataset.split and the connection; a gated dataset needs `hf auth login`."
+        ) from None
+    return [Path(each["filename"]) for each in loaded.cache_files]

@@ -1,0 +1,107 @@
+"""The tokens of all rows, end to end in a file that is mapped into memory."""
+
+import hashlib
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from moro_core.data import cache
+from moro_core.data.rows import Origin, Remarks, Skip
+from moro_core.data.tokens import Encoded
+from moro_core.files import sha256
+from moro_core.text import printable
+
+_IS_TARGET = np.uint32(1 << 31)
+_ROW_FIELDS = {"end": "Q", "digest": "Q"} | dict.fromkeys(
+    ("targets", "first_target", "hidden", "file", "line", "row"), "I"
+)
+_ROW = np.dtype([(name, f"<{code}") for name, code in _ROW_FIELDS.items()])
+_pack_row = struct.Struct("<" + "".join(_ROW_FIELDS.values())).pack
+
+Encoding = Callable[[Remarks], Iterable[Encoded | Skip]]
+
+
+class Summary(msgspec.Struct):
+    files: list[str] = []
+    largest_id: int = 0
+    skips: list[Skip] = []
+    remarks: list[str] = []
+    checksums: dict[str, str] = {}
+
+
+class TokenStore:
+    def __init__(self, tokens: mmap.mmap | bytes, rows: bytes, summary: Summary) -> None:
+        self._buffer, self._tokens = tokens, np.frombuffer(tokens, "<u4")
+        self.rows, self.summary = np.frombuffer(rows, _ROW), summary
+        self.lengths = np.diff(self.rows["end"], prepend=np.uint64(0)).astype(np.int64)
+
+    @classmethod
+    def cached(cls, key: object, encoding: Encoding) -> "TokenStore":
+        entry = cache.entry("tokens", key)
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            summary = msgspec.json.decode((entry / "summary.json").read_bytes(), type=Summary)
+            if summary.checksums == _checksums(entry):
+                return cls._mapped(entry, summary)
+        try:
+            with cache.filling(entry) as draft:
+                with (draft / "tokens").open("wb") as tokens, (draft / "rows").open("wb") as rows:
+                    summary = _write(encoding, tokens, rows)
+                summary.checksums = _checksums(draft)
+                (draft / "summary.json").write_bytes(msgspec.json.encode(summary))
+                return cls._mapped(draft, summary)
+        except OSError as error:
+            warning = f"The tokens are held in RAM, since {entry.parent} cannot be written: {error.strerror}"
+        summary = _write(encoding, tokens_in_ram := BytesIO(), rows_in_ram := BytesIO())
+        summary.remarks.append(warning)
+        return cls(tokens_in_ram.getvalue(), rows_in_ram.getvalue(), summary)
+
+    @classmethod
+    def _mapped(cls, folder: Path, summary: Summary) -> "TokenStore":
+        with (folder / "tokens").open("rb") as file:
+            tokens = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+            return cls(tokens, (folder / "rows").read_bytes(), summary)
+
+    def tokens(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        """Its ids, and which of them are targets."""
+        end = int(self.rows["end"][index])
+        stored = self._tokens[end - self.lengths[index] : end]
+        ids, targets = (stored & ~_IS_TARGET).astype(np.int32), stored >= _IS_TARGET
+        if isinstance(self._buffer, mmap.mmap):  # pages that stay mapped would count against a budget of RAM
+            self._buffer.madvise(mmap.MADV_DONTNEED)
+        return ids, targets
+
+    def origin(self, index: int) -> Origin:
+        row = self.rows[index]
+        return Origin(self.summary.files[row["file"]], int(row["line"]), int(row["row"]) or None)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {name: sha256(folder / name) for name in ("tokens", "rows")}
+
+
+def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
+    summary, remarks, files, end = Summary(), Remarks(), dict[str, int](), 0
+    for row in encoding(remarks):
+        if isinstance(row, Skip):
+            summary.skips.append(Skip(row.origin, printable(row.reason), row.broken))
+            continue
+        stored = (row.ids.astype("<u4") | row.targets * _IS_TARGET).tobytes()
+        digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
+        end += len(row.ids)
+        place = files.setdefault(row.origin.file, len(files)), row.origin.line, row.origin.row or 0
+        tokens.write(stored)
+        rows.write(
+            _pack_row(end, digest, np.count_nonzero(row.targets), row.targets.argmax(), row.hidden_tokens, *place)
+        )
+        summary.largest_id = max(summary.largest_id, int(row.ids.max()))
+    summary.files, summary.remarks = list(files), list(map(printable, remarks))
+    return summary

@@ -1,0 +1,53 @@
+"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+# With their scales: nf4 has a byte for each 64 weights, and int8 four for each row.
+BYTES_PER_WEIGHT = {"nf4": 0.516, "int8": 1.002}
+
+
+def stored_as(config: Any) -> str | None:
+    """For a model that was published already quantized."""
+    stored = dict(getattr(config, "quantization_config", None) or {})
+    return "nf4" if stored.get("load_in_4bit") else "int8" if stored.get("load_in_8bit") else None
+
+
+def quantizable(outline: Any) -> set[str]:
+    """The weights that bitsandbytes replaces. Embeddings, the head and stacked experts are not among them."""
+    head = outline.get_output_embeddings()
+    return {
+        f"{name}.weight"
+        for name, layer in outline.named_modules()
+        if (type(layer) is nn.Linear or isinstance(layer, transformers.Conv1D)) and layer is not head
+    }
+
+
+def loading_config(kind: str, dtype: torch.dtype) -> Any:
+    if kind == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def quieten() -> None:
+    """It reports every cast of its inputs, on every call."""
+    warnings.filterwarnings("ignore", module="bitsandbytes")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+
+
+def ready_for_training(module: nn.Module) -> None:
+    for layer in module.modules():
+        if not type(layer).__module__.startswith("bitsandbytes"):
+            continue
+        # On some CPUs an evaluation would repack the weights into a form that has no backward pass.
+        layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        if isinstance(layer.bias, nn.Parameter) and layer.bias.requires_grad:
+            # The layer converts its bias to the type of its input, in place, and what is trained must stay in fp32.
+            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
