@@ -4,15 +4,18 @@ from typing import Annotated
 
 import typer
 
-from moro_core.cli import ctl, data, doctor, launch, status, train
+from moro_core.cli import ctl, data, doctor, export, init, launch, plan, status, train
 from moro_core.cli.shell import new_app, run_app, show_version
 
 app = new_app(help="A self-healing fine-tuning trainer.", no_args_is_help=True)
+app.command("init")(init.init)
 app.command("train")(train.train)
 app.command("launch")(launch.launch)
 app.command("data")(data.data)
+app.command("plan")(plan.plan)
 app.command("ctl")(ctl.ctl)
 app.command("status")(status.status)
+app.command("export")(export.export)
 app.command("doctor")(doctor.doctor)
 app.command("supervisor", hidden=True)(launch.supervisor)
 app.command("worker", hidden=True)(launch.worker)

@@ -1,17 +1,15 @@
 """`moro data`"""
 
 from contextlib import closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import AsJson, print_json
-from moro_core.cli.train_options import TrainOptions, with_train_options
+from moro_core.cli.train_options import UNNAMED_MODEL, DataPaths, TrainOptions, with_train_options
 from moro_core.config.settings import Settings
-from moro_core.config.sources import from_mapping
-from moro_core.data.survey import require_enough, survey
+from moro_core.data.survey import checked_survey
 from moro_core.run.progress import Progress
 from moro_core.training.session import check_model
 
@@ -22,17 +20,15 @@ if TYPE_CHECKING:
 @with_train_options
 def data(
     options: TrainOptions,
-    paths: Annotated[
-        list[str] | None, typer.Argument(help="Default: the config's data.", metavar="PATH...", show_default=False)
-    ] = None,
+    paths: DataPaths = None,
     sample: Annotated[int, typer.Option(min=1, metavar="N", help="Which sample to show.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Show how the data is read, and which of its tokens are trained."""
     from moro_core.cli.data_report import print_report
 
-    options = replace(options, data=[*(paths or ()), *(options.data or ())])
-    settings, notes = options.settings(*from_mapping({"model.name": "none"}, "moro data"))
+    options = options.with_data(paths)
+    settings, notes = options.settings(UNNAMED_MODEL)
     with closing(Printer()) as printer:
         found = _profile(settings, options.gives("model.name"), sample, printer.progress())
     found.remarks[:0] = notes
@@ -46,8 +42,7 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
     from moro_core.data.profile import profile
 
     check_model(settings)
-    rows = survey(settings.dataset, progress)
-    require_enough(rows.rows, rows.skips, settings.dataset)
+    rows = checked_survey(settings.dataset, progress)
 
     def on_row(done: int) -> None:
         progress.advance(done, rows.usable)

@@ -4,12 +4,12 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from moro_core.config import moroai
 from moro_core.config.resolve import resolve
@@ -22,6 +22,8 @@ from moro_core.training.drills import Drill
 from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
+# Stand-ins, for a command that can do without.
+UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 
 
 class ModelSize(StrEnum):
@@ -30,10 +32,13 @@ class ModelSize(StrEnum):
     large = "large"
 
 
-_MODELS = {
+MODELS = {
     size: f"HuggingFaceTB/SmolLM2-{parameters}-Instruct"
     for size, parameters in zip(ModelSize, ("135M", "360M", "1.7B"), strict=True)
 }
+
+
+DataPaths = Annotated[list[str] | None, Argument(help="The same as --data.", metavar="PATH...", show_default=False)]
 
 
 def _flag(help_text: str, *names: str, metavar: str | None = None) -> Any:
@@ -87,8 +92,14 @@ class TrainOptions:
             notes.append(f"With the thresholds saved in {thresholds_file(settings.training.output_dir)}: {values}")
         return settings, tuple(filter(None, notes))
 
+    def with_data(self, paths: list[str] | None) -> "TrainOptions":
+        return replace(self, data=[*(paths or ()), *(self.data or ())])
+
+    def given_keys(self) -> set[str]:
+        return {item.key for item in (*self._written()[0], *self._flags()) if item.value is not None}
+
     def gives(self, key: str) -> bool:
-        return any(item.key == key and item.value is not None for item in (*self._written()[0], *self._flags()))
+        return key in self.given_keys()
 
     @property
     def names_nothing(self) -> bool:
@@ -115,7 +126,7 @@ class TrainOptions:
                 raise BadInput(f"--{one} and --{other.replace('_', '-')} cannot both hold. Keep one of them.")
         values = (
             ("--model", "model.name", self.model),
-            ("--model-size", "model.name", self.model_size and _MODELS[self.model_size]),
+            ("--model-size", "model.name", self.model_size and MODELS[self.model_size]),
             ("--data", "dataset.source", self.data or None),
             ("--data-dir", "dataset.source", self.data_dir),
             ("--auto-heal", "healing.enabled", self.auto_heal),

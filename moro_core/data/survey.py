@@ -62,6 +62,12 @@ def survey(dataset: DatasetSettings, progress: Progress) -> Survey:
     return found
 
 
+def checked_survey(dataset: DatasetSettings, progress: Progress) -> Survey:
+    found = survey(dataset, progress)
+    require_enough(found.rows, found.skips, dataset)
+    return found
+
+
 def _checksum(path: Path) -> str:
     if printable(str(path)) != str(path):
         raise BadInput(f"{path}: the name has characters that are not text. Rename it.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from moro_core.config.settings import Settings
+from moro_core.config.settings import MemorySettings, Settings
 from moro_core.device.cuda import CudaMemory, card_uuid
 from moro_core.device.host import HostMemory
 from moro_core.device.memory import Memory
@@ -19,9 +19,9 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _IDLE_MB = 1024  # a desktop or an idle context
 
 
-def device_here(settings: Settings) -> torch.device:
+def device_here(wanted: str) -> torch.device:
     """ROCm's cards are `cuda` to PyTorch."""
-    wanted, cards, has_mps = settings.training.device, _cards(), torch.backends.mps.is_available()
+    cards, has_mps = _cards(), torch.backends.mps.is_available()
     if wanted == "mps" and not has_mps:
         raise BadInput("training.device is mps, but this PyTorch sees no Apple GPU. Pass --device auto.")
     if wanted in {"cpu", "mps"} or (wanted == "auto" and not cards):
@@ -33,10 +33,10 @@ def device_here(settings: Settings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def open_memory(device: torch.device, settings: Settings) -> Memory:
+def open_memory(device: torch.device, settings: MemorySettings) -> Memory:
     if device.type == "cuda":
-        return CudaMemory(device.index, settings.memory)
-    return MpsMemory(settings.memory) if device.type == "mps" else HostMemory(settings.memory)
+        return CudaMemory(device.index, settings)
+    return MpsMemory(settings) if device.type == "mps" else HostMemory(settings)
 
 
 def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Memory:
@@ -44,8 +44,8 @@ def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Mem
     cards, retired, last = _cards(), journal.state.retired_gpus, journal.state.budget
     if restarted and last and last.gpu and int(settings.training.device.partition(":")[2] or 0) >= cards:
         raise GaveUp("The run's GPU is gone. Check it with `moro doctor`, and then run the same command again.")
-    if (device := device_here(settings)).type != "cuda":
-        return open_memory(device, settings)
+    if (device := device_here(settings.training.device)).type != "cuda":
+        return open_memory(device, settings.memory)
     index = device.index
     if why := retired.get(card_uuid(index)):
         if (free := _free_card(cards, retired)) is not None:

@@ -78,9 +78,16 @@ class Ladder:
     def climb(self, lengths: Sequence[int], clamp_length: int, clamps: Mapping[int, int] | None = None) -> "Climb":
         return Climb(self, replace(self.first_rung(lengths), clamps=clamps or {}), clamp_length)
 
+    def rungs(self) -> Iterator[Plan]:
+        micro_batch = self.batch_size
+        while micro_batch > 1:
+            yield Plan(micro_batch, self.modes[0])
+            micro_batch = _half(micro_batch)
+        yield from (Plan(1, mode) for mode in self.modes)
+
     def first_rung(self, lengths: Sequence[int]) -> Plan:
         """The lowest that is not known to fail."""
-        *_, top = rungs = list(self._rungs())
+        *_, top = rungs = list(self.rungs())
         longest = max(lengths, default=0)
         for plan in rungs:
             if min(plan.micro_batch, len(lengths)) * longest < self._limit(plan.recompute):
@@ -125,13 +132,6 @@ class Ladder:
 
     def _accept_budget(self, usable_mb: float) -> None:
         self._usual_mb, self._longest_fitted = usable_mb, 0
-
-    def _rungs(self) -> Iterator[Plan]:
-        micro_batch = self.batch_size
-        while micro_batch > 1:
-            yield Plan(micro_batch, self.modes[0])
-            micro_batch = _half(micro_batch)
-        yield from (Plan(1, mode) for mode in self.modes)
 
 
 class Climb:

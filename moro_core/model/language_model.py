@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.data.samples import Sample
-from moro_core.device.memory import Memory
-from moro_core.files import atomic_folder
-from moro_core.model.loss import IGNORED, chunked_loss, chunking_is_exact, own_loss
+from moro_core.model.loss import IGNORED, chunked_loss, chunking_is_exact, own_loss, positions_per_chunk
 from moro_core.run.events import Recompute
 
 _PROBE_TOKENS = 8
@@ -20,18 +17,14 @@ _PROBE_TOKENS = 8
 
 class LanguageModel:
     def __init__(
-        self, module: Any, tokenizer: Any, memory: Memory, dtype: torch.dtype, beat: Callable[[], None]
+        self, module: Any, device: torch.device, dtype: torch.dtype, check_in: Callable[[], None], chunk: int | None
     ) -> None:
-        self.module = module
-        self._tokenizer, self._memory, self._dtype, self._beat = tokenizer, memory, dtype, beat
-        self._has_adapter = hasattr(module, "peft_config")
-        self._model = module.get_base_model() if self._has_adapter else module
+        """`check_in` is called between layers. `chunk` is what `logits_chunk` gives."""
+        self.module, self._model = module, _without_wrapper(module)
+        self._device, self._dtype, self._check_in, self._chunk = device, dtype, check_in, chunk
         self._recompute: Recompute = "off"
-
-        self.module.eval()
-        with self._autocast():
-            self.chunks_loss = chunking_is_exact(self._model, torch.arange(_PROBE_TOKENS, device=memory.device)[None])
-        for layer in _layers(self._model):
+        self.recompute_modes = recompute_modes(self._model, device.type)
+        for layer in layers_of(self._model):
             layer.register_forward_hook(self._after_layer)
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -41,46 +34,26 @@ class LanguageModel:
         """Summed over the target tokens. Dropout is on when gradients are."""
         if self.module.training != torch.is_grad_enabled():
             self.module.train(torch.is_grad_enabled())
-        ids, labels, mask = (torch.from_numpy(array).to(self._memory.device) for array in _padded(rows))
-        with self._autocast():
-            if self.chunks_loss:
-                return chunked_loss(self._model, ids, labels, self._check_in)
-            return own_loss(self._model, ids, labels, mask)
-
-    @property
-    def recompute_modes(self) -> list[Recompute]:
-        if not self._model.supports_gradient_checkpointing:
-            return ["off"]
-        offloads = "offload" in inspect.signature(self._checkpointing("enable")).parameters
-        return ["off", "on", "offload"] if offloads and self._memory.device.type == "cuda" else ["off", "on"]
+        ids, labels, mask = _padded(rows)
+        with _autocast(self._device, self._dtype):
+            if self._chunk:
+                positions = self._on_device(np.flatnonzero(labels != IGNORED))
+                return chunked_loss(self._model, self._on_device(ids), positions, self._chunk, self._check_in)
+            return own_loss(self._model, *map(self._on_device, (ids, labels, mask)))
 
     def set_recompute(self, mode: Recompute) -> None:
         if mode == self._recompute:
             return
         if mode == "off":
-            self._checkpointing("disable")()
+            _checkpointing(self._model, "disable")()
         else:
-            self._checkpointing("enable")({"use_reentrant": False}, **({"offload": True} if mode == "offload" else {}))
+            options = {"offload": True} if mode == "offload" else {}
+            _checkpointing(self._model, "enable")({"use_reentrant": False}, **options)
             self._model.disable_input_require_grads()  # each enable adds a hook that only the reentrant form needs
         self._recompute = mode
 
-    def export(self, folder: Path) -> None:
-        # Left on "auto", peft asks the Hub whether the vocabulary has changed, and moro never changes it.
-        options = {"save_embedding_layers": False} if self._has_adapter else {}
-        with atomic_folder(folder) as partial:
-            self.module.save_pretrained(partial, **options)
-            self._tokenizer.save_pretrained(partial)
-
-    def _checkpointing(self, verb: str) -> Any:
-        newer = getattr(self._model, f"activation_checkpointing_{verb}", None)
-        return newer or getattr(self._model, f"gradient_checkpointing_{verb}")
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._memory.device.type, self._dtype, enabled=self._dtype != torch.float32)
-
-    def _check_in(self) -> None:
-        self._beat()
-        self._memory.check()
+    def _on_device(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
 
     def _after_layer(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         self._check_in()
@@ -89,9 +62,36 @@ class LanguageModel:
             hidden.register_hook(lambda _: self._check_in())
 
 
-def _layers(model: nn.Module) -> nn.ModuleList:
+def logits_chunk(module: Any, device: torch.device, dtype: torch.dtype) -> int | None:
+    """For how many positions to compute logits at once. None for a model that must compute its own loss."""
+    model = _without_wrapper(module.eval())
+    with _autocast(device, dtype):
+        is_exact = chunking_is_exact(model, torch.arange(_PROBE_TOKENS, device=device)[None])
+    return positions_per_chunk(len(model.get_output_embeddings().weight), device.type) if is_exact else None
+
+
+def recompute_modes(model: Any, device_type: str) -> list[Recompute]:
+    if not model.supports_gradient_checkpointing:
+        return ["off"]
+    offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
+    return ["off", "on", "offload"] if offloads and device_type == "cuda" else ["off", "on"]
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
     stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
+
+
+def _without_wrapper(module: Any) -> Any:
+    return module.get_base_model() if hasattr(module, "peft_config") else module
+
+
+def _checkpointing(model: Any, verb: str) -> Any:
+    return getattr(model, f"activation_checkpointing_{verb}", None) or getattr(model, f"gradient_checkpointing_{verb}")
+
+
+def _autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 def _padded(rows: Sequence[Sample]) -> tuple[Any, Any, Any]:

@@ -21,14 +21,13 @@ def own_loss(model: Any, ids: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return mean.float() * (labels[:, 1:] != IGNORED).sum()
 
 
-def chunked_loss(model: Any, ids: Tensor, labels: Tensor, between_chunks: Callable[[], None]) -> Tensor:
-    """With logits for the target positions only, a chunk at a time. Each chunk's gradient is taken at once, so
-    that its logits need not be kept. Rows are padded on the right, where a causal model needs no mask."""
+def chunked_loss(model: Any, ids: Tensor, positions: Tensor, rows: int, between_chunks: Callable[[], None]) -> Tensor:
+    """With logits only for the targets, which are at `positions` of the flattened `ids`, and for `rows` of them at a
+    time. Each chunk's gradient is taken at once, so that its logits need not be kept. Rows are padded on the right,
+    where a causal model needs no mask."""
     head = model.get_output_embeddings()
-    wanted = labels[:, 1:] != IGNORED
-    hidden, targets = _hidden_states(model, ids)[:, :-1][wanted], labels[:, 1:][wanted]
+    hidden, targets = _hidden_states(model, ids).flatten(0, 1)[positions - 1], ids.flatten()[positions]
     weights = [weight for weight in head.parameters() if weight.requires_grad]
-    rows = positions_per_chunk(len(head.weight), ids.device.type)
     learning = torch.is_grad_enabled()
 
     total = torch.zeros((), device=ids.device)

@@ -5,8 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import msgspec
 import torch
@@ -22,18 +23,21 @@ from moro_core.device.choice import DTYPES, choose_precision, open_device
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.errors import BadInput
+from moro_core.files import atomic_folder
 from moro_core.healing.detector import Detector
-from moro_core.model.language_model import LanguageModel
+from moro_core.model.language_model import LanguageModel, logits_chunk
 from moro_core.model.loading import ModelSource
+from moro_core.model.saving import save_model
 from moro_core.model.sizes import count_sizes
 from moro_core.run import events
 from moro_core.run.faults import Halt
 from moro_core.run.journal import Journal
+from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed, size
 from moro_core.training.budget_watch import BudgetWatch
 from moro_core.training.drills import Drills
-from moro_core.training.export import export_patiently
+from moro_core.training.final_model import export_patiently
 from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
@@ -63,18 +67,23 @@ class LanguageRun:
     def train(self, data: Survey, identity: Identity, start: Start) -> None:
         with self._health.watching():
             with self._journal.heartbeat.opaque():
-                model, loop, timeline, surroundings = self._assemble(data, identity, start)
+                self._budget.refresh()
+                self._progress.begin(f"Opening {self._settings.model.name}")
+                source = ModelSource(self._settings.model)
+                model, loop, timeline, surroundings = self._assemble(source, data, identity, start)
             with _saving_on_the_way_out(timeline):
                 loop.train()
-            export_patiently(model.export, self._job.run.final, timeline, surroundings)
+            export_patiently(partial(self._write_final, model, source), self._job.run.final, timeline, surroundings)
+
+    def _write_final(self, model: LanguageModel, source: ModelSource, final: Path) -> None:
+        with atomic_folder(final) as draft:
+            save_model(model.module, source.tokenizer, draft)
+            write_card(draft, self._journal.state, self._journal.state.step)
 
     def _assemble(
-        self, data: Survey, identity: Identity, start: Start
+        self, source: ModelSource, data: Survey, identity: Identity, start: Start
     ) -> tuple[LanguageModel, Loop[Sample], Timeline, Surroundings]:
         settings, journal = self._settings, self._journal
-        self._budget.refresh()
-        self._progress.begin(f"Opening {settings.model.name}")
-        source = ModelSource(settings.model)
         _require_room(self._memory, count_sizes(source, settings, DTYPES[self._precision]).total_mb, settings)
         corpus = self._tokenize(data, source)
         identity = msgspec.structs.replace(identity, tokens=corpus.fingerprint, reader=reader_version())
@@ -125,7 +134,8 @@ class LanguageRun:
         dtype = DTYPES[self._precision]
         try:
             module, fingerprint = source.load(self._settings, dtype, self._memory.device, self._progress)
-            model = LanguageModel(module, source.tokenizer, self._memory, dtype, self._journal.heartbeat.beat)
+            chunk = logits_chunk(module, self._memory.device, dtype)
+            model = LanguageModel(module, self._memory.device, dtype, self._check_in, chunk)
             learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
             if not self._memory.ran_out(error):
@@ -136,11 +146,15 @@ class LanguageRun:
         self._cleanup.callback(gc.unfreeze)
         self._budget.refresh()
         _require_room(self._memory, self._memory.used_mb(), self._settings)
-        if not model.chunks_loss:
+        if not chunk:
             self._journal.inform("This model has a loss of its own, which needs more memory on long samples")
         if self._settings.training.gradient_checkpointing and model.recompute_modes == ["off"]:
             self._journal.warn("This model has no activation checkpointing, so it trains without")
         return model, learner, fingerprint
+
+    def _check_in(self) -> None:
+        self._journal.heartbeat.beat()
+        self._memory.check()
 
     def _begin(
         self,

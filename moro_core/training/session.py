@@ -11,7 +11,7 @@ from typing import Any
 from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import apply_changes, mathematics
 from moro_core.config.settings import Settings
-from moro_core.data.survey import Survey, require_enough, survey
+from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput, ExitCode, require
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, StopRequested
@@ -94,8 +94,7 @@ def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
         require("bitsandbytes", "quantize", f"training.optimizer: {training.optimizer}")
     if "tensorboard" in training.report_to:
         require("tensorboard", "tensorboard", "training.report_to")
-    data = survey(settings.dataset, Progress(lambda event: listener(event, None) if listener else None))
-    require_enough(data.rows, data.skips, settings.dataset)
+    data = checked_survey(settings.dataset, Progress(lambda event: listener(event, None) if listener else None))
     files = [(Path(file).name, checksum) for file, checksum in data.fingerprints.items()]
     return data, Identity(mathematics(settings), files, settings.model.name)
 

@@ -1,0 +1,28 @@
+"""`moro export`"""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moro_core.cli.printer import Printer
+from moro_core.config.sources import from_mapping
+from moro_core.export import export_run
+from moro_core.run.directory import RunDirectory
+from moro_core.text import printable
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.", metavar="DIR")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
+    model: Annotated[
+        str | None, typer.Option(help="The base model, if it has moved.", metavar="NAME", show_default=False)
+    ] = None,
+) -> None:
+    """Write the adapter or a merged model, with its tokenizer and a model card. The run need not have finished."""
+    overrides = from_mapping({"model.name": model}, "--model") if model else []
+    with closing(Printer()) as printer:
+        said = export_run(RunDirectory.find(run), folder.expanduser().resolve(), merge, overrides, printer.progress())
+    print(printable(said))

@@ -1,0 +1,111 @@
+"""`moro init`"""
+
+import os
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moro_core.cli.plan_report import verdict
+from moro_core.cli.printer import Printer
+from moro_core.cli.train_options import MODELS, DataPaths, ModelSize, TrainOptions, with_train_options
+from moro_core.config.changes import apply_changes
+from moro_core.config.settings import Columns, Settings
+from moro_core.config.sources import from_mapping
+from moro_core.config.template import comment, config_text
+from moro_core.data.examples import UnknownColumns
+from moro_core.data.sources import in_folder
+from moro_core.data.survey import Survey, checked_survey
+from moro_core.errors import BadInput
+from moro_core.run.progress import Progress
+from moro_core.text import counted, listed, printable, size
+from moro_core.training.session import check_model
+
+_PLACEHOLDER = "data.jsonl"
+
+
+@with_train_options
+def init(
+    options: TrainOptions,
+    paths: DataPaths = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("moro.yaml"),
+) -> None:
+    """Write a short moro.yaml, fitted to the data and the card."""
+    output = output.expanduser().absolute()
+    if os.path.lexists(output):
+        raise BadInput(f"{output} exists, and moro replaces nothing. Remove it, or name another file with --output.")
+    if output.suffix.lower() == ".toml":
+        raise BadInput(f"--output {output.name}: moro init writes YAML. End the name with .yaml.")
+    options = options.with_data(paths)
+    if not options.gives("dataset.source"):
+        options = replace(options, data=_data_here())
+    fallbacks = {"model.name": MODELS[ModelSize.small], "dataset.source": _PLACEHOLDER}
+    settings, notes = options.settings(*from_mapping(fallbacks, "moro init"))
+    check_model(settings)
+
+    draft = _Draft(settings, [*notes])
+    if options.gives("dataset.source"):
+        with closing(Printer()) as printer:
+            draft.fit(draft.read(printer.progress()), printer.progress(), must=options.gives("model.name"))
+    else:
+        draft.comments["dataset.source"] = "name your data here: a file, a folder, a glob or a list"
+        draft.summary.append("Not fitted, since no data is named. `moro plan` shows what fits once it is.")
+    heading = "".join(f"{comment(line)}\n" for line in draft.summary)
+    text = heading + config_text(settings, options.given_keys(), draft.comments, output.parent)
+    try:
+        with output.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
+    flag = "" if output == Path("moro.yaml").absolute() else f" --config {output}"
+    print(printable(f"{text}\nWrote {output}. Check the rows with `moro data{flag}`, then run `moro train{flag}`."))
+
+
+def _data_here() -> list[str] | None:
+    """Only where there is no doubt."""
+    for folder in (Path("data"), Path()):
+        with suppress(BadInput, OSError):
+            found = [path for path in in_folder(folder) if path.parent == folder]
+            if len(found) == 1 and found[0].suffix.lower() not in {".md", ".txt"}:
+                return [str(found[0])]
+    return None
+
+
+class _Draft:
+    def __init__(self, settings: Settings, summary: list[str]) -> None:
+        self.settings, self.summary, self.comments = settings, summary, dict[str, str]()
+
+    def read(self, progress: Progress) -> Survey:
+        dataset = self.settings.dataset
+        try:
+            data = checked_survey(dataset, progress)
+        except UnknownColumns as unknown:
+            if not unknown.guess or dataset.columns != Columns():
+                raise
+            dataset.columns = Columns(**unknown.guess)
+            self.comments["dataset.columns"] = "a guess: check it with `moro data`"
+            data = checked_survey(dataset, progress)
+        skipped = f", of which {len(data.skips):,} will be skipped" * bool(data.skips)
+        self.comments["dataset.source"] = f"{counted(data.rows, 'row')} of {listed(list(data.shapes))}{skipped}"
+        return data
+
+    def fit(self, data: Survey, progress: Progress, *, must: bool) -> None:
+        from moro_core.planning.planner import Planner
+
+        try:
+            planner = Planner(self.settings, data, progress)
+        except BadInput as problem:
+            if must:
+                raise
+            self.summary.append(f"Not fitted to the card: {problem}")
+            return
+        outlook = planner.outlook(self.settings)
+        if changes := {key: each for advice in outlook.recommendations for key, each in advice.settings.items()}:
+            apply_changes(self.settings, changes)
+            self.comments |= dict.fromkeys(changes, "fitted to the card")
+            outlook = planner.outlook(self.settings)
+        longest = f" The longest row has {outlook.worst.length:,} tokens." if outlook.worst else ""
+        self.summary += [f"{outlook.device}: {size(outlook.usable_mb)} usable.{longest}"]
+        self.summary += [verdict(outlook, self.settings), *(advice.reason for advice in outlook.recommendations)]

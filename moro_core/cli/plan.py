@@ -1,0 +1,43 @@
+"""`moro plan`"""
+
+from contextlib import closing
+
+from moro_core.cli.plan_report import print_outlook
+from moro_core.cli.printer import Printer
+from moro_core.cli.shell import AsJson, print_json
+from moro_core.cli.train_options import UNNAMED_DATA, UNNAMED_MODEL, TrainOptions, with_train_options
+from moro_core.config.settings import Settings
+from moro_core.data.survey import checked_survey
+from moro_core.planning.card import declared_card
+from moro_core.planning.outlook import Outlook
+from moro_core.training.session import check_model
+
+
+@with_train_options
+def plan(options: TrainOptions, as_json: AsJson = False) -> None:
+    """Predict the memory that a run needs, for this machine or for a card of --vram GB. No weights are loaded."""
+    has_data = options.gives("dataset.source")
+    settings, notes = options.settings(*([] if has_data else [UNNAMED_MODEL, UNNAMED_DATA]))
+    outlook = _predict(settings, has_data) if options.gives("model.name") else _budget(settings)
+    outlook.notes += notes
+    if as_json:
+        print_json(outlook)
+    else:
+        print_outlook(outlook, settings)
+
+
+def _budget(settings: Settings) -> Outlook:
+    if card := declared_card(settings.training.device, settings.memory):
+        return card.outlook()
+    from moro_core.planning.this_machine import card_for
+
+    return card_for(settings.training.device, settings.memory).outlook()
+
+
+def _predict(settings: Settings, has_data: bool) -> Outlook:
+    check_model(settings)
+    with closing(Printer()) as printer:
+        data = checked_survey(settings.dataset, printer.progress()) if has_data else None
+        from moro_core.planning.planner import Planner
+
+        return Planner(settings, data, printer.progress()).outlook(settings)

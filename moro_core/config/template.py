@@ -1,0 +1,58 @@
+"""A short, commented `moro.yaml`."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moro_core.config.settings import Settings
+from moro_core.text import printable
+
+_ALWAYS_WRITTEN = {
+    "model.name": "a model on the Hub, or a folder",
+    "model.quantization": "nf4 holds the frozen weights in 4 bits",
+    "dataset.source": "a file, a folder, a glob or a list",
+    "adapter.type": "none trains all weights",
+    "adapter.r": "",
+    "training.epochs": "",
+    "training.learning_rate": "auto is 2e-4 for LoRA and 2e-5 for all weights",
+    "training.batch_size": "the largest micro-batch; moro splits it when memory runs out",
+    "training.gradient_accumulation_steps": "times batch_size: the samples of a step",
+    "memory.vram_gb": "auto takes what other processes leave free",
+}
+_PATHS = ("model.name", "dataset.source", "training.output_dir", "training.checkpoint_dir")
+_COMMENT_COLUMN = 36
+
+
+def config_text(settings: Settings, given: Collection[str], comments: Mapping[str, str], home: Path) -> str:
+    """With the usual settings and the `given` ones. Paths in or below `home` are relative to it."""
+    lines, comments = list[str](), _ALWAYS_WRITTEN | dict(comments)
+    values = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
+    for key, value in values.items():
+        if key in comments or any(f"{each}.".startswith(f"{key}.") for each in given):
+            section, name = key.split(".")
+            lines += [f"{section}:"] * (f"{section}:" not in lines)
+            line = f"  {name}: {_as_yaml(_relative(value, home) if key in _PATHS else value)}"
+            lines.append(f"{line:<{_COMMENT_COLUMN}}  {comment(comments[key])}" if comments.get(key) else line)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def comment(text: str) -> str:
+    return f"# {printable(' '.join(text.split()))}"
+
+
+def _relative(value: Any, home: Path) -> Any:
+    if isinstance(value, list):
+        return _relative(value[0], home) if len(value) == 1 else [_relative(each, home) for each in value]
+    if value and Path(value).is_absolute() and Path(value).is_relative_to(home):
+        return f"./{os.path.relpath(value, home)}"
+    return value
+
+
+def _as_yaml(value: Any) -> str:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)
+    return text.strip()[1:-1]

@@ -1,0 +1,63 @@
+"""A run's model, as a folder to hand on. Internal."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
+from moro_core.config.resolve import resolve
+from moro_core.config.settings import Settings
+from moro_core.config.sources import Given, from_file
+from moro_core.errors import BadInput
+from moro_core.files import atomic_folder
+from moro_core.run.directory import RunDirectory
+from moro_core.run.model_card import write_card
+from moro_core.run.progress import Progress
+from moro_core.run.reader import recorded_state
+from moro_core.text import first_line
+from moro_core.training.session import check_model
+
+
+def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Given], progress: Progress) -> str:
+    """Of a finished run its final model, and of any other its newest intact checkpoint. Returns what was written."""
+    _refuse_if_used(folder)
+    state, settings = recorded_state(run), resolve([*from_file(run.config), *overrides])
+    merge &= settings.adapter.type == "lora"
+    is_final = state.completed and run.final.is_dir()
+    saved = None if is_final and not merge else _newest_intact(run, settings)
+    if not state.ready or not (is_final or (saved and saved[1].step)):
+        raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
+    weights, step = (saved[0], saved[1].step) if saved and not is_final else (run.final, state.step)
+    try:
+        with atomic_folder(folder) as draft:
+            if is_final and not merge:
+                shutil.copytree(run.final, draft, dirs_exist_ok=True)
+            else:
+                check_model(settings)
+                from moro_core.export.weights import rebuild
+
+                fingerprint = saved[1].identity.model if saved else None
+                rebuild(settings, state.ready.precision, weights, fingerprint, draft, progress, merge=merge)
+            write_card(draft, state, step, merged=merge)
+    except OSError as error:
+        problem = f"{error.filename or folder}: {error.strerror}" if error.strerror else first_line(error)
+        raise BadInput(f"Nothing was exported. {problem}.") from None
+    what = "merged model" if merge else "adapter" if settings.adapter.type == "lora" else "model"
+    when = "" if is_final else f" of step {step:,} of {state.total_steps:,}"
+    return f"The {what}{when} is in {folder}, with its tokenizer and a model card."
+
+
+def _refuse_if_used(folder: Path) -> None:
+    try:
+        is_used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
+    if is_used or folder == Path.cwd():
+        raise BadInput(f"{folder} is in use. Name a new folder; moro replaces nothing.")
+
+
+def _newest_intact(run: RunDirectory, settings: Settings) -> tuple[Checkpoint, SavedState] | None:
+    for checkpoint in reversed(Checkpoint.all_in(Path(settings.training.checkpoint_dir or run.checkpoints))):
+        with suppress(Damaged):
+            return checkpoint, checkpoint.verified()
+    return None

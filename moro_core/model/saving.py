@@ -1,0 +1,11 @@
+"""Writing a model or an adapter in the form that plain transformers and peft load."""
+
+from pathlib import Path
+from typing import Any
+
+
+def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
+    # Left on "auto", peft asks the Hub whether the vocabulary has changed, and moro never changes it.
+    options = {"save_embedding_layers": False} if hasattr(module, "peft_config") else {}
+    module.save_pretrained(folder, **options)
+    tokenizer.save_pretrained(folder)

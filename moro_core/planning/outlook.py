@@ -1,0 +1,71 @@
+"""What a plan says. `moro plan --json` prints it: a field may be added, but never renamed or removed."""
+
+from typing import Any
+
+import msgspec
+
+from moro_core.run.events import Recompute
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A micro-batch."""
+
+    rows: int
+    length: int  # of the longest, to which the others are padded
+    target_tokens: int
+
+
+class Parts(msgspec.Struct):
+    """In MB."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    logits: float
+    overhead: float  # the allocator's slack, and on a CPU the libraries
+
+    @property
+    def total(self) -> float:
+        return round(float(sum(msgspec.structs.astuple(self))), 1)
+
+
+class Batch(msgspec.Struct):
+    rows: int
+    length: int
+    parts_mb: Parts
+    peak_mb: float  # without healing
+    level: int | None  # of the ladder; 0 if it needs none, and None if none helps
+    micro_batch: int
+    recompute: Recompute
+    healed_peak_mb: float
+
+
+class Advice(msgspec.Struct):
+    reason: str
+    settings: dict[str, Any] = {}
+
+
+class Outlook(msgspec.Struct):
+    device: str
+    label: str
+    total_mb: float
+    others_mb: float
+    margin_mb: float
+    usable_mb: float
+    model: str | None = None  # without one, there is only the budget
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    precision: str | None = None
+    quantization: str | None = None
+    samples: int | None = None
+    steps: int | None = None
+    peak_mb: float | None = None  # these three are of the worst batch
+    level: int | None = None
+    fits: bool | None = None
+    typical: Batch | None = None
+    worst: Batch | None = None
+    longest_that_fits: int | None = None  # where samples will be clamped
+    samples_clamped: int = 0
+    recommendations: list[Advice] = []
+    notes: list[str] = []

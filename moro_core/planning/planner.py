@@ -1,0 +1,60 @@
+"""From settings to an outlook."""
+
+import gc
+
+from moro_core.config.settings import Settings
+from moro_core.data.survey import Survey
+from moro_core.device.host import resident_mb, trim_heap
+from moro_core.model.loading import ModelSource
+from moro_core.planning.advice import advise
+from moro_core.planning.footprint import Footprint
+from moro_core.planning.forecast import forecast, longest_that_fits
+from moro_core.planning.outlook import Outlook
+from moro_core.planning.steps import Steps
+from moro_core.planning.this_machine import card_for
+from moro_core.run.progress import Progress
+from moro_core.training.language_data import longest_row, tokenize
+
+_ASSUMED_LENGTH = 1024
+_KERNELS_MB = 50  # the code and the buffers that a first pass brings into RAM
+
+
+class Planner:
+    def __init__(self, settings: Settings, data: Survey | None, progress: Progress) -> None:
+        self._card, self._source = card_for(settings.training.device, settings.memory), ModelSource(settings.model)
+        self._notes: list[str] = []
+        limit = longest_row(settings, self._source)
+        if data:
+            progress.begin("Tokenizing")
+            corpus = tokenize(data, self._source, settings, lambda done: progress.advance(done, data.usable))
+            self.steps = Steps.of(corpus, settings, limit)
+            self._samples: int | None = len(corpus.training)
+            if limit and (over := int((corpus.lengths[corpus.training] > limit).sum())):
+                self._notes.append(f"Samples over {limit:,} tokens follow healing.clamp, whatever the card: {over:,}.")
+        else:
+            length = min(limit or _ASSUMED_LENGTH, settings.dataset.max_seq_length or _ASSUMED_LENGTH)
+            self.steps, self._samples = Steps.assumed(length, settings), None
+            self._notes.append(f"No data is named, so every row is taken to have {length:,} tokens.")
+        gc.collect()
+        trim_heap()
+        self._process_mb = resident_mb() + _KERNELS_MB  # a trainer holds the same libraries, tokenizer and index
+
+    def outlook(self, settings: Settings) -> Outlook:
+        footprint, outlook, steps = self._footprint(settings), self._card.outlook(), self.steps
+        outlook.model, outlook.samples, outlook.steps = settings.model.name, self._samples, steps.count
+        outlook.parameters, outlook.trainable_parameters = footprint.sizes.parameters, footprint.sizes.trained
+        outlook.precision, outlook.quantization = footprint.precision, footprint.quantization
+        outlook.typical = forecast(steps.typical, footprint, settings)
+        outlook.worst = worst = forecast(steps.worst, footprint, settings)
+        outlook.peak_mb, outlook.level, outlook.fits = worst.peak_mb, worst.level, worst.level is not None
+        if worst.level == 4:
+            outlook.longest_that_fits = longest_that_fits(footprint, worst.length)
+            outlook.samples_clamped = int((steps.lengths > (outlook.longest_that_fits or 0)).sum())
+        outlook.recommendations = list(advise(steps, settings, footprint, self._footprint))
+        outlook.notes += self._notes
+        if footprint.is_rough:
+            outlook.notes.append("This model cannot be run without its weights, so its activations are a rough guess.")
+        return outlook
+
+    def _footprint(self, settings: Settings) -> Footprint:
+        return Footprint(self._source, settings, self._card, self._process_mb)

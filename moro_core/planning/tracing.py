@@ -1,0 +1,131 @@
+"""Counting what a pass holds in memory, by running the trainer's own code on tensors that have shapes but no values."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from moro_core.config.settings import Settings
+from moro_core.data.samples import Sample
+from moro_core.device.budget import MB
+from moro_core.model.adapter import with_adapter
+from moro_core.model.language_model import LanguageModel, layers_of
+from moro_core.model.loading import ModelSource, frozen_dtype
+from moro_core.model.loss import positions_per_chunk
+from moro_core.planning.outlook import Piece
+from moro_core.run.events import Recompute
+
+# The first layer keeps less than the others. A model with several kinds of layer needs one of each.
+_LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Transient:
+    activations_mb: float
+    logits_mb: float
+
+
+class Tracer:
+    """A few layers are run, and what the others would keep is added."""
+
+    def __init__(self, source: ModelSource, settings: Settings, dtype: torch.dtype, device_type: str) -> None:
+        self._fake, self._tally = FakeTensorMode(allow_non_fake_inputs=True), _Tally()
+        is_mixed = len(set(getattr(source.config.get_text_config(), "layer_types", None) or ())) > 1
+        with self._fake:
+            base = source.build(frozen_dtype(settings, dtype))
+            layers = layers_of(base)
+            depth = len(layers)
+            del layers[_MIXED_LAYERS_TRACED if is_mixed else _LAYERS_TRACED :]
+            self._untraced = depth - len(layers)
+            _attend_as_on(device_type, base)
+            chunk = positions_per_chunk(source.vocabulary_size, device_type) if _has_a_plain_loss(base) else None
+            self._model = LanguageModel(with_adapter(base, settings), _CPU, dtype, lambda: None, chunk)
+            for weight in self._model.trainable().values():
+                weight.grad = torch.empty_like(weight)  # left by the piece before
+        for layer in layers:
+            layer.register_forward_hook(self._after_layer)
+        self._after_layers: list[int] = []
+        self._peak_of_the_head = 0
+
+    def trace(self, piece: Piece, mode: Recompute) -> Transient:
+        targets = np.arange(piece.length) >= piece.length - max(1, piece.target_tokens // piece.rows)
+        row = Sample(0, np.zeros(piece.length, np.int32), targets)
+        self._model.set_recompute("on" if mode == "offload" else mode)
+        self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
+        with self._fake, self._tally:
+            loss = self._model.loss([row] * piece.rows)
+            kept = self._after_layers.copy()  # the backward pass may run the layers again
+            loss.backward()
+        per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1) if mode != "offload" else 0
+        logits = max(0, self._peak_of_the_head - kept[-1])
+        return Transient((self._tally.peak + self._untraced * per_layer - logits) / MB, logits / MB)
+
+    def _after_layer(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        self._after_layers.append(self._tally.held)
+        hidden = output[0] if isinstance(output, tuple) else output
+        if hidden.requires_grad:
+            hidden.register_hook(self._before_a_layers_backward)
+        self._tally.recent_peak = 0
+
+    def _before_a_layers_backward(self, _gradient: Tensor) -> None:
+        self._peak_of_the_head = self._peak_of_the_head or self._tally.recent_peak
+
+
+class _Tally(TorchDispatchMode):
+    """The bytes that operations have allocated and that are still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.held = self.peak = self.recent_peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if made := _storages(result):
+            for key in made.keys() - _storages((args, kwargs)).keys():
+                self.held += (size := made[key].nbytes())
+                weakref.finalize(made[key], self._release, size)
+            self.peak, self.recent_peak = max(self.peak, self.held), max(self.recent_peak, self.held)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.held -= size
+
+
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    storages = (each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor))
+    return {id(storage): storage for storage in storages}
+
+
+def _attend_as_on(device_type: str, model: Any) -> None:
+    """Under another name, transformers builds no mask, which it can otherwise rule out only by looking at values.
+    With dropout a CPU keeps every attention weight, and a GPU does not."""
+
+    def attend(*arguments: Any, dropout: float = 0.0, **options: Any) -> Any:
+        return sdpa_attention_forward(*arguments, dropout=0.0 if device_type == "cuda" else dropout, **options)
+
+    if model.config._attn_implementation == "sdpa":
+        transformers.AttentionInterface.register(name := f"traced_for_{device_type}", attend)
+        model.set_attn_implementation(name)
+
+
+@torch.no_grad()
+def _has_a_plain_loss(model: Any) -> bool:
+    """What `chunking_is_exact` would find, as far as that shows without values."""
+    from_the_head: list[Tensor] = []
+
+    def note(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+        from_the_head.append(logits.float())
+        return from_the_head[-1]
+
+    with model.get_output_embeddings().register_forward_hook(note):
+        own = model(input_ids=torch.zeros(1, 8, dtype=torch.int64), use_cache=False)
+    return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None

@@ -1,0 +1,125 @@
+"""A model card that tells what the run's record and ledger tell. It holds no path and no text of the data."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from moro_core.config.settings import HUB_PREFIXES
+from moro_core.run import events
+from moro_core.run.state import LEVEL_NAMES, RunState
+from moro_core.text import counted, printable
+
+_ENTRIES_LISTED = 50
+_SETTINGS_LISTED = (
+    "project.seed",
+    "model.revision",
+    "model.quantization",
+    "dataset.max_seq_length",
+    "adapter.type",
+    "adapter.r",
+    "adapter.alpha",
+    "adapter.dropout",
+    "adapter.target_modules",
+    "adapter.bias",
+    "training.batch_size",
+    "training.gradient_accumulation_steps",
+    "training.learning_rate",
+    "training.lr_scheduler",
+    "training.warmup_ratio",
+    "training.weight_decay",
+    "training.optimizer",
+)
+_FATES = {"skip": "Skipped", "truncate": "Cut", "window": "Trained in windows"}
+
+
+def write_card(folder: Path, state: RunState, step: int, *, merged: bool = False) -> None:
+    """For the weights of `step`."""
+    is_adapter = state.settings["adapter.type"] == "lora" and not merged
+    sections = (_heading(state, step, is_adapter), _use(is_adapter), _training(state, step), _data(state, step))
+    text = "\n\n".join("\n".join(section) for section in (*sections, _healing(state)))
+    (folder / "README.md").write_text(f"{printable(text)}\n", encoding="utf-8")
+
+
+def _heading(state: RunState, step: int, is_adapter: bool) -> Iterator[str]:
+    base, sources = state.settings["model.name"], state.settings["dataset.source"]
+    is_local = PurePath(base).is_absolute()
+    on_the_hub = [re.sub(r"^hf:(//datasets/)?|@.*", "", each) for each in sources if each.startswith(HUB_PREFIXES)]
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": None if is_local else base,
+        "datasets": on_the_hub,
+        "tags": ["moro"],
+    }
+    yield from ("---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items() if value), "---", "")
+    yield from (f"# {_literal(state.settings['project.name'])}", "")
+    kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    version = state.started.version if state.started else ""
+    yield f"{kind} {_literal(PurePath(base).name if is_local else base)}, trained with moro {version}."
+    if state.settings["adapter.type"] == "lora" and not is_adapter:
+        is_quantized = state.settings["model.quantization"] != "none"
+        yield "Its LoRA adapter is merged into the weights" + ", which are not quantized" * is_quantized + "."
+    if step < state.total_steps:
+        yield f"**The run is unfinished:** these are the weights of step {step:,} of {state.total_steps:,}."
+
+
+def _use(is_adapter: bool) -> Iterator[str]:
+    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    yield f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```'
+
+
+def _training(state: RunState, step: int) -> Iterator[str]:
+    facts: dict[str, object] = {"Steps": f"{step:,}"}
+    if ready := state.ready:
+        facts["Epochs"] = f"{step / ready.steps_per_epoch:.3g}"
+        facts["Samples"] = f"{ready.samples:,}, and {ready.validation_samples:,} held out for validation"
+        facts["Trained parameters"] = f"{ready.trainable_parameters:,}"
+        facts["Precision"] = ready.precision
+    if (loss := dict(zip(state.curve.steps, state.curve.losses, strict=True)).get(step)) is not None:
+        facts["Loss of the last step"] = f"{loss:.4f}"
+    if validations := [each for each in state.validations if each.step <= step and each.loss is not None]:
+        facts["Validation loss"] = f"{validations[-1].loss:.4f} at step {validations[-1].step:,}"
+    for key in _SETTINGS_LISTED:
+        is_moot = key.startswith("adapter.") and key != "adapter.type" and state.settings["adapter.type"] != "lora"
+        if not is_moot and (value := state.settings.get(key)) is not None:
+            facts[f"`{key}`"] = _literal(value) + " (changed during the run)" * (key in state.steered)
+    yield from ("## Training", "", "| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items()))
+
+
+def _data(state: RunState, step: int) -> Iterator[str]:
+    yield from ("## Data", "", "| File | SHA-256 |", "|---|---|")
+    for file, checksum in state.ready.fingerprints.items() if state.ready else ():
+        yield f"| {_literal(PurePath(file).name)} | `{checksum}` |"
+    loss = state.data_loss.up_to(step)
+    yield f"\nThe ledger: {loss.summary()}."
+    entries = list({(entry.place, entry.action): entry for entry in loss.entries}.values())
+    if entries:
+        yield from ("", "| File | Line | Step | What happened | Tokens dropped |", "|---|---|---|---|---|")
+        yield from map(_ledger_row, entries[:_ENTRIES_LISTED])
+    if len(entries) > _ENTRIES_LISTED:
+        yield f"\nThe run's `lineage.jsonl` has the other {len(entries) - _ENTRIES_LISTED:,}."
+
+
+def _ledger_row(entry: events.SampleTouched) -> str:
+    """Without the reason, which may quote the row."""
+    place = f"{entry.line}" + f" (row {entry.row})" * (entry.row not in (None, entry.line))
+    cells = _literal(PurePath(entry.file).name), place, entry.step or "", _FATES[entry.action], entry.tokens_dropped
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _healing(state: RunState) -> Iterator[str]:
+    yield from ("## Healing", "")
+    used = {f"Level {level}, {name}": state.remedies[level] for level, name in LEVEL_NAMES.items()}
+    yield from (f"- {name}: {counted(times, 'time')}" for name, times in used.items() if times)
+    if state.lr_scale != 1:
+        yield f"- Rollbacks multiplied the learning rate by {state.lr_scale:.3g}."
+    if drills := sum(incident.injected for incident in state.story.incidents):
+        yield f"- Fire drills among the faults: {drills:,}."
+    if not any(used.values()):
+        yield "None was needed."
+
+
+def _literal(value: object) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
