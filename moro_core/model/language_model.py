@@ -91,7 +91,8 @@ def _checkpointing(model: Any, verb: str) -> Any:
 
 
 def _autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    """Its cache would keep a second copy of every trained weight, even with activation checkpointing."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def _padded(rows: Sequence[Sample]) -> tuple[Any, Any, Any]:

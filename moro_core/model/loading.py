@@ -26,6 +26,7 @@ class ModelSource:
 
     def __init__(self, model: ModelSettings) -> None:
         transformers.logging.set_verbosity_error()
+        quantization.import_bitsandbytes()
         self._model = model
         self._options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
         with explained(model):
@@ -59,7 +60,6 @@ class ModelSource:
         kind, options = self.quantization(settings), dict[str, Any]()
         if kind != "none":
             require("bitsandbytes", "quantize", self._model.name)
-            quantization.quieten()
             options["device_map"] = {"": device}  # the full weights may not fit in RAM, so each is shrunk as it comes
         if kind != "none" and not quantization.stored_as(self.config):
             options["quantization_config"] = quantization.loading_config(kind, dtype)

@@ -38,8 +38,8 @@ def chunked_loss(model: Any, ids: Tensor, positions: Tensor, rows: int, between_
         if learning:
             of_hidden, *of_weights = torch.autograd.grad(loss, [chunk, *weights])
             hidden_gradients.append(of_hidden)
-            for summed, gradient in zip(weight_gradients, of_weights, strict=True):
-                summed += gradient
+            for summed in weight_gradients:
+                summed += of_weights.pop(0)  # as large as the head, so not kept beside the next chunk's
         total += loss.detach()
         between_chunks()
     if learning:

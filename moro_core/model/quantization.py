@@ -1,7 +1,9 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
 import logging
+import sys
 import warnings
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -36,10 +38,20 @@ def loading_config(kind: str, dtype: torch.dtype) -> Any:
     )
 
 
-def quieten() -> None:
-    """It reports every cast of its inputs, on every call."""
+def import_bitsandbytes() -> None:
+    """Before peft does, which imports it wherever it is installed. On some CPUs the import would fetch a kernel from
+    the Hub, for inference. It also reports every cast of its inputs, on every call."""
     warnings.filterwarnings("ignore", module="bitsandbytes")
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del modules["kernels"]
+        modules |= {"kernels": kernels} if kernels else {}
 
 
 def ready_for_training(module: nn.Module) -> None:

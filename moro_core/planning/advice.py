@@ -81,4 +81,4 @@ def _start_at(batch: Batch, subject: str, settings: Settings) -> Iterator[Advice
         "training.gradient_checkpointing": batch.recompute != "off",
     }
     if changes := {key: value for key, value in wanted.items() if settings.flat()[key] != value}:
-        yield Advice(f"{subject} needs level {batch.level}. Start there; the gradient is the same.", changes)
+        yield Advice(f"{subject} does not fit. Start where healing would end, with the same gradient.", changes)

@@ -25,6 +25,7 @@ from moro_core.run.events import Recompute
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.
 _LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5
+_MOST_OPERATIONS = 100_000
 _CPU = torch.device("cpu")
 
 
@@ -40,17 +41,17 @@ class Tracer:
     def __init__(self, source: ModelSource, settings: Settings, dtype: torch.dtype, device_type: str) -> None:
         self._fake, self._tally = FakeTensorMode(allow_non_fake_inputs=True), _Tally()
         is_mixed = len(set(getattr(source.config.get_text_config(), "layer_types", None) or ())) > 1
-        with self._fake:
+        with torch.device("meta"):
             base = source.build(frozen_dtype(settings, dtype))
             layers = layers_of(base)
             depth = len(layers)
             del layers[_MIXED_LAYERS_TRACED if is_mixed else _LAYERS_TRACED :]
-            self._untraced = depth - len(layers)
-            _attend_as_on(device_type, base)
+            module, self._untraced = with_adapter(base, settings), depth - len(layers)
+        _attend_as_on(device_type, base)
+        with self._fake:
+            _move_to_the_cpu(module)
             chunk = positions_per_chunk(source.vocabulary_size, device_type) if _has_a_plain_loss(base) else None
-            self._model = LanguageModel(with_adapter(base, settings), _CPU, dtype, lambda: None, chunk)
-            for weight in self._model.trainable().values():
-                weight.grad = torch.empty_like(weight)  # left by the piece before
+        self._model = LanguageModel(module, _CPU, dtype, lambda: None, chunk)
         for layer in layers:
             layer.register_forward_hook(self._after_layer)
         self._after_layers: list[int] = []
@@ -85,10 +86,16 @@ class _Tally(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.held = self.peak = self.recent_peak = 0
+        self.held = self.peak = self.recent_peak = self._operations = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
+        self._operations += 1
+        if self._operations > _MOST_OPERATIONS:
+            raise TimeoutError("the model goes through its input in small parts")
+        if operation is torch.ops.aten._grouped_mm.default:  # its shape rule knows only bf16
+            result = operation(*(each.bfloat16() for each in args[:2]), *args[2:], **kwargs or {}).to(args[0].dtype)
+        else:
+            result = operation(*args, **kwargs or {})
         if made := _storages(result):
             for key in made.keys() - _storages((args, kwargs)).keys():
                 self.held += (size := made[key].nbytes())
@@ -103,6 +110,19 @@ class _Tally(TorchDispatchMode):
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     storages = (each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor))
     return {id(storage): storage for storage in storages}
+
+
+def _move_to_the_cpu(module: nn.Module) -> None:
+    """`Module.to` cannot make fake tensors. Each trained weight gets the gradient that an earlier piece would leave."""
+    moved: dict[Tensor, nn.Parameter] = {}
+    for weight in module.parameters():
+        moved[weight] = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
+        moved[weight].grad = torch.empty(weight.shape, dtype=weight.dtype) if weight.requires_grad else None
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, moved[weight])
+        for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
 def _attend_as_on(device_type: str, model: Any) -> None:

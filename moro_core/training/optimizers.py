@@ -48,7 +48,7 @@ class AdamW:
 
 class AdamW8bit(AdamW):
     def __init__(self, groups: list[dict[str, Any]], *, paged: bool) -> None:
-        quantization.quieten()
+        quantization.import_bitsandbytes()
         from bitsandbytes import optim
 
         self.inner = (optim.PagedAdamW8bit if paged else optim.AdamW8bit)(groups)

@@ -94,7 +94,13 @@ def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
         require("bitsandbytes", "quantize", f"training.optimizer: {training.optimizer}")
     if "tensorboard" in training.report_to:
         require("tensorboard", "tensorboard", "training.report_to")
-    data = checked_survey(settings.dataset, Progress(lambda event: listener(event, None) if listener else None))
+
+    def tell(event: events.Loading) -> None:
+        with suppress(Exception):  # no failure of a viewer stops the trainer
+            if listener:
+                listener(event, None)
+
+    data = checked_survey(settings.dataset, Progress(tell))
     files = [(Path(file).name, checksum) for file, checksum in data.fingerprints.items()]
     return data, Identity(mathematics(settings), files, settings.model.name)
 

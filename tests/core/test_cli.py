@@ -110,7 +110,7 @@ def test_resume_from_a_path(shop, moro):
         ("train --model a --model-size small", "Keep one"),
         ("train --vram 8 --vram-auto", "Keep one"),
         ("train --vram lots", "--vram"),
-        ("train --device gpu", "auto, cpu or cuda:N"),
+        ("train --device gpu", "auto, cpu, mps or cuda:N"),
         ("train --inject nann@3", "Did you mean nan?"),
         ("train --inject oom", "KIND@STEP"),
         ("train --demo --data data.jsonl", "--demo"),

@@ -157,7 +157,7 @@ def test_a_model_without_a_language_head_is_refused(shop):
     ("settings", "says"),
     [
         ({"adapter.target_modules": ["q_proj", "v_prj"]}, "Did you mean v_proj?"),
-        ({"model.name": "nobody/nothing"}, "cannot load nobody/nothing"),
+        ({"model.name": "nobody/nothing"}, "nobody/nothing is not in the cache"),
         ({"memory.vram_gb": 1.05}, "before its first step"),
         ({"training.device": "cuda:99"}, "Pass --device"),
     ],
