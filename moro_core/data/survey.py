@@ -16,7 +16,7 @@ from moro_core.data.sources import data_files
 from moro_core.errors import BadInput
 from moro_core.files import sha256
 from moro_core.run.progress import Progress
-from moro_core.text import counted, listed, printable
+from moro_core.text import counted, printable
 
 _A_HANDFUL = 5
 _ROWS_BETWEEN_REPORTS = 5000
@@ -100,7 +100,7 @@ def require_enough(rows: int, skips: Sequence[Skip], dataset: DatasetSettings) -
     """A few broken rows are skipped. Many mean that the file is not what moro takes it for."""
     broken = [skip for skip in skips if skip.broken]
     if len(skips) == rows:
-        verdict = f"{listed(dataset.source)}: there are no rows to train on."
+        verdict = f"{', '.join(dataset.source)}: there are no rows to train on."
     elif len(broken) > max(_A_HANDFUL, dataset.max_broken_ratio * rows):
         verdict = (
             f"{len(broken):,} of {counted(rows, 'row')} are broken, and dataset.max_broken_ratio allows "

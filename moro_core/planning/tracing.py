@@ -48,7 +48,7 @@ class Tracer:
             del layers[_MIXED_LAYERS_TRACED if is_mixed else _LAYERS_TRACED :]
             module, self._untraced = with_adapter(base, settings), depth - len(layers)
         _attend_as_on(device_type, base)
-        with self._fake:
+        with self._fake, self._tally:
             _move_to_the_cpu(module)
             chunk = positions_per_chunk(source.vocabulary_size, device_type) if _has_a_plain_loss(base) else None
         self._model = LanguageModel(module, _CPU, dtype, lambda: None, chunk)

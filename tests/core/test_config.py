@@ -1,5 +1,6 @@
 import pytest
 
+from moro_core.cli.train_options import TrainOptions
 from moro_core.config.resolve import resolve, to_toml
 from moro_core.config.sources import from_assignment, from_file
 from moro_core.errors import BadInput
@@ -74,3 +75,48 @@ def test_yaml_changes_no_value_behind_the_users_back(tmp_path):
     settings = load(tmp_path, text + "dataset: {source: b, deduplicate: yes}")
     assert (settings.project.name, settings.project.seed, settings.model.revision) == ("2024-01-02", 10, "1.10")
     assert settings.dataset.deduplicate is True
+
+
+MOROAI = """
+project: {name: visits, privacy_mode: strict}
+model: {name: some/model, quantization: nf4}
+dataset:
+  source: data.jsonl
+  pii_scan: true
+  min_quality_score: 0.5
+  eval_ratio: 0.1
+  replay_ratio: 0.1
+  domain_glossary: {bp: blood pressure}
+adapter: {r: 8, bias: lora_only}
+eval: {suites: [a.yaml]}
+release: {export: {formats: [gguf]}}
+"""
+
+
+def test_a_moroai_file_loads_with_one_notice(tmp_path):
+    (tmp_path / "moro.yaml").write_text(MOROAI)
+    settings, [notice] = TrainOptions(config=tmp_path / "moro.yaml").settings()
+    assert (settings.adapter.bias, settings.model.quantization) == ("lora_only", "nf4")
+    assert notice.endswith(
+        "project.privacy_mode, dataset.pii_scan, dataset.min_quality_score, dataset.eval_ratio, "
+        "dataset.replay_ratio, dataset.domain_glossary, eval, release"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+        "a: &a [*a]",
+        "a: " + "[" * 5000 + "]" * 5000,
+    ],
+    ids=["aliases", "loop", "nesting"],
+)
+def test_a_file_that_would_explode_is_refused(tmp_path, text):
+    with pytest.raises(BadInput, match=r"line \d+: settings may be nested 32 deep"):
+        load(tmp_path, text)
+
+
+def test_settings_pasted_from_a_web_page_load(tmp_path):
+    pasted = "```yaml\nmodel:\n\xa0\xa0name:\xa0some/model\ndataset: {source: a.csv}\n```\n"
+    assert load(tmp_path, pasted).model.name == "some/model"

@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.models import build_model, byte_tokenizer
 
+REFUSALS = {"gated": (401, "GatedRepo"), "missing": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
+
 
 @pytest.fixture
 def hub(tmp_path):
@@ -21,6 +23,13 @@ def hub(tmp_path):
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
+            if refusal := next((each for name, each in REFUSALS.items() if f"/{name}" in self.path), None):
+                self.content = b""
+                self.send_response(refusal[0])
+                self.send_header("X-Error-Code", refusal[1])
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+                return
             path = files / self.path.rpartition("/")[2]
             found = "/resolve/" in self.path and path.is_file()
             self.content = path.read_bytes() if found else b""
@@ -53,3 +62,21 @@ def test_a_download_reports_its_progress(shop, hub):
     assert (result.returncode, result.stderr) == (0, "")
     reports = [event for event in run.events("loading") if event["message"].startswith("Downloading")]
     assert any(0 < event["done"] < event["total"] for event in reports)
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"model.name": "orchard/gated"}, "is gated. Accept its terms"),
+        ({"model.name": "orchard/missing"}, "no model on the Hub"),
+        ({"model.name": "orchard/tiny", "model.revision": "v9"}, "Check model.revision"),
+    ],
+)
+def test_a_model_that_the_hub_withholds_is_explained(shop, hub, monkeypatch, settings, says):
+    address = hub + "/{repo_id}/resolve/{revision}/{filename}"
+    changes = {"ENDPOINT": hub, "HUGGINGFACE_CO_URL_TEMPLATE": address, "HF_HUB_CACHE": str(shop.folder / "cache")}
+    for name, value in (changes | {"HF_HUB_OFFLINE": False}).items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    finished = shop.train(settings).finished
+    assert finished["exit_code"] == 2
+    assert says in finished["message"]

@@ -1,0 +1,113 @@
+"""`moro plan` and `moro init`. How close a prediction comes on real models is measured in benchmarks/."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+import yaml
+
+from tests.support.models import FAMILIES, byte_tokenizer, write_family
+from tests.support.workshop import text_of, texts
+
+EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+@pytest.fixture
+def large_model(shop):
+    """A config and a tokenizer, and no weights."""
+    transformers.LlamaConfig(**EIGHT_BILLION, max_position_embeddings=2**17).save_pretrained(shop.folder / "large")
+    byte_tokenizer().save_pretrained(shop.folder / "large")
+    return "large"
+
+
+def planned(moro, flags=""):
+    result = moro(f"plan --json {flags}")
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+@pytest.mark.parametrize(("card", "usable_mb"), [(16, 15360), (24, 23552), (48, 48128)])
+def test_a_declared_card_alone_gives_its_budget(shop, moro, card, usable_mb):
+    assert planned(moro, f"--vram {card}")["usable_mb"] == usable_mb
+    shown = moro(f"plan --vram {card}").out
+    assert f"{usable_mb:,} MB" in shown and "never pooled" in shown
+
+
+def test_the_predicted_peak_is_near_that_of_the_run(any_shop, wide_model):
+    any_shop.write([*texts(7, 300), {"text": text_of(1500)}])
+    run = any_shop.config({"model.name": str(wide_model)})
+    plan, _ = (
+        subprocess.run([sys.executable, "-m", "moro_core", *command], check=True, capture_output=True).stdout
+        for command in (["plan", "--json"], ["train"])
+    )
+    plan, peaks = json.loads(plan), run.column("step", "memory_mb")
+    assert plan["peak_mb"] == pytest.approx(max(peaks), rel=0.15)
+    assert (plan["level"], plan["worst"]["length"], run.levels) == (0, 1501, set())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_traced(shop, moro, family):
+    write_family(shop.folder / family, family)
+    plan = planned(moro, f"--model {family} --data data.jsonl --vram 16")
+    assert not any("rough" in note for note in plan["notes"])
+    assert plan["worst"]["parts_mb"]["activations"] > 0
+
+
+def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, monkeypatch, large_model):
+    traced = planned(moro, "--model large --vram 80")["worst"]["parts_mb"]["activations"]
+    monkeypatch.setattr("moro_core.planning.tracing._MOST_OPERATIONS", 10)
+    guessed = planned(moro, "--model large --vram 80")
+    assert any("rough" in note for note in guessed["notes"])
+    assert traced / 2 < guessed["worst"]["parts_mb"]["activations"] < traced * 2
+
+
+def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
+    shop.write([*texts(63, 200), {"text": text_of(3000)}])
+    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 80, 24, 17.9)}
+    assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
+    assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
+    assert (plans[80]["typical"]["level"], plans[80]["recommendations"]) == (0, [])
+    assert plans[17.9]["samples_clamped"] == 1
+    assert plans[80]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+
+
+def test_what_does_not_fit_gets_settings_that_do(shop, moro, large_model):
+    flags = "--model large --data data.jsonl --vram 12 --set adapter.type=none"
+    shown = moro(f"plan {flags}").out
+    assert "It does not fit" in shown
+    advice = " ".join(line.strip() for line in shown.splitlines() if line.startswith("  --set"))
+    assert "model.quantization=nf4" in advice
+    assert planned(moro, f"{flags} {advice}")["level"] == 0
+
+
+def test_init_writes_a_short_file_that_fits_the_card(shop, moro, large_model):
+    shop.write(texts(40, 2000))
+    assert moro("init --model large --vram 16").code == 0
+    text = (shop.folder / "moro.yaml").read_text()
+    written = yaml.safe_load(text)
+    assert (written["dataset"]["source"], written["model"]["quantization"]) == ("./data.jsonl", "nf4")
+    assert len(text.splitlines()) < 30 and "# 40 rows of plain text" in text
+    assert planned(moro)["typical"]["level"] == 0
+    assert moro("init").code == 2
+    assert (shop.folder / "moro.yaml").read_text() == text
+
+
+def test_init_guesses_the_columns_and_its_file_trains(shop, moro, tiny_model, monkeypatch):
+    monkeypatch.setenv("MORO_NOTIFY_URLS", "json://secret@127.0.0.1:1")
+    (shop.folder / "a#b:c.csv").write_text("Dialogue: full,note\n" + "Where does it hurt?,Knee.\n" * 4)
+    assert moro(f"init a#b:c.csv --model {tiny_model} --set project.name=1.10").code == 0
+    assert "secret" not in (shop.folder / "moro.yaml").read_text()
+    monkeypatch.delenv("MORO_NOTIFY_URLS")
+    assert moro("train").code == 0
+    assert shop.record("1.10").column("step", "target_tokens") == [4 * (len("Knee.") + 1)]
+
+
+def test_init_without_data_or_a_connection_still_writes_a_start(shop, moro, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(shop.folder / "empty"))
+    assert "Not fitted to the card" in moro("init").out
+    for name in ("moro.yaml", "data.jsonl"):
+        (shop.folder / name).unlink()
+    assert "no data is named" in moro("init").out
+    assert "data.jsonl: no such data file" in moro("train").err

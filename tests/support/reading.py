@@ -1,0 +1,70 @@
+"""Reading a data file, and showing which of its tokens are trained."""
+
+import json
+import re
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+
+from moro_core.config.settings import DatasetSettings
+from moro_core.data.corpus import Corpus
+from moro_core.data.survey import checked_survey
+from moro_core.data.tokens import Encoder
+from moro_core.run.progress import Progress
+from tests.support.models import byte_tokenizer
+
+_STOP_TOKENS = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>")
+_SPECIAL = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]+\]")
+
+
+def published_tokenizer(name):
+    """One token for each byte, with a chat template that TRL ships."""
+    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer = byte_tokenizer(template, bos_token="<s>")
+    tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(_SPECIAL.findall(template)))})
+    tokenizer.add_special_tokens({"eos_token": next((each for each in _STOP_TOKENS if each in template), "</s>")})
+    return tokenizer
+
+
+def jsonl(*rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def chat(*turns, **columns):
+    """A turn is a message, or a role and its content."""
+    messages = [turn if isinstance(turn, dict) else {"role": turn[0], "content": turn[1]} for turn in turns]
+    return {"messages": messages, **columns}
+
+
+class Reading:
+    def __init__(self, source, tokenizer=None, **options):
+        self.tokenizer = tokenizer or byte_tokenizer()
+        dataset = DatasetSettings(**{"source": str(source), "validation_ratio": 0} | options)
+        self.survey = checked_survey(dataset, Progress(lambda _: None))
+        self.corpus = Corpus.read(self.survey, dataset, Encoder(self.tokenizer), 42, lambda _: None)
+        self.skips = [f"{skip.origin.brief}: {skip.reason}" for skip in self.corpus.skips]
+        self.remarks = "\n".join(self.corpus.remarks)
+
+    def marked(self, index=0):
+        """The sample's text, with what is trained in brackets."""
+        sample, text = self.corpus.sample(index), ""
+        for trained, run in groupby(zip(sample.ids, sample.targets, strict=True), key=lambda pair: pair[1]):
+            words = self.tokenizer.decode([token for token, _ in run])
+            text += f"⟦{words}⟧" if trained else words
+        return text
+
+    def learned(self, index=0):
+        return re.findall("⟦(.*?)⟧", self.marked(index), re.DOTALL)
+
+    @property
+    def samples(self):
+        return [self.marked(index) for index in self.corpus.kept]
+
+    @property
+    def lines(self):
+        return [self.corpus.origin(index).line for index in self.corpus.kept]
+
+
+def read(folder, content, name="data.jsonl", **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Reading(folder / name, **options)
