@@ -1,1 +1,1 @@
-"""Loading a causal language model, its adapter, its loss and its export. Internal."""
+"""Loading a causal language model, its adapter, its loss, and saving it. Internal."""
