@@ -27,6 +27,7 @@ class Identity(msgspec.Struct):
     model: str = ""  # a fingerprint of its weights; empty until they are loaded
     tokens: str = ""  # a fingerprint of the samples; empty until they are tokenized
     reader: str = ""  # the version of the code that made them
+    reading: dict[str, Any] = {}  # the settings that it was given
 
 
 class SavedState(msgspec.Struct):

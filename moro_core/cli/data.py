@@ -10,8 +10,8 @@ from moro_core.cli.shell import AsJson, print_json
 from moro_core.cli.train_options import UNNAMED_MODEL, DataPaths, TrainOptions, with_train_options
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
+from moro_core.model.folder import check_model
 from moro_core.run.progress import Progress
-from moro_core.training.session import check_model
 
 if TYPE_CHECKING:
     from moro_core.data.profile import Profile
@@ -49,8 +49,8 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
 
     progress.begin("Tokenizing")
     if has_model:
+        from moro_core.model.language_data import longest_row, tokenize
         from moro_core.model.loading import ModelSource
-        from moro_core.training.language_data import longest_row, tokenize
 
         corpus = tokenize(rows, source := ModelSource(settings.model), settings, on_row)
         return profile(rows, corpus, source.tokenizer, settings.model.name, longest_row(settings, source), sample)

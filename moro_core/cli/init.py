@@ -3,12 +3,13 @@
 import os
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moro_core.cli.plan_report import verdict
+from moro_core.cli.plan_report import advice_lines, verdict
 from moro_core.cli.printer import Printer
 from moro_core.cli.train_options import MODELS, DataPaths, ModelSize, TrainOptions, with_train_options
 from moro_core.config.changes import apply_changes
@@ -19,9 +20,10 @@ from moro_core.data.examples import UnknownColumns
 from moro_core.data.sources import in_folder
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput
+from moro_core.model.folder import check_model
+from moro_core.planning.outlook import NEED_BITSANDBYTES
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed, printable, size
-from moro_core.training.session import check_model
 
 _PLACEHOLDER = "data.jsonl"
 
@@ -48,7 +50,7 @@ def init(
     draft = _Draft(settings, [*notes])
     if options.gives("dataset.source"):
         with closing(Printer()) as printer:
-            draft.fit(draft.read(printer.progress()), printer.progress(), must=options.gives("model.name"))
+            draft.fit(draft.read(printer.progress()), printer.progress(), options.given_keys())
     else:
         draft.comments["dataset.source"] = "name your data here: a file, a folder, a glob or a list"
         draft.summary.append("Not fitted, since no data is named. `moro plan` shows what fits once it is.")
@@ -91,21 +93,26 @@ class _Draft:
         self.comments["dataset.source"] = f"{counted(data.rows, 'row')} of {listed(list(data.shapes))}{skipped}"
         return data
 
-    def fit(self, data: Survey, progress: Progress, *, must: bool) -> None:
+    def fit(self, data: Survey, progress: Progress, given: set[str]) -> None:
+        """What the user has given stays as it is."""
         from moro_core.planning.planner import Planner
 
         try:
             planner = Planner(self.settings, data, progress)
         except BadInput as problem:
-            if must:
+            if "model.name" in given:
                 raise
             self.summary.append(f"Not fitted to the card: {problem}")
             return
         outlook = planner.outlook(self.settings)
-        if changes := {key: each for advice in outlook.recommendations for key, each in advice.settings.items()}:
+        followed = list(takewhile(lambda advice: not advice.settings.keys() & given, outlook.recommendations))
+        if changes := {key: value for advice in followed for key, value in advice.settings.items()}:
             apply_changes(self.settings, changes)
             self.comments |= dict.fromkeys(changes, "fitted to the card")
             outlook = planner.outlook(self.settings)
-        longest = f" The longest row has {outlook.worst.length:,} tokens." if outlook.worst else ""
-        self.summary += [f"{outlook.device}: {size(outlook.usable_mb)} usable.{longest}"]
-        self.summary += [verdict(outlook, self.settings), *(advice.reason for advice in outlook.recommendations)]
+        if changes.keys() & NEED_BITSANDBYTES:
+            self.summary.append("These settings need bitsandbytes: `pip install bitsandbytes`.")
+        longest = f"The longest row has {outlook.longest_row:,} tokens."
+        self.summary += [f"{outlook.device}: {size(outlook.usable_mb)} usable. {longest}"]
+        self.summary += [verdict(outlook, self.settings), *outlook.notes]
+        self.summary += [line for advice in outlook.recommendations for line in advice_lines(advice)]

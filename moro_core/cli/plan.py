@@ -8,9 +8,9 @@ from moro_core.cli.shell import AsJson, print_json
 from moro_core.cli.train_options import UNNAMED_DATA, UNNAMED_MODEL, TrainOptions, with_train_options
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
+from moro_core.model.folder import check_model
 from moro_core.planning.card import declared_card
 from moro_core.planning.outlook import Outlook
-from moro_core.training.session import check_model
 
 
 @with_train_options

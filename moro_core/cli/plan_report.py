@@ -17,7 +17,10 @@ def print_outlook(outlook: Outlook, settings: Settings) -> None:
     lines = list(_budget(outlook))
     if outlook.typical and outlook.worst:
         lines += [*_subject(outlook, settings), "", *_table(outlook.typical, outlook.worst, outlook.usable_mb), ""]
-        lines += [verdict(outlook, settings), *(line for each in outlook.recommendations for line in _advice(each))]
+        lines += [
+            verdict(outlook, settings),
+            *(line for each in outlook.recommendations for line in advice_lines(each)),
+        ]
     else:
         lines += ["", "Name a --model and its --data to see what fits."]
     print(printable("\n".join([*lines, *(f"Note: {note}" for note in outlook.notes)])))
@@ -27,14 +30,17 @@ def verdict(outlook: Outlook, settings: Settings) -> str:
     worst = outlook.worst
     if worst is None or worst.level is None:
         return f"It does not fit: even the shortest row needs {size(worst.healed_peak_mb if worst else 0)}."
-    if worst.level == 0:
-        return "It fits, and needs no healing."
-    fits = "It fits" if settings.healing.enabled else "It would fit"
-    if worst.level == 4:
-        which = counted(outlook.samples_clamped, "sample") if outlook.samples else "rows"
-        return f"{fits} with level 4: {which} over about {outlook.longest_that_fits:,} tokens will be clamped."
+    if not outlook.fits:
+        return f"It does not fit without healing, which is off. With it, the worst step would need level {worst.level}."
     how = f"micro-batch {worst.micro_batch}" + " and activation checkpointing" * (worst.level == 3)
-    return f"{fits} with level {worst.level}: the worst step takes {how}. No token is lost."
+    fits = {0: "It fits, and needs no healing.", 4: "It fits with level 4."}.get(
+        worst.level, f"It fits with level {worst.level}: the worst step takes {how}."
+    )
+    if not outlook.clamped_over:
+        return f"{fits} No token is lost."
+    which = counted(outlook.samples_clamped, "sample") if outlook.samples else "Rows"
+    fate = "cut off" if settings.healing.clamp == "truncate" else "trained in windows"
+    return f"{fits} {which} over {'about ' * (worst.level == 4)}{outlook.clamped_over:,} tokens will be {fate}."
 
 
 def _budget(outlook: Outlook) -> Iterator[str]:
@@ -75,7 +81,7 @@ def _column(batch: Batch, usable_mb: float) -> dict[str, str]:
     }
 
 
-def _advice(advice: Advice) -> Iterator[str]:
+def advice_lines(advice: Advice) -> Iterator[str]:
     yield f"Recommended: {advice.reason}"
     for key, value in advice.settings.items():
         yield f"  --set {key}={value if isinstance(value, str) else json.dumps(value)}"

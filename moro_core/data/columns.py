@@ -14,7 +14,7 @@ from moro_core.text import did_you_mean, listed
 # By preference.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat"),
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "inputs"),
     "completion": (
         "completion",
         "output",
@@ -84,12 +84,16 @@ class ColumnFinder:
                 columns[part] = column
         shapes = tuple(shape for shape in self.shapes if all(part in columns for part in SHAPES[shape]))
         unused = {shape: listed(_unused(names, columns, shape)) for shape in shapes}
+        if "pair" in unused and "input" not in columns and by_plain_name.get("input") not in (None, *columns.values()):
+            unused["pair"] += " (dataset.columns.input adds one to the prompt)"
         return Layout(columns, shapes, unused)
 
     def _by_convention(self, part: str, present: Mapping[str, str], taken: Mapping[str, str]) -> str | None:
         candidates: Iterable[str] = _NAMES[part]
         if part == "prompt" and "instruction" in present and "completion" not in present:
             candidates = ("instruction",)  # beside an instruction, a prompt is its formatted copy
+        if part == "prompt" and "assistant" in present:
+            candidates = (*candidates, "user", "human")  # alone, a user is more likely a name
         if part == "input" and ("prompt" in self.named or plain_name(taken.get("prompt", "")) == "prompt"):
             return None
         return next(

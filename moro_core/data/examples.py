@@ -1,5 +1,6 @@
 """What a record means: a text, or a conversation with answers to learn."""
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,9 @@ from moro_core.errors import BadInput
 from moro_core.text import listed
 
 _FIRST_ROWS = 100  # they decide what holds for the whole file
-_BAD_VERDICTS = {"bad", "rejected", "undesirable"}
+_BAD_VERDICTS = {"bad", "rejected", "undesirable", "-1"}
+_LIST_OF_OBJECTS = re.compile(r"""\s*(\{|\[\s*(["']?\{|[\[(\]]))""")
+_IF_NO_VERDICT = "If that column means something else, add it to dataset.ignore_columns."
 _ONE_EXCHANGE = ["user", "assistant"]
 
 
@@ -66,21 +69,42 @@ def read_examples(
         raise UnknownColumns(records, finder)
     if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
         remarks.add(records[0].origin, missing.rstrip("."))
-    has_classes = "label" not in finder.named and any(map(_has_a_class_number, records, layouts))
+    reads_label, has_left_out = "label" in finder.named or not _label_is_a_class(records, layouts), False
     for row in chain(first, rest):
         if isinstance(row, Skip):
             yield row
             continue
+        if has_left_out and "label" not in finder.named and _has_a_class_number(row, finder.layout(tuple(row.fields))):
+            raise BadInput(f"{row.origin}: earlier labels of 0 were taken to mark bad answers. {_IF_NO_VERDICT}")
         try:
-            yield _Row(row, finder, remarks).example(reads_label=not has_classes)
+            yield _Row(row, finder, remarks).example(reads_label=reads_label)
         except Unusable as reason:
+            has_left_out |= isinstance(reason, _BadAnswer)
             yield reason.at(row.origin)
 
 
+class _BadAnswer(Unwanted):
+    pass
+
+
+def _label_is_a_class(records: Sequence[Record], layouts: Sequence[Layout]) -> bool:
+    """A label of 0 is no verdict beside a label of 2, or where each number always comes with the same answer."""
+    if any(map(_has_a_class_number, records, layouts)):
+        return True
+    pairs = [
+        (_cell(record, layout, "label"), _cell(record, layout, "completion"))
+        for record, layout in zip(records, layouts, strict=True)
+    ]
+    labels = {label for label, _ in pairs}
+    return all(label.isdigit() and answer for label, answer in pairs) and len(set(pairs)) == len(labels) < len(pairs)
+
+
 def _has_a_class_number(record: Record, layout: Layout) -> bool:
-    """Beside a label of 2, a label of 0 is no verdict."""
-    label = str(record.fields.get(layout.columns.get("label", ""), ""))
-    return label.isdigit() and truth(label) is None
+    return (label := _cell(record, layout, "label")).isdigit() and truth(label) is None
+
+
+def _cell(record: Record, layout: Layout, part: str) -> str:
+    return str(record.fields[layout.columns[part]]) if part in layout.columns else ""
 
 
 class _Row:
@@ -93,6 +117,8 @@ class _Row:
         shape = self._shape()
         if unused := self._layout.unused[shape]:
             self._remarks.add(self._origin, f"these columns are not trained: {unused}")
+        if truth(self._value("rejected")) and plain_name(self._columns.get("completion", "")) != "chosen":
+            raise Unwanted("it is marked as rejected.")
         if shape == "text":
             return Text(self._origin, self._required("text"))
         self._refuse_unwanted(reads_label)
@@ -115,6 +141,7 @@ class _Row:
     def _shape(self) -> str:
         shapes = self._layout.shapes
         if len(shapes) > 1:
+            shapes = shapes[1:] if shapes[0] == "messages" and not self._looks_like_a_list("messages") else shapes
             return next((shape for shape in shapes if any(map(self._has, SHAPES[shape]))), shapes[0])
         halves = [
             part for part in SHAPES["pair"] if plain_name(self._columns.get(part, "")) == part and self._has(part)
@@ -127,11 +154,8 @@ class _Row:
 
     def _refuse_unwanted(self, reads_label: bool) -> None:
         label = self._value("label") if reads_label else None
-        if truth(label) is False or (isinstance(label, str) and label.strip().lower() in _BAD_VERDICTS):
-            raise Unwanted(f"its {self._columns['label']} marks it as a bad answer.")
-        is_preference = plain_name(self._columns.get("completion", "")) == "chosen"
-        if not is_preference and truth(self._value("rejected")):
-            raise Unwanted("it is marked as rejected.")
+        if truth(label) is False or str(label).strip().lower() in _BAD_VERDICTS:
+            raise _BadAnswer(f"its {self._columns['label']} marks it as a bad answer. {_IF_NO_VERDICT}")
         if self._has("media") and self._value("media") != "[]":
             raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
 
@@ -191,11 +215,15 @@ class _Row:
 
     def _has_a_list(self, part: str) -> bool:
         """A column called history or tools may hold prose that has nothing to do with a chat."""
-        value = self._value(part)
-        if isinstance(value, str) and value.strip()[:1] not in ("", "[", "{") and part not in self._finder.named:
-            self._remarks.add(self._origin, f"{self._columns[part]} is not a list, and is not trained")
+        if self._has(part) and not self._looks_like_a_list(part):
+            self._remarks.add(self._origin, f"{self._columns[part]} is not a chat's {part}, and is not trained")
             return False
         return self._has(part)
+
+    def _looks_like_a_list(self, part: str) -> bool:
+        value = self._value(part)
+        start = value if isinstance(value, str) else str(value[:1] if isinstance(value, list) else value)
+        return part in self._finder.named or bool(_LIST_OF_OBJECTS.match(start))
 
     def _text(self, part: str) -> str:
         return as_text(self._value(part), self._columns[part]) if self._has(part) else ""

@@ -44,6 +44,9 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def _of_first_kind(paths: list[Path], kinds: tuple[tuple[str, ...], ...]) -> list[Path]:
+    """Without the compressed copy of a file that is there unpacked."""
+    present = set(paths)
+    paths = [path for path in paths if plain_suffix(path) == path.suffix.lower() or path.with_suffix("") not in present]
     return next(filter(None, ([path for path in paths if plain_suffix(path) in kind] for kind in kinds)), [])
 
 

@@ -37,7 +37,7 @@ class Survey(msgspec.Struct):
 
     def key(self, dataset: DatasetSettings) -> object:
         """All that decides which examples are read."""
-        return self.fingerprints, dataset.model_dump(include=_READING)
+        return self.fingerprints, reading_settings(dataset)
 
     def examples(self, dataset: DatasetSettings) -> Iterator[Example]:
         for file in self.fingerprints:
@@ -45,6 +45,10 @@ class Survey(msgspec.Struct):
             yield from (row for row in rows if not isinstance(row, Skip))
             if _checksum(Path(file)) != self.fingerprints[file]:
                 raise BadInput(f"{file} has changed while it was being read. Start again when it is complete.")
+
+
+def reading_settings(dataset: DatasetSettings) -> dict[str, object]:
+    return dataset.model_dump(include=_READING, exclude_defaults=True)
 
 
 def survey(dataset: DatasetSettings, progress: Progress) -> Survey:

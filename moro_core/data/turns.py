@@ -19,7 +19,8 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _MEDIA = re.compile("image|video|audio|file|document")
-_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TRUTH = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_CONTENT = ("content", "value", "text", "refusal")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ def _turn(message: dict[str, Any], name: str) -> Turn:
         raise Unusable(f"{name} has {said}. The roles are system, user, assistant and tool.")
     if any(message.get(key) for key in ("images", "image", "audio")):
         raise Unwanted(f"{name} has an image or a sound, and moro trains on text.")
-    content = _first(message, "content", "value", "text", "refusal")
+    content = _first(message, *_CONTENT)
+    if role == "system" and not message.keys() & _CONTENT and (others := message.keys() - {"role", "from", "name"}):
+        raise Unusable(f"{name} has no content, only {', '.join(sorted(others))[:80]}.")
     if role == "call":
         return Turn("assistant", "", _is_learned(message, name), calls=_calls(embedded(content, name), name))
     if role == "tool":
@@ -114,9 +117,12 @@ def _parts(content: Any, name: str) -> tuple[str, str]:
     """Its text and its reasoning."""
     if not isinstance(content, list | dict):
         return as_text(content, f"the content of {name}"), ""
-    texts, thoughts = [], []
-    for part in _as_list(content):
+    texts, thoughts, parts = [], [], _as_list(content)
+    for part in parts:
         fields = part if isinstance(part, dict) else {"text": part}
+        is_a_part = "type" in fields or len(fields) <= 1 if isinstance(part, dict) else len(parts) == 1
+        if not is_a_part:
+            raise Unusable(f"the content of {name} should be text, or parts with a type. Write other JSON as a string.")
         kind = str(fields.get("type") or next(iter(fields), "text"))
         if _MEDIA.search(kind):
             raise Unwanted(f"{name} has a part of type {kind[:40]}, and moro trains on text.")
@@ -157,14 +163,14 @@ def _calls(given: Any, name: str) -> tuple[Call, ...]:
 
 
 def _is_learned(message: Mapping[str, Any], name: str) -> bool:
-    for key in ("weight", "loss", "train", "training"):
+    for key in ("weight", "loss", "loss_mask", "train", "training", "trainable"):
         if key in message:
             if (is_learned := truth(message[key])) is None:
                 raise Unusable(
                     f"the {key} of {name} is {str(message[key])[:40]}. A turn is trained or not: write 1 or 0."
                 )
             return is_learned
-    return True
+    return truth(message.get("label")) is not False
 
 
 def _first(fields: Mapping[str, Any], *keys: str) -> Any:

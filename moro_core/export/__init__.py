@@ -1,7 +1,8 @@
 """A run's model, as a folder to hand on. Internal."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
@@ -9,13 +10,13 @@ from moro_core.config.resolve import resolve
 from moro_core.config.settings import Settings
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
-from moro_core.files import atomic_folder
+from moro_core.files import PARTIAL_SUFFIX
+from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
 from moro_core.text import first_line
-from moro_core.training.session import check_model
 
 
 def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Given], progress: Progress) -> str:
@@ -24,13 +25,14 @@ def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Giv
     state, settings = recorded_state(run), resolve([*from_file(run.config), *overrides])
     merge &= settings.adapter.type == "lora"
     is_final = state.completed and run.final.is_dir()
-    saved = None if is_final and not merge else _newest_intact(run, settings)
+    is_a_copy = is_final and not merge and not (overrides and settings.adapter.type == "lora")
+    saved = None if is_a_copy else _newest_intact(run, settings)
     if not state.ready or not (is_final or (saved and saved[1].step)):
         raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
     weights, step = (saved[0], saved[1].step) if saved and not is_final else (run.final, state.step)
     try:
-        with atomic_folder(folder) as draft:
-            if is_final and not merge:
+        with _filling(folder) as draft:
+            if is_a_copy:
                 shutil.copytree(run.final, draft, dirs_exist_ok=True)
             else:
                 check_model(settings)
@@ -52,8 +54,26 @@ def _refuse_if_used(folder: Path) -> None:
         is_used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:
         raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
-    if is_used or folder == Path.cwd():
+    if is_used:
         raise BadInput(f"{folder} is in use. Name a new folder; moro replaces nothing.")
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """The draft is inside the folder, which may be a mount point, and which a second export then finds in use."""
+    is_new, draft = not folder.exists(), folder / f".export{PARTIAL_SUFFIX}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        files = list(draft.iterdir())
+        if taken := next((path.name for path in files if (folder / path.name).exists()), None):
+            raise BadInput(f"Nothing was exported: {folder / taken} has appeared meanwhile, and moro replaces nothing.")
+        for path in files:
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _newest_intact(run: RunDirectory, settings: Settings) -> tuple[Checkpoint, SavedState] | None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moro_core.config.settings import TrainingSettings
 from moro_core.data.samples import Sample
 from moro_core.model.loss import IGNORED, chunked_loss, chunking_is_exact, own_loss, positions_per_chunk
 from moro_core.run.events import Recompute
@@ -75,6 +76,10 @@ def recompute_modes(model: Any, device_type: str) -> list[Recompute]:
         return ["off"]
     offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
     return ["off", "on", "offload"] if offloads and device_type == "cuda" else ["off", "on"]
+
+
+def modes_in_use(modes: list[Recompute], training: TrainingSettings) -> list[Recompute]:
+    return modes[1:] or modes if training.gradient_checkpointing else modes
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -8,12 +8,11 @@ from moro_core.config.changes import apply_changes
 from moro_core.config.settings import Settings
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.forecast import forecast
-from moro_core.planning.outlook import Advice, Batch
+from moro_core.planning.outlook import NEED_BITSANDBYTES, Advice, Batch
 from moro_core.planning.steps import Steps
 from moro_core.text import size
 
 FootprintOf = Callable[[Settings], Footprint]
-_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 
 
 def advise(steps: Steps, settings: Settings, footprint: Footprint, footprint_of: FootprintOf) -> Iterator[Advice]:
@@ -52,7 +51,7 @@ def _lighter(
         if _hardship(tried := forecast(steps.worst, footprint, lighter)) < _hardship(worst):
             gain = "the model fits, though long samples are clamped" if _hardship(tried) else "every sample fits whole"
             reason = f"With this, {gain}: weights, gradients and optimizer take {size(footprint.sizes.total_mb)}."
-            if changes.keys() & _BITSANDBYTES and not find_spec("bitsandbytes"):
+            if changes.keys() & NEED_BITSANDBYTES and not find_spec("bitsandbytes"):
                 reason += " It needs `pip install bitsandbytes`."
             best, worst = (Advice(reason, changes), lighter, footprint), tried
         if not _hardship(worst):

@@ -8,7 +8,7 @@ from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.choice import DTYPES
 from moro_core.model import quantization
-from moro_core.model.language_model import layers_of, recompute_modes
+from moro_core.model.language_model import layers_of, modes_in_use, recompute_modes
 from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
 from moro_core.planning.card import Card
@@ -27,8 +27,7 @@ class Footprint:
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
-        modes = recompute_modes(source.outline, card.type)
-        self.modes = modes[1:] or modes if settings.training.gradient_checkpointing else modes
+        self.modes = modes_in_use(recompute_modes(source.outline, card.type), settings.training)
         self.is_rough, self._tracer = False, cache(lambda: Tracer(source, settings, self._dtype, card.type))
         self._transient = cache(self._trace_or_guess)
 

@@ -20,7 +20,7 @@ def forecast(step: Step, footprint: Footprint, settings: Settings) -> Batch:
             level = 0 if rung == ladder.lowest_rung else 2 if rung.recompute == first_mode else 3
             break
     else:
-        length = longest_that_fits(footprint, whole.length)
+        length = longest_that_fits(footprint, step.longest)
         level, piece = 4 if length else None, _alone(length or SHORTEST_CLAMP)
     parts, healed = footprint.parts(whole, first_mode), footprint.parts(piece, rung.recompute)
     return Batch(whole.rows, whole.length, parts, parts.total, level, rung.micro_batch, rung.recompute, healed.total)

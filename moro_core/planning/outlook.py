@@ -6,6 +6,8 @@ import msgspec
 
 from moro_core.run.events import Recompute
 
+NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
+
 
 class Piece(msgspec.Struct, frozen=True):
     """A micro-batch."""
@@ -60,12 +62,13 @@ class Outlook(msgspec.Struct):
     quantization: str | None = None
     samples: int | None = None
     steps: int | None = None
-    peak_mb: float | None = None  # these three are of the worst batch
+    peak_mb: float | None = None  # this and the level are of the worst batch
     level: int | None = None
     fits: bool | None = None
     typical: Batch | None = None
     worst: Batch | None = None
-    longest_that_fits: int | None = None  # where samples will be clamped
+    longest_row: int | None = None
+    clamped_over: int | None = None  # the length that memory or dataset.max_seq_length allows, if a sample exceeds it
     samples_clamped: int = 0
     recommendations: list[Advice] = []
     notes: list[str] = []

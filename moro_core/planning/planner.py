@@ -5,6 +5,7 @@ import gc
 from moro_core.config.settings import Settings
 from moro_core.data.survey import Survey
 from moro_core.device.host import resident_mb, trim_heap
+from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.loading import ModelSource
 from moro_core.planning.advice import advise
 from moro_core.planning.footprint import Footprint
@@ -13,7 +14,6 @@ from moro_core.planning.outlook import Outlook
 from moro_core.planning.steps import Steps
 from moro_core.planning.this_machine import card_for
 from moro_core.run.progress import Progress
-from moro_core.training.language_data import longest_row, tokenize
 
 _ASSUMED_LENGTH = 1024
 _KERNELS_MB = 50  # the code and the buffers that a first pass brings into RAM
@@ -23,14 +23,12 @@ class Planner:
     def __init__(self, settings: Settings, data: Survey | None, progress: Progress) -> None:
         self._card, self._source = card_for(settings.training.device, settings.memory), ModelSource(settings.model)
         self._notes: list[str] = []
-        limit = longest_row(settings, self._source)
+        self._limit = limit = longest_row(settings, self._source)
         if data:
             progress.begin("Tokenizing")
             corpus = tokenize(data, self._source, settings, lambda done: progress.advance(done, data.usable))
             self.steps = Steps.of(corpus, settings, limit)
             self._samples: int | None = len(corpus.training)
-            if limit and (over := int((corpus.lengths[corpus.training] > limit).sum())):
-                self._notes.append(f"Samples over {limit:,} tokens follow healing.clamp, whatever the card: {over:,}.")
         else:
             length = min(limit or _ASSUMED_LENGTH, settings.dataset.max_seq_length or _ASSUMED_LENGTH)
             self.steps, self._samples = Steps.assumed(length, settings), None
@@ -46,10 +44,11 @@ class Planner:
         outlook.precision, outlook.quantization = footprint.precision, footprint.quantization
         outlook.typical = forecast(steps.typical, footprint, settings)
         outlook.worst = worst = forecast(steps.worst, footprint, settings)
-        outlook.peak_mb, outlook.level, outlook.fits = worst.peak_mb, worst.level, worst.level is not None
-        if worst.level == 4:
-            outlook.longest_that_fits = longest_that_fits(footprint, worst.length)
-            outlook.samples_clamped = int((steps.lengths > (outlook.longest_that_fits or 0)).sum())
+        outlook.peak_mb, outlook.level, outlook.longest_row = worst.peak_mb, worst.level, steps.worst.longest
+        outlook.fits = worst.level is not None if settings.healing.enabled else worst.level == 0
+        clamped_over = longest_that_fits(footprint, steps.worst.longest) if worst.level == 4 else self._limit
+        if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):
+            outlook.clamped_over, outlook.samples_clamped = clamped_over, clamped
         outlook.recommendations = list(advise(steps, settings, footprint, self._footprint))
         outlook.notes += self._notes
         if footprint.is_rough:

@@ -9,15 +9,22 @@ from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.planning.outlook import Piece
 
+_STEPS_SEARCHED = 20_000  # and a whole epoch at least
+
 
 @dataclass(frozen=True)
 class Step:
-    lengths: NDArray[np.int64]  # longest first, as they are run
-    target_tokens: NDArray[np.int64]
+    """It may stand for several: an epoch's short last step can hold the longest row, and another the largest piece."""
+
+    candidates: list[list[tuple[int, int]]]  # each row's length and target tokens, longest first, as they are run
 
     def first_piece(self, micro_batch: int) -> Piece:
-        rows = min(micro_batch, len(self.lengths))
-        return Piece(rows, int(self.lengths[0]), int(self.target_tokens[:rows].sum()))
+        rows = max((rows[:micro_batch] for rows in self.candidates), key=lambda rows: len(rows) * rows[0][0])
+        return Piece(len(rows), rows[0][0], sum(target_tokens for _, target_tokens in rows))
+
+    @property
+    def longest(self) -> int:
+        return self.first_piece(1).length
 
 
 @dataclass(frozen=True)
@@ -25,23 +32,25 @@ class Steps:
     typical: Step
     worst: Step
     count: int | None
-    lengths: NDArray[np.int64]  # of every sample that is trained
+    lengths: NDArray[np.int64]  # of every sample that is trained, before any clamp
 
     @classmethod
     def of(cls, corpus: Corpus, settings: Settings, longest_row: int | None) -> "Steps":
         order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
         count = settings.training.total_steps(order.steps_per_epoch)
         lengths = np.minimum(corpus.lengths, longest_row or corpus.lengths.max())
-        batches = [np.array(order.at(step)) for step in range(1, min(count, order.steps_per_epoch) + 1)]
-        batches.sort(key=lambda batch: lengths[batch].max() * min(len(batch), settings.training.batch_size))
+        searched = min(count, max(order.steps_per_epoch, _STEPS_SEARCHED))
+        batches = sorted(map(np.array, map(order.at, range(1, searched + 1))), key=lambda batch: lengths[batch].max())
+        worst_of_each_size = {len(batch): batch for batch in batches}
 
-        def step(batch: NDArray[np.intp]) -> Step:
-            rows = batch[np.argsort(-lengths[batch], kind="stable")]
-            return Step(lengths[rows], np.minimum(corpus.target_tokens[rows], lengths[rows] - 1))
+        def rows(batch: NDArray[np.intp]) -> list[tuple[int, int]]:
+            target_tokens = np.minimum(corpus.target_tokens[batch], lengths[batch] - 1)
+            return sorted(zip(lengths[batch].tolist(), target_tokens.tolist(), strict=True), reverse=True)
 
-        return cls(step(batches[len(batches) // 2]), step(batches[-1]), count, lengths[np.concatenate(batches)])
+        typical, worst = Step([rows(batches[len(batches) // 2])]), Step([*map(rows, worst_of_each_size.values())])
+        return cls(typical, worst, count, corpus.lengths[np.unique(np.concatenate(batches))])
 
     @classmethod
     def assumed(cls, length: int, settings: Settings) -> "Steps":
-        lengths = np.full(settings.training.batch_size, length)
-        return cls(step := Step(lengths, lengths - 1), step, None, lengths[:0])
+        step = Step([[(length, length - 1)] * settings.training.batch_size])
+        return cls(step, step, None, np.zeros(0, np.int64))

@@ -18,13 +18,14 @@ from moro_core.config.settings import Settings
 from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.samples import Sample
-from moro_core.data.survey import Survey, first_few
+from moro_core.data.survey import Survey, first_few, reading_settings
 from moro_core.device.choice import DTYPES, choose_precision, open_device
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
 from moro_core.healing.detector import Detector
+from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.language_model import LanguageModel, logits_chunk
 from moro_core.model.loading import ModelSource
 from moro_core.model.saving import save_model
@@ -34,6 +35,7 @@ from moro_core.run.faults import Halt
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
+from moro_core.run.state import RunState
 from moro_core.text import counted, listed, size
 from moro_core.training.budget_watch import BudgetWatch
 from moro_core.training.drills import Drills
@@ -41,7 +43,6 @@ from moro_core.training.final_model import export_patiently
 from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
-from moro_core.training.language_data import longest_row, tokenize
 from moro_core.training.language_workload import LanguageWorkload
 from moro_core.training.learner import Learner
 from moro_core.training.loop import Loop
@@ -86,9 +87,10 @@ class LanguageRun:
         settings, journal = self._settings, self._journal
         _require_room(self._memory, count_sizes(source, settings, DTYPES[self._precision]).total_mb, settings)
         corpus = self._tokenize(data, source)
-        identity = msgspec.structs.replace(identity, tokens=corpus.fingerprint, reader=reader_version())
-        self._compare(start, identity)
+        reader, reading = reader_version(), reading_settings(settings.dataset)
+        identity = msgspec.structs.replace(identity, tokens=corpus.fingerprint, reader=reader, reading=reading)
         order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
+        self._compare(start, identity, corpus, order)
         model, learner, fingerprint = self._load(source)
         identity = msgspec.structs.replace(identity, model=fingerprint)
         workload = LanguageWorkload(model, corpus, settings, longest_row(settings, source))
@@ -120,14 +122,16 @@ class LanguageRun:
             self._journal.warn(line)
         return corpus
 
-    def _compare(self, start: Start, identity: Identity) -> None:
+    def _compare(self, start: Start, identity: Identity, corpus: Corpus, order: SampleOrder) -> None:
         if not start.saved:
             return
         checkpoint, saved = start.saved
         refuse_changes(saved.identity, identity, checkpoint.path)
-        if saved.identity.tokens not in ("", identity.tokens):
+        tokens = saved.identity.tokens
+        if tokens != identity.tokens if tokens else _differs_from_the_record(self._journal.state, corpus, order):
             self._journal.warn(
-                "The data gives other tokens than at the checkpoint, which another version of moro saved"
+                "This version of moro reads the data differently from the one that saved the checkpoint, so the "
+                "steps from here on have other samples than they would have had. `moro data` shows them"
             )
 
     def _load(self, source: ModelSource) -> tuple[LanguageModel, Learner, str]:
@@ -196,6 +200,16 @@ class LanguageRun:
         if is_extension or not timeline.store.certified():  # the start counts as certified
             timeline.save()
             timeline.store.certify(step)
+
+
+def _differs_from_the_record(state: RunState, corpus: Corpus, order: SampleOrder) -> bool:
+    """For a checkpoint without a fingerprint of its tokens."""
+    if state.ready and state.ready.samples != len(corpus.training):
+        return True
+    if not (last := state.last_step) or any(entry.step == last.step for entry in state.data_loss.entries):
+        return False
+    samples = order.at(last.step)
+    return (last.tokens, last.target_tokens) != (corpus.lengths[samples].sum(), corpus.target_tokens[samples].sum())
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus
 from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
-from moro_core.model.language_model import LanguageModel
+from moro_core.model.language_model import LanguageModel, modes_in_use
 from moro_core.run.events import Action, Recompute, SampleTouched
 from moro_core.training.workload import Batch
 
@@ -20,8 +20,7 @@ class LanguageWorkload:
 
     @property
     def recompute_modes(self) -> Sequence[Recompute]:
-        modes = self._model.recompute_modes
-        return modes[1:] or modes if self._settings.training.gradient_checkpointing else modes
+        return modes_in_use(self._model.recompute_modes, self._settings.training)
 
     @property
     def clamp_length(self) -> int:

@@ -94,7 +94,8 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
         changes.append(f"the data (dataset.source) has changed: {', '.join(differing) or 'the order of its files'}")
     if now.model and now.model != saved.model:
         changes.append(f"the weights of model.name ({now.model_name}) are not those it began with ({saved.model_name})")
-    if not changes and now.tokens and now.reader == saved.reader and now.tokens != saved.tokens:
+    is_the_users_doing = now.reader == saved.reader or now.reading != saved.reading
+    if not changes and now.tokens and saved.tokens not in ("", now.tokens) and is_the_users_doing:
         changes.append(
             "the data gives other tokens: dataset.format, dataset.encoding, dataset.ignore_columns, "
             "or the model's tokenizer or chat template has changed"

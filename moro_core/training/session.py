@@ -10,9 +10,9 @@ from typing import Any
 
 from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import apply_changes, mathematics
-from moro_core.config.settings import Settings
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput, ExitCode, require
+from moro_core.model.folder import check_model
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, StopRequested
 from moro_core.run.journal import Journal, Listener, open_journal
@@ -71,15 +71,6 @@ def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
     saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
     command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
     return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
-
-
-def check_model(settings: Settings) -> None:
-    """As far as that needs no torch."""
-    folder = Path(settings.model.name)
-    if folder.is_absolute() and not os.path.isfile(folder / "config.json"):  # noqa: PTH113 (never raises)
-        is_adapter = os.path.isfile(folder / "adapter_config.json")  # noqa: PTH113
-        fix = " It is an adapter: `moro export RUN DIR --merge` makes a model of it." * is_adapter
-        raise BadInput(f"model.name: {folder} is not a model's folder: it holds no config.json.{fix}")
 
 
 def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:

@@ -85,6 +85,19 @@ def test_a_single_object_is_one_row(tmp_path):
     assert len(read(tmp_path, json.dumps(chat(("user", "a"), ("assistant", "b")), indent=2), "a.json").samples) == 1
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_rows_own_list_is_not_taken_for_the_rows(tmp_path, indent):
+    rows = [row | {"examples": [{"prompt": "a", "completion": "b"}]} for row in ROWS]
+    found = read(tmp_path, "\n".join(json.dumps(row, indent=indent) for row in rows))
+    assert found.samples == read(tmp_path, LINES).samples
+    assert len(read(tmp_path, jsonl(*({"examples": row["examples"]} | row for row in rows))).samples) == 3
+
+
+def test_what_stands_beside_the_rows_is_reported(tmp_path):
+    assert "not read: system, notes" in read(tmp_path, json.dumps({"system": "a", "data": ROWS, "notes": 1})).remarks
+    assert read(tmp_path, "Frage,Antwort\na,b\nQuestion,Answer\nc,d", "a.csv").skips[1].startswith("a.csv line 2")
+
+
 def test_each_row_keeps_its_line(tmp_path):
     assert read(tmp_path, SAME_ROWS["title.csv"], "a.csv").lines == [4, 6, 7]
     assert read(tmp_path, SAME_ROWS["indented.json"], "a.json").lines == [2, 6, 10]
@@ -95,6 +108,7 @@ def test_each_row_keeps_its_line(tmp_path):
     [
         ("a.txt", "One, two.\nThree, four.\n", ["One, two.", "Three, four."]),
         ("a.txt", "One\ntwo.\n\n\nThree.\n", ["One\ntwo.", "Three."]),
+        ("a.txt", "Chat\nHello\n", ["Chat", "Hello"]),
         ("a.md", "# A\n## B\nb\n```\n# no\n```\n# C\nc", ["# A\n## B\nb\n```\n# no\n```", "# C\nc"]),
     ],
 )
@@ -113,6 +127,7 @@ def test_parquet_structs_do_not_gain_the_keys_of_other_rows(tmp_path):
 def test_a_folder_gives_its_rows_and_not_its_readme_and_a_glob_what_it_matches(tmp_path):
     for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "README.md"):
         (tmp_path / name).write_text(jsonl({"text": f"-{name}"}))
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
     folder = Reading(tmp_path)
     assert folder.samples == ["-⟦a.jsonl<|im_end|>⟧", "-⟦b.jsonl<|im_end|>⟧"]
     assert "README.md" in folder.remarks
@@ -153,6 +168,7 @@ UNREADABLE = {
     "cut short": ("a.json", '[{"text": "a"},'),
     "damaged or cut short": ("a.gz", gzip.compress(LINES.encode())[:-9]),
     "Parquet file is damaged": ("a.parquet", parquet(ROWS)[:-20]),
+    "more follows": ("a.json", json.dumps({"train": ROWS, "test": ROWS})),
     "spreadsheet": ("a.csv", b"PK\x03\x04"),
     "Git LFS": ("a.jsonl", "version https://git-lfs.github.com/spec/v1"),
     "not a text file": ("a.csv", bytes(range(20)) * 9),

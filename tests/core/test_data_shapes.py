@@ -45,6 +45,9 @@ def sharegpt(*turns, **columns):
         ({"messages": json.dumps(PLAIN["messages"])}, PLAIN),
         (chat(("user", [{"type": "text", "text": "ri"}, {"type": "text", "text": "pe?"}]), ANSWER), PLAIN),
         (PLAIN | {"label": True}, PLAIN),
+        ({"user": "ripe?", "assistant": "yes"}, PLAIN),
+        ({"user": "alice", "input": "ripe?", "output": "yes"}, PLAIN),
+        ({"prompt": "ripe?", "completion": "yes", "chat": "general", "tools": ["saw"], "history": "[none]"}, PLAIN),
         (sharegpt(("human", "fig?"), ("gpt", "no"), ("User", "ripe?"), ("bard", "yes"), system="Be brief."), LONGER),
         (
             chat(ASK, {"role": "assistant", "function_call": CALL_IN_TEXT}, ("function", "picked"), ANSWER)
@@ -63,7 +66,7 @@ def test_each_dialect_means_the_same_messages(tmp_path, row, meaning):
     assert one == other
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_mask": 0}, {"label": False}])
 def test_a_turn_can_be_context_only(tmp_path, mark):
     found = read(tmp_path, jsonl(chat(ASK, {"role": "assistant", "content": "no"} | mark, ASK, ANSWER)))
     assert found.learned() == ["yes<|im_end|>"]
@@ -81,7 +84,10 @@ def test_an_empty_answer_is_not_trained_and_is_reported(tmp_path):
     [
         (PLAIN | {"label": False}, "bad answer"),
         (PLAIN | {"kto_tag": "false"}, "bad answer"),
-        (PLAIN | {"rejected": True}, "rejected"),
+        (PLAIN | {"label": 0}, "bad answer"),
+        (PLAIN | {"label": -1}, "bad answer"),
+        (PLAIN | {"rejected": "yes"}, "rejected"),
+        ({"text": "fig", "rejected": True}, "rejected"),
         (chat(ASK, {"role": "assistant", "content": "no", "weight": 0}), "not to be trained"),
         (chat(("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), ANSWER), "image_url"),
         (chat(("user", [{"type": "video", "video": "a.mp4"}]), ANSWER), "video"),
@@ -102,10 +108,22 @@ def test_rows_that_are_left_out_on_purpose_are_reported_and_do_not_count_as_brok
         (chat(ASK, {"role": "assistant", "content": "a", "weight": 0.5}), "write 1 or 0"),
         (chat(ASK, {"role": "assistant", "function_call": {"name": "pick", "arguments": "{"}}), "not valid JSON"),
         ({"prompt": "a", "completion": ["b", "c"]}, "is a list"),
+        (chat(ASK, ("assistant", ["red", "green"])), "should be text"),
+        (chat(ASK, ("assistant", {"text": "a", "score": 3})), "should be text"),
+        (chat({"role": "system", "parts": ["a"]}, ASK, ANSWER), "no content, only parts"),
     ],
 )
 def test_what_would_be_misread_is_skipped(tmp_path, row, says):
     assert says in read(tmp_path, jsonl(PLAIN, row)).skips[0]
+
+
+def test_a_label_that_is_a_class_drops_no_row(tmp_path):
+    rows = [{"prompt": f"fig {row}", "completion": ("sour", "sweet")[row % 2], "label": row % 2} for row in range(9)]
+    assert len(read(tmp_path, jsonl(*rows)).samples) == 9
+    by_class = [{"prompt": "fig", "completion": f"no. {row}", "label": row // 60} for row in range(130)]
+    with pytest.raises(BadInput, match=r"line 121: .*ignore_columns"):
+        read(tmp_path, jsonl(*by_class))
+    assert len(read(tmp_path, jsonl(*by_class), ignore_columns="label").samples) == 130
 
 
 def test_unknown_columns_are_listed_with_a_line_that_works(tmp_path):

@@ -83,3 +83,5 @@ def test_nothing_is_replaced_and_nothing_is_merged_into_another_model(shop, moro
     assert (refused.code, (shop.folder / "out").exists()) == (2, False)
     assert "does not have the weights" in refused.err
     assert moro("export run out --merge --model moved").code == 0
+    assert moro("export run adapter --model moved").code == 0
+    torch.testing.assert_close(logits(shop.folder / "adapter"), logits(shop.folder / "out"), atol=1e-4, rtol=0)

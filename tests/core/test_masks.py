@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.models import byte_tokenizer
+from tests.support.models import CHATML, byte_tokenizer
 from tests.support.reading import chat, jsonl, published_tokenizer, read
 
 TEMPLATES = ["smollm2", "qwen2_5", "llama3", "llama3_1", "gemma", "gemma3", "mistral", "qwen3", "qwen3_5_think"]
@@ -92,3 +92,10 @@ def test_a_base_model_takes_a_pair_without_role_names_and_text_whole(tmp_path):
         "A⟦ plum.<|im_end|>⟧",
         "User: a\nAssistant:⟦ b<|im_end|>⟧",
     ]
+
+
+def test_a_template_that_looks_at_a_messages_end_sees_no_marker(tmp_path):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content.replace('/no_think', '').rstrip() or 'Default.' }}")
+    row = chat(("system", "/no_think"), ("user", "a"), ("assistant", "a"))
+    marked = read(tmp_path, jsonl(row), tokenizer=byte_tokenizer(template)).marked()
+    assert marked.startswith("<|im_start|>system\nDefault.<|im_end|>") and marked.endswith("assistant\n⟦a<|im_end|>⟧")

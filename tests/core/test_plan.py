@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import transformers
 import yaml
 
+from moro_core.data.corpus import SampleOrder
 from tests.support.models import FAMILIES, byte_tokenizer, write_family
 from tests.support.workshop import text_of, texts
 
@@ -65,12 +67,23 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
     shop.write([*texts(63, 200), {"text": text_of(3000)}])
-    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 80, 24, 17.9)}
+    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 80, 24, 17.3)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
     assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
     assert (plans[80]["typical"]["level"], plans[80]["recommendations"]) == (0, [])
-    assert plans[17.9]["samples_clamped"] == 1
+    assert plans[17.3]["samples_clamped"] == 1
     assert plans[80]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+
+
+def test_the_longest_row_counts_even_in_a_short_last_step(shop, moro):
+    rows = texts(5, 200)
+    rows[SampleOrder(np.arange(5), 42, 4).at(2)[0]] = {"text": text_of(300)}
+    shop.write(rows)
+    shop.config({"training.batch_size": 4, "training.gradient_accumulation_steps": 1})
+    plan = planned(moro, "--vram 16")
+    assert (plan["longest_row"], plan["worst"]["rows"]) == (301, 4)
+    shown = moro("plan --vram 16 --set dataset.max_seq_length=250 --set healing.clamp=truncate").out
+    assert "1 sample over 250 tokens will be cut off" in shown
 
 
 def test_what_does_not_fit_gets_settings_that_do(shop, moro, large_model):
@@ -90,6 +103,8 @@ def test_init_writes_a_short_file_that_fits_the_card(shop, moro, large_model):
     assert (written["dataset"]["source"], written["model"]["quantization"]) == ("./data.jsonl", "nf4")
     assert len(text.splitlines()) < 30 and "# 40 rows of plain text" in text
     assert planned(moro)["typical"]["level"] == 0
+    moro("init --output kept.yaml --set model.quantization=none")
+    assert yaml.safe_load((shop.folder / "kept.yaml").read_text())["model"]["quantization"] == "none"
     assert moro("init").code == 2
     assert (shop.folder / "moro.yaml").read_text() == text
 

@@ -1,9 +1,11 @@
 """Stopping, going on, and the checkpoints between."""
 
+import json
 import shutil
 
 import pytest
 
+from moro_core.checkpoints.folder import Checkpoint
 from moro_core.errors import AlreadyFinished, BadInput
 from tests.support.models import write_model
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
@@ -157,3 +159,23 @@ def test_a_checkpoint_folder_serves_one_run_even_if_its_directory_is_lost(shop):
 def test_checkpoints_are_also_saved_by_time(shop):
     with shop.running({"training.save_steps": 10**6, "training.save_minutes": 0.002}) as run:
         assert wait_until(lambda: len(run.events("checkpoint", status="saved")) > 2)
+
+
+def test_another_way_of_reading_the_same_file_is_refused(shop):
+    shop.write([{"question": "ripe?", "answer": f"No. {row}", "system": "Be brief."} for row in range(20)])
+    shop.train(stop_after=2)
+    assert "other tokens" in shop.train({"dataset.ignore_columns": ["system"]}).finished["message"]
+
+
+@pytest.mark.parametrize("ignored", [[], ["system"]])
+def test_a_checkpoint_without_a_fingerprint_of_its_tokens_is_compared_with_the_record(shop, ignored):
+    shop.write([{"question": "ripe?", "answer": f"No. {row}", "system": "Be brief."} for row in range(20)])
+    folder = shop.train(stop_after=2).run.checkpoints / "step-000002"
+    state = json.loads((folder / "state.json").read_text())
+    for key in ("tokens", "reader", "reading"):
+        del state["identity"][key]
+    (folder / "manifest.json").unlink()
+    Checkpoint(folder).seal(json.dumps(state).encode())
+    run = shop.train({"dataset.ignore_columns": ignored})
+    assert run.finished["status"] == "done"
+    assert ("reads the data differently" in run.log) == bool(ignored)

@@ -56,9 +56,11 @@ class DataFile:
             header = tables.find_header(start, self._columns)
             container = container or self._undeclared(header)
         if container in {"json", "jsonl"}:
-            is_document = json_rows.is_document(start)
-            self.container = "JSON" if is_document else "JSONL"
-            return json_rows.read_document(text, self._file) if is_document else json_rows.read_lines(lines, self._file)
+            wrapper = json_rows.wrapper_keys(start, self._columns) if container == "json" else []
+            self.container = "JSON" if wrapper or json_rows.is_document(start) else "JSONL"
+            if self.container == "JSONL":
+                return json_rows.read_lines(lines, self._file)
+            return json_rows.read_document(text, self._file, wrapper, self._remarks)
         if header and container in {"csv", "tsv"}:
             self.container = "TSV" if header.separator == "\t" else "CSV"
             return tables.read(lines, self._file, header, self._remarks)
@@ -76,7 +78,8 @@ class DataFile:
             return "markdown"
         if suffix in _UNREAD:
             raise BadInput(f"{self._path}: moro does not read rows from {suffix} files. Save them as JSONL or CSV.")
-        return "csv" if header and header.is_evident else _BY_SUFFIX.get(suffix, "txt")
+        is_a_title = suffix == ".txt" and header and len(header.names) == 1
+        return "csv" if header and header.is_evident and not is_a_title else _BY_SUFFIX.get(suffix, "txt")
 
     def _own_up_to_the_guess(self, text: TextIO) -> None:
         lines = enumerate(bounded_lines(text, self._file), start=1)

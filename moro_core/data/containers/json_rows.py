@@ -5,15 +5,19 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+from moro_core.data.columns import ColumnFinder
 from moro_core.data.json_values import RepeatedKey, decoder, is_too_deep
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin, Record, Skip, too_deep, too_large
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin, Record, Remarks, Skip, too_deep, too_large
 from moro_core.errors import BadInput
+from moro_core.text import listed
 
 _NOT_DATA = ("```", "//", "#")
 _PREAMBLE = r"(?:\s|\ufeff|```.*\n|//.*\n)*+"
 _SCALAR_MEMBER = r'"[^"]*"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*,\s*'
 _WRAPPER = rf'\{{\s*(?:{_SCALAR_MEMBER})*?"(?:data|dataset|rows|records|examples|samples|items|instances|train)"\s*:\s*'
-_OPENING = re.compile(rf"{_PREAMBLE}(?:(?P<wrapper>{_WRAPPER})(?=\[\s*\{{))?(?P<array>\[)?")
+_OPENING = re.compile(rf"{_PREAMBLE}(?P<array>\[)?")
+_WRAPPED_OPENING = re.compile(rf"{_PREAMBLE}(?P<wrapper>{_WRAPPER})(?P<array>\[)(?=\s*\{{)")
+_KEY = re.compile(r'[{,]\s*"([^"]*)"\s*:')
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]|```.*|//.*\n)*+")
 _PIECE_CHARACTERS = 1 << 20
 _plain_decoder = json.JSONDecoder(parse_int=str, strict=False)
@@ -25,6 +29,15 @@ def looks_like_json(start: str) -> bool:
         return True
     lines = _data_lines(start)[:10]
     return sum(line.startswith('{"') for line in lines) > len(lines) / 2
+
+
+def wrapper_keys(start: str, columns: ColumnFinder) -> list[str]:
+    """Of an object that only holds the list of rows, up to that list. A row can have a list of its own too."""
+    opening, lines = _WRAPPED_OPENING.match(start), _data_lines(start)
+    if not opening or (len(lines) > 1 and lines[0].rstrip(", ").endswith("}") and lines[1].startswith("{")):
+        return []
+    keys = _KEY.findall(opening["wrapper"])
+    return [] if columns.count_known(keys) else keys
 
 
 def is_document(start: str) -> bool:
@@ -71,8 +84,11 @@ def _not_json(error: json.JSONDecodeError) -> str:
     return f"not JSON: {error.msg.removesuffix(' at')}"
 
 
-def read_document(text: TextIO, file: str) -> Iterator[Record | Skip]:
-    return _Document(text, file).rows()
+def read_document(text: TextIO, file: str, wrapper: list[str], remarks: Remarks) -> Iterator[Record | Skip]:
+    document = _Document(text, file)
+    yield from document.rows(is_wrapped=bool(wrapper))
+    if wrapper and (others := wrapper[:-1] + document.keys_after_the_rows()):
+        remarks.add(Origin(file, 1), f"the rows are those in {wrapper[-1]}; not read: {listed(others)}")
 
 
 class _Document:
@@ -82,18 +98,17 @@ class _Document:
         self._text, self._file = text, file
         self._buffer, self._at, self._line, self._row = "", 0, 1, 0
 
-    def rows(self) -> Iterator[Record | Skip]:
+    def rows(self, *, is_wrapped: bool) -> Iterator[Record | Skip]:
         self._read_more()
-        opening = _OPENING.match(self._buffer)
-        assert opening  # every part of it is optional
+        opening = (_WRAPPED_OPENING if is_wrapped else _OPENING).match(self._buffer)
+        assert opening
         self._advance(opening.end())
         in_array = bool(opening["array"])
         while ahead := self._skip_to_a_value():
             if ahead == ("]" if in_array else "["):  # arrays that were joined with cat are one array
                 self._advance(self._at + 1)
                 in_array = not in_array
-                if opening["wrapper"]:
-                    self._refuse_more_rows()
+                if is_wrapped:
                     return
             else:
                 self._row += 1
@@ -147,13 +162,17 @@ class _Document:
         self._advance(found.end() if found else len(self._buffer))
         return Skip(origin, problem)
 
-    def _refuse_more_rows(self) -> None:
+    def keys_after_the_rows(self) -> list[str]:
         self._read_more()
-        if more := re.search(r'"([^"]*)"\s*:\s*\[\s*\{', self._buffer[self._at :]):
+        try:
+            rest = _plain_decoder.decode('{"": 0' + self._buffer[self._at :].rstrip().removesuffix("```"))
+        except (ValueError, RecursionError):
+            rest = None
+        if rest is None or any(isinstance(each, list) and each and isinstance(each[0], dict) for each in rest.values()):
             raise BadInput(
-                f"{self._file}, line {self._line}: a second list of rows follows, {more[1][:40]}. "
-                "Save the rows to train as a file of their own."
+                f"{self._file}, line {self._line}: more follows the list of rows. Save the rows to train as JSONL."
             )
+        return list(filter(None, rest))
 
     def _skip_to_a_value(self) -> str:
         while True:

@@ -78,10 +78,12 @@ def read(lines: Iterator[str], file: str, header: Header, remarks: Remarks) -> I
     names, origin = header.names, Origin(file, header.line)
     if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
         raise BadInput(f"{origin}: two columns are named {repeated}. Rename one of them.")
-    if any(
-        line.strip(f" \n{header.separator}") and "sep=" not in line for line in list(islice(lines, header.line))[:-1]
-    ):
+    above = list(enumerate(islice(lines, header.line), start=1))[:-1]
+    if any(line.strip(f" \n{header.separator}") and "sep=" not in line for _, line in above):
         remarks.add(origin, "this is the header, and the lines above it are not read")
+    like_rows = [at for at, line in above if _width(_as_header(at, line, header.separator)) >= max(2, _width(header))]
+    if len(like_rows) > 1:  # a title is not as wide as the table, or is a single line
+        yield from (Skip(Origin(file, at), f"it stands above the header, in line {header.line}.") for at in like_rows)
     plain_names = [plain_name(name) for name in names]
     for origin, cells in _Rows(lines, file, header):
         if cells is None:

@@ -2,14 +2,16 @@
 
 Most templates do not mark the assistant's words, and in some a prefix of a conversation renders differently from the
 whole. So the whole is rendered once, with a marker after each text, and the markers are then taken out.
+A second rendering, without markers, shows whether they have changed anything.
 """
 
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from moro_core.data.rows import Unusable
@@ -47,7 +49,20 @@ class Marker:
         prompting: bool = False,
         arguments_as_text: bool = False,
     ) -> Marked:
-        messages = [self._message(index, turn, arguments_as_text) for index, turn in enumerate(turns)]
+        def run(marked_roles: Container[str]) -> Marked:
+            messages = [
+                _message(
+                    turn, partial(self._marked, index) if turn.role in marked_roles else _unmarked, arguments_as_text
+                )
+                for index, turn in enumerate(turns)
+            ]
+            return self._run(messages, tools, prompting)
+
+        if (marked := run({turn.role for turn in turns})).text == run(()).text:
+            return marked
+        return _with_ends_by_search(run({"assistant"}), turns)  # the template has looked at how a message ends
+
+    def _run(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]], prompting: bool) -> Marked:
         try:
             marked = self._tokenizer.apply_chat_template(
                 messages,
@@ -64,24 +79,42 @@ class Marker:
             ends.setdefault((part, int(index)), []).append(end)
         return Marked("".join(pieces[::3]), ends)
 
-    def _message(self, index: int, turn: Turn, arguments_as_text: bool) -> dict[str, Any]:
-        content = self._marked(turn.content, "content", index) if has_content_mark(turn) else ""
-        message: dict[str, Any] = {"role": turn.role, "content": content}
-        if turn.reasoning:
-            reasoning = self._marked(turn.reasoning, "reasoning", index)
-            message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
-        for call in turn.calls:
-            arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
-            function = {"name": call.name, "arguments": arguments}
-            message.setdefault("tool_calls", []).append({"type": "function", "id": call.id, "function": function})
-        if turn.answers:
-            message |= {"name": turn.answers.name, "tool_call_id": turn.answers.id}
-        return message
-
-    def _marked(self, text: str, part: str, index: int) -> str:
+    def _marked(self, index: int, text: str, part: str) -> str:
         """Before any space at the end, which a template may trim."""
         words = text.rstrip()
         return f"{words}{self._mark}{part}{index}x{text[len(words) :]}"
+
+
+def _unmarked(text: str, _part: str) -> str:
+    return text
+
+
+def _message(turn: Turn, mark: Callable[[str, str], str], arguments_as_text: bool) -> dict[str, Any]:
+    content = mark(turn.content, "content") if has_content_mark(turn) else ""
+    message: dict[str, Any] = {"role": turn.role, "content": content}
+    if turn.reasoning:
+        message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), mark(turn.reasoning, "reasoning"))
+    for call in turn.calls:
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        message.setdefault("tool_calls", []).append({"type": "function", "id": call.id, "function": function})
+    if turn.answers:
+        message |= {"name": turn.answers.name, "tool_call_id": turn.answers.id}
+    return message
+
+
+def _with_ends_by_search(marked: Marked, turns: Sequence[Turn]) -> Marked:
+    """For the messages without a marker. A system message may be a switch, which the template uses up."""
+    at = 0
+    for index, turn in enumerate(turns):
+        if turn.role == "assistant":
+            at = max([at, *marked.ends.get(("content", index), ())])
+            continue
+        if (start := marked.text.find(words := turn.content.strip(), at)) >= 0:
+            at = start + len(words)
+        if start >= 0 or turn.role == "system":
+            marked.ends["content", index] = [at]
+    return marked
 
 
 def has_content_mark(turn: Turn) -> bool:
