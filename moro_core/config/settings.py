@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError
 Auto = Literal["auto"]
 Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
+AUTOMATIC_RATES = {"lora": 2e-4, "none": 2e-5}
 HUB_PREFIXES = ("hf://datasets/", "hf:")
 
 
@@ -196,7 +197,7 @@ class Settings(Section):
     @property
     def learning_rate(self) -> float:
         if self.training.learning_rate == "auto":
-            return 2e-4 if self.adapter.type == "lora" else 2e-5
+            return AUTOMATIC_RATES[self.adapter.type]
         return self.training.learning_rate
 
     def flat(self) -> dict[str, Any]:

@@ -1,41 +1,19 @@
 """Fetching weights from the Hub, with progress, in a way that a stop can interrupt."""
 
-import io
 import json
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from tqdm import tqdm
 
 from moro_core.config.settings import ModelSettings
+from moro_core.model.meters import meter
 from moro_core.run.progress import Progress
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-def meter(report: Callable[[float, float], object]) -> Any:
-    """A class of progress bar that draws nothing and calls `report`."""
-
-    class Meter(tqdm):  # type: ignore[misc]
-        monitor_interval = 0
-
-        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": False, "file": io.StringIO()})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            report(self.n, self.total or 0)
-
-        def update_transfer(self, *_: Any) -> None:
-            """Without this method, the Hub's client draws a second bar of its own."""
-
-    Meter.set_lock(threading.RLock())  # the default one may start a process
-    return Meter
 
 
 def fetch_weights(model: ModelSettings, progress: Progress) -> None:

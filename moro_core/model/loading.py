@@ -2,8 +2,6 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +13,8 @@ from moro_core.errors import BadInput, require
 from moro_core.model import quantization
 from moro_core.model.adapter import check_targets, with_adapter
 from moro_core.model.diagnosis import explained
-from moro_core.model.download import fetch_weights, meter
+from moro_core.model.download import fetch_weights
+from moro_core.model.meters import bars_reporting_to
 from moro_core.run.progress import Progress
 
 _SIGNS_PER_TENSOR = 4096
@@ -75,7 +74,7 @@ class ModelSource:
         with explained(self._model):
             fetch_weights(self._model, progress)
         progress.begin(f"Loading {name}")
-        with explained(self._model), _reporting(progress):
+        with explained(self._model), bars_reporting_to(progress.report):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, output_loading_info=True, **self._options, **options
             )
@@ -99,13 +98,3 @@ class ModelSource:
 
 def frozen_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
     return dtype if settings.adapter.type == "lora" else torch.float32
-
-
-@contextmanager
-def _reporting(progress: Progress) -> Iterator[None]:
-    bar = meter(progress.report)
-    previous = transformers.logging.set_tqdm_hook(lambda _, arguments, options: bar(*arguments, **options))
-    try:
-        yield
-    finally:
-        transformers.logging.set_tqdm_hook(previous)

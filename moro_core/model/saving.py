@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from moro_core.model.meters import bars_reporting_to
+
 
 def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     # Left on "auto", peft asks the Hub whether the vocabulary has changed, and moro never changes it.
     options = {"save_embedding_layers": False} if hasattr(module, "peft_config") else {}
-    module.save_pretrained(folder, **options)
+    with bars_reporting_to(lambda *_: None):
+        module.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)

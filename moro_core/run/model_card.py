@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from moro_core.config.settings import HUB_PREFIXES
+from moro_core.config.settings import AUTOMATIC_RATES, HUB_PREFIXES
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.text import counted, printable
@@ -83,6 +83,8 @@ def _training(state: RunState, step: int) -> Iterator[str]:
     for key in _SETTINGS_LISTED:
         is_moot = key.startswith("adapter.") and key != "adapter.type" and state.settings["adapter.type"] != "lora"
         if not is_moot and (value := state.settings.get(key)) is not None:
+            if (key, value) == ("training.learning_rate", "auto"):
+                value = AUTOMATIC_RATES[state.settings["adapter.type"]]
             facts[f"`{key}`"] = _literal(value) + " (changed during the run)" * (key in state.steered)
     yield from ("## Training", "", "| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items()))
 

@@ -10,7 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from moro_core.errors import BadInput
 from tests.support.models import build_model, byte_tokenizer
+from tests.support.reading import Reading, jsonl
 
 REFUSALS = {"gated": (401, "GatedRepo"), "missing": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
 
@@ -80,3 +82,15 @@ def test_a_model_that_the_hub_withholds_is_explained(shop, hub, monkeypatch, set
     finished = shop.train(settings).finished
     assert finished["exit_code"] == 2
     assert says in finished["message"]
+
+
+def test_a_dataset_is_read_from_the_cache_that_the_datasets_library_fills(shop, monkeypatch):
+    """The library takes a folder of the dataset's name in place of the Hub."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", shop.folder / "cache")
+    (published := shop.folder / "orchard" / "rows").mkdir(parents=True)
+    for split in ("train", "test"):
+        (published / f"{split}.jsonl").write_text(jsonl({"question": "Which?", "answer": split}))
+    assert Reading("hf:orchard/rows").learned() == ["train<|im_end|>"]
+    assert Reading("hf:orchard/rows", split="test").learned() == ["test<|im_end|>"]
+    with pytest.raises(BadInput, match=r"dataset\.split"):
+        Reading("hf:orchard/rows", split="dev")
