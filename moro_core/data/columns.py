@@ -117,9 +117,12 @@ def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> lis
 def guess_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """The likeliest `dataset.columns` for rows whose columns have no known names."""
     sizes = {name: sum(len(str(row.get(name) or "")) for row in rows) for name in rows[0] if name}
+    if rows[0].keys() & {"role", "from"}:  # these are messages
+        return {}
     for name, value in rows[0].items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return {"messages": name}
+    sizes = {name: size for name, size in sizes.items() if "rejected" not in plain_name(name)}
     content = [name for name in sizes if not _IDENTIFIER.fullmatch(plain_name(name))] or list(sizes)
     longest = sorted(content, key=lambda name: -sizes[name])
     if len(longest) < 2:

@@ -35,6 +35,9 @@ class Corpus:
         self.validation = np.sort(_shuffled(without_twin, seed, _SPLIT_STREAM)[:held_out])
         self.training = np.setdiff1d(self.kept, self.validation)
         self.repeats = len(everything) - len(firsts)
+        if len(self.validation) < held_out:
+            rows = f"{len(self.validation):,} rows are held out for validation, not {held_out:,}"
+            self.remarks.append(f"{rows}, since the others have duplicates. dataset.deduplicate would change that")
         if with_hidden := len(self._with_hidden_tokens()):
             self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN_REASONING}")
 

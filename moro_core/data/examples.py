@@ -3,11 +3,12 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from moro_core.config.settings import DatasetSettings
+from moro_core.config.settings import Columns, DatasetSettings
 from moro_core.data.columns import SHAPES, ColumnFinder, Layout, columns_line, guess_columns, plain_name
 from moro_core.data.json_values import embedded
 from moro_core.data.rows import Origin, Record, Remarks, Skip, Unusable, Unwanted
@@ -42,12 +43,14 @@ Example = Text | Conversation
 
 
 class UnknownColumns(BadInput):
-    def __init__(self, rows: Sequence[Record], finder: ColumnFinder) -> None:
-        names = [name for name in rows[0].fields if name]
-        self.guess = guess_columns([row.fields for row in rows])
+    def __init__(self, rows: Sequence[Record], finder: ColumnFinder, dataset: DatasetSettings) -> None:
+        names, guess = [name for name in rows[0].fields if name], guess_columns([row.fields for row in rows])
+        self.guess = guess if guess and not finder.named and _can_be_read(rows, dataset, guess) else {}
         problem = finder.missing_named(names) or "no columns that moro knows how to train."
         lines = [f"{rows[0].origin}: {problem} The row has: {listed(names, 30) or 'nothing'}."]
-        if self.guess and not finder.named:
+        if not self.guess:
+            lines.append("A row needs text, or messages, or a prompt and a completion. dataset.columns can name them.")
+        else:
             line = columns_line(self.guess)
             lines += [
                 "Say which to train. In a table, a header must name them. This may be it:",
@@ -55,6 +58,14 @@ class UnknownColumns(BadInput):
                 f"or as a flag: --set {shlex.quote(f'dataset.columns={line}')}",
             ]
         super().__init__("\n".join(lines))
+
+
+def _can_be_read(records: Sequence[Record], dataset: DatasetSettings, columns: dict[str, str]) -> bool:
+    finder = ColumnFinder(dataset.model_copy(update={"columns": Columns(**columns)}))
+    for record in records:
+        with suppress(Unusable):
+            return bool(_Row(record, finder, Remarks()).example(reads_label=False))
+    return False
 
 
 def read_examples(
@@ -66,7 +77,7 @@ def read_examples(
     records = [row for row in first if isinstance(row, Record)]
     layouts = [finder.layout(tuple(record.fields)) for record in records]
     if records and not any(layout.shapes for layout in layouts):
-        raise UnknownColumns(records, finder)
+        raise UnknownColumns(records, finder, dataset)
     if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
         remarks.add(records[0].origin, missing.rstrip("."))
     reads_label, has_left_out = "label" in finder.named or not _label_is_a_class(records, layouts), False
@@ -116,8 +127,9 @@ class _Row:
     def example(self, *, reads_label: bool) -> Example:
         shape = self._shape()
         if unused := self._layout.unused[shape]:
-            self._remarks.add(self._origin, f"these columns are not trained: {unused}")
-        if truth(self._value("rejected")) and plain_name(self._columns.get("completion", "")) != "chosen":
+            self._remarks.add(self._origin, f"these columns are not read: {unused}")
+        is_ticked = truth(rejected := self._value("rejected")) or rejected in ("x", "X")
+        if is_ticked and plain_name(self._columns.get("completion", "")) != "chosen":
             raise Unwanted("it is marked as rejected.")
         if shape == "text":
             return Text(self._origin, self._required("text"))
@@ -156,6 +168,8 @@ class _Row:
         label = self._value("label") if reads_label else None
         if truth(label) is False or str(label).strip().lower() in _BAD_VERDICTS:
             raise _BadAnswer(f"its {self._columns['label']} marks it as a bad answer. {_IF_NO_VERDICT}")
+        if self._has("label") and truth(label) is None:
+            self._remarks.add(self._origin, f"{self._columns['label']} is taken for no verdict, so the row is trained")
         if self._has("media") and self._value("media") != "[]":
             raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
 
@@ -226,6 +240,8 @@ class _Row:
         return part in self._finder.named or bool(_LIST_OF_OBJECTS.match(start))
 
     def _text(self, part: str) -> str:
+        if isinstance(value := self._value(part), dict) and "0" in value:
+            raise Unusable(f'{self._columns[part]} is a whole column. With pandas, save with orient="records".')
         return as_text(self._value(part), self._columns[part]) if self._has(part) else ""
 
     def _required(self, part: str) -> str:

@@ -12,6 +12,7 @@ from moro_core.text import did_you_mean, first_line, listed
 
 # A folder gives the first of these kinds that it has, so that a README or an index is not taken for data.
 _KINDS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".txt", ".md", ".markdown"))
+_DESCRIPTIONS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _WILDCARD = re.compile(r"[*?[]")
 _HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|valid|validation|val|dev|eval)([\W_]|$)")
 
@@ -32,6 +33,9 @@ def data_files(dataset: DatasetSettings) -> tuple[list[Path], list[str]]:
                 files += _matching(path) if _WILDCARD.search(source) and not path.exists() else [_existing(path)]
         except OSError as error:
             raise BadInput(f"{source}: cannot read the data: {error.strerror}.") from None
+    is_local = not any(source.startswith(HUB_PREFIXES) for source in dataset.source)
+    if is_local and (dataset.subset or dataset.split != "train"):
+        notes.append("dataset.split and dataset.subset have no effect: they are for a dataset on the Hub")
     return list(dict.fromkeys(files)), notes
 
 
@@ -45,7 +49,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 def _of_first_kind(paths: list[Path], kinds: tuple[tuple[str, ...], ...]) -> list[Path]:
     """Without the compressed copy of a file that is there unpacked."""
-    present = set(paths)
+    present, paths = set(paths), [path for path in paths if path.name not in _DESCRIPTIONS]
     paths = [path for path in paths if plain_suffix(path) == path.suffix.lower() or path.with_suffix("") not in present]
     return next(filter(None, ([path for path in paths if plain_suffix(path) in kind] for kind in kinds)), [])
 

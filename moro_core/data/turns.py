@@ -19,7 +19,11 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _MEDIA = re.compile("image|video|audio|file|document")
-_TRUTH = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+# With the words that Excel writes in other languages.
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "verdadeiro"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False),
+}
 _CONTENT = ("content", "value", "text", "refusal")
 
 
@@ -95,7 +99,8 @@ def _turn(message: dict[str, Any], name: str) -> Turn:
     if any(message.get(key) for key in ("images", "image", "audio")):
         raise Unwanted(f"{name} has an image or a sound, and moro trains on text.")
     content = _first(message, *_CONTENT)
-    if role == "system" and not message.keys() & _CONTENT and (others := message.keys() - {"role", "from", "name"}):
+    others = message.keys() - {"role", "from", "name"}
+    if role in {"system", "user"} and others and not message.keys() & _CONTENT:
         raise Unusable(f"{name} has no content, only {', '.join(sorted(others))[:80]}.")
     if role == "call":
         return Turn("assistant", "", _is_learned(message, name), calls=_calls(embedded(content, name), name))

@@ -55,7 +55,7 @@ def _refuse_if_used(folder: Path) -> None:
     except OSError as error:
         raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
     if is_used:
-        raise BadInput(f"{folder} is in use. Name a new folder; moro replaces nothing.")
+        raise BadInput(f"{folder} exists, and is not an empty folder. Name a new folder; moro replaces nothing.")
 
 
 @contextmanager

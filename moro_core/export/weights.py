@@ -1,5 +1,6 @@
 """Putting a run's trained weights back on their base model."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def rebuild(
 ) -> None:
     """On the CPU, so that a run on the GPU is not disturbed. `weights` is a checkpoint or an adapter's folder."""
     source = ModelSource(settings.model)
+    warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it; quantizing had turned the layers round
     base = source.load_base(frozen_dtype(settings, DTYPES[precision]), progress, device_map={"": "cpu"})
     if fingerprint not in (None, source.fingerprint(base, settings)):
         raise BadInput(f"{settings.model.name} does not have the weights that the run began with. Name them: --model.")

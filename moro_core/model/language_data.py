@@ -22,7 +22,8 @@ def tokenize(data: Survey, source: ModelSource, settings: Settings, on_row: Call
         emptied, samples = corpus.without_target_within(limit), len(corpus.training)
         problem = f"Cut to {limit:,} tokens, {emptied:,} of {samples:,} samples lose their whole answer"
         if emptied == samples:
-            raise BadInput(f"{problem}. Raise dataset.max_seq_length, or set healing.clamp to window.")
+            fix = f"Raise dataset.max_seq_length (p95 is {corpus.length_at(95):,}), or set healing.clamp to window."
+            raise BadInput(f"{problem}. {fix}")
         corpus.remarks += [problem] * bool(emptied)
     return corpus
 

@@ -54,6 +54,10 @@ def test_no_validation_sample_is_trained_even_as_a_twin(tmp_path):
     assert set(map(found.marked, corpus.validation)).isdisjoint(map(found.marked, corpus.training))
 
 
+def test_a_validation_split_that_duplicates_have_shrunk_is_reported(tmp_path):
+    assert "0 rows are held out" in read(tmp_path, ROWS * 4, validation_ratio=0.5).remarks
+
+
 def test_validation_comes_at_intervals_and_at_the_end(shop):
     run = shop.train({"dataset.validation_ratio": 0.1, "training.eval_steps": 4})
     assert run.column("validation", "step") == [4, 8, 9]

@@ -48,7 +48,7 @@ SAME_ROWS = {
     "utf-16-unmarked.jsonl": LINES.encode("utf-16-le"),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
-    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "wrapped.json": json.dumps({"version": 1, "text": "About these rows", "data": ROWS}, indent=1),
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "plain.csv": TABLE,
     "csv-named.dat": TABLE,
@@ -125,7 +125,7 @@ def test_parquet_structs_do_not_gain_the_keys_of_other_rows(tmp_path):
 
 
 def test_a_folder_gives_its_rows_and_not_its_readme_and_a_glob_what_it_matches(tmp_path):
-    for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "README.md"):
+    for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "README.md", "dataset_info.json"):
         (tmp_path / name).write_text(jsonl({"text": f"-{name}"}))
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
     folder = Reading(tmp_path)
@@ -156,6 +156,16 @@ def test_a_broken_row_is_skipped_with_its_line_and_costs_no_other(tmp_path, name
     assert says in found.skips[0]
 
 
+def test_two_stray_quotes_that_make_valid_csv_are_pointed_out(tmp_path):
+    assert "line 2: a quoted cell" in read(tmp_path, 'prompt,completion\na,"To be\nb,c\nd,5"\n', "a.csv").remarks
+
+
+def test_a_32_bit_number_in_parquet_stays_as_it_was_written(tmp_path):
+    columns = {"question": ["A tenth?"], "answer": pyarrow.array([0.1], "float32")}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert Reading(tmp_path / "a.parquet").learned() == ["0.1<|im_end|>"]
+
+
 def test_stray_quotes_in_a_tsv_are_text(tmp_path):
     found = read(tmp_path, 'prompt\tcompletion\na\t"To be\nb\tplain\nc\tIt is 5"\n', "a.tsv")
     assert [found.learned(index)[0] for index in range(3)] == [
@@ -170,6 +180,7 @@ UNREADABLE = {
     "Parquet file is damaged": ("a.parquet", parquet(ROWS)[:-20]),
     "more follows": ("a.json", json.dumps({"train": ROWS, "test": ROWS})),
     "spreadsheet": ("a.csv", b"PK\x03\x04"),
+    "RTF": ("a.txt", "{\\rtf1\\ansi a}"),
     "Git LFS": ("a.jsonl", "version https://git-lfs.github.com/spec/v1"),
     "not a text file": ("a.csv", bytes(range(20)) * 9),
     "two columns are named text": ("a.csv", "text,text\na,b"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from moro_core.data.examples import UnknownColumns
 from moro_core.errors import BadInput
 from tests.support.models import byte_tokenizer
 from tests.support.reading import Reading, chat, jsonl, read
@@ -86,6 +87,7 @@ def test_an_empty_answer_is_not_trained_and_is_reported(tmp_path):
         (PLAIN | {"kto_tag": "false"}, "bad answer"),
         (PLAIN | {"label": 0}, "bad answer"),
         (PLAIN | {"label": -1}, "bad answer"),
+        (PLAIN | {"label": "FALSCH"}, "bad answer"),
         (PLAIN | {"rejected": "yes"}, "rejected"),
         ({"text": "fig", "rejected": True}, "rejected"),
         (chat(ASK, {"role": "assistant", "content": "no", "weight": 0}), "not to be trained"),
@@ -119,7 +121,8 @@ def test_what_would_be_misread_is_skipped(tmp_path, row, says):
 
 def test_a_label_that_is_a_class_drops_no_row(tmp_path):
     rows = [{"prompt": f"fig {row}", "completion": ("sour", "sweet")[row % 2], "label": row % 2} for row in range(9)]
-    assert len(read(tmp_path, jsonl(*rows)).samples) == 9
+    found = read(tmp_path, jsonl(*rows))
+    assert len(found.samples) == 9 and "label is taken for no verdict" in found.remarks
     by_class = [{"prompt": "fig", "completion": f"no. {row}", "label": row // 60} for row in range(130)]
     with pytest.raises(BadInput, match=r"line 121: .*ignore_columns"):
         read(tmp_path, jsonl(*by_class))
@@ -133,7 +136,21 @@ def test_unknown_columns_are_listed_with_a_line_that_works(tmp_path):
     columns = yaml.safe_load(re.search("dataset.columns: (.*)", str(refusal.value))[1])
     found = read(tmp_path, content, "a.csv", columns=columns)
     assert found.learned() == ["Sore knee.<|im_end|>"]
-    assert "not trained: kind" in found.remarks
+    assert "not read: kind" in found.remarks
+
+
+@pytest.mark.parametrize(
+    ("row", "guess"),
+    [
+        ({"chosen": "Human: a Assistant: b", "rejected": "Human: a Assistant: c"}, {"text": "chosen"}),
+        ({"role": "user", "content": "a"}, {}),
+        ({"ask": "a", "answers": {"text": ["b"]}}, {}),
+    ],
+)
+def test_no_line_is_suggested_that_would_misread_the_row(tmp_path, row, guess):
+    with pytest.raises(UnknownColumns) as refusal:
+        read(tmp_path, jsonl(row))
+    assert refusal.value.guess == guess
 
 
 def test_a_misspelt_column_gets_a_suggestion(tmp_path):

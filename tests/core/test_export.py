@@ -42,6 +42,7 @@ def test_a_merged_model_computes_what_its_adapter_does(shop, moro, family, setti
     assert moro("export run merged --merge").code == 0
     merged = shop.folder / "merged"
     assert not (merged / "adapter_config.json").exists()
+    assert len({path.stat().st_mode for path in merged.iterdir()}) == 1
     assert transformers.AutoTokenizer.from_pretrained(merged).chat_template
     torch.testing.assert_close(logits(merged), logits(run.run.final), atol=1e-4, rtol=0)
     assert (logits(merged) - logits(base)).abs().max() > 0.01
@@ -76,7 +77,7 @@ def test_the_card_tells_what_the_ledger_does_and_gives_away_no_path_or_row(shop,
 def test_nothing_is_replaced_and_nothing_is_merged_into_another_model(shop, moro):
     base = write_model(shop.folder / "base")
     shop.train({"model.name": str(base)})
-    assert "is in use" in moro("export run base").err
+    assert "not an empty folder" in moro("export run base").err
     base.rename(shop.folder / "moved")
     write_model(base, seed=1)
     refused = moro("export run out --merge")

@@ -16,7 +16,7 @@ from moro_core.errors import BadInput
 _START_CHARACTERS = 1 << 16
 _FOREIGN = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet, a document or an archive. Save it as CSV, or unpack it",
-    (b"%PDF",): "a PDF. Save its text as a .txt file",
+    (b"%PDF", b"{\\rtf"): "a PDF or an RTF document. Save it as plain text",
     (b"\x28\xb5\x2f\xfd",): "compressed with zstd. Unpack it, or use gzip",
     (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`",
     (b"<!DOCTYPE html", b"<!doctype html"): "a web page. Download the raw file",
@@ -89,5 +89,6 @@ class DataFile:
         excerpt = line[max(0, first - 15) : first + 25].strip()
         self._remarks.add(
             Origin(self._file, number),
-            f"not UTF-8, so it is read as {text.encoding}: “{excerpt}”. If that looks wrong, set dataset.encoding",
+            f"not UTF-8, so it is read as {text.encoding}: “{excerpt}”. "
+            "If that looks wrong, set dataset.encoding, to cp1250 for instance",
         )

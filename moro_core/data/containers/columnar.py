@@ -23,7 +23,7 @@ def read(path: Path, kind: str) -> Iterator[Record]:
 
     try:
         with open_bytes(path) as content:
-            rows = (row for batch in _batches(content, kind) for row in batch.to_pylist())
+            rows = (row for batch in _batches(content, kind) for row in _as_written(batch).to_pylist())
             for number, row in enumerate(rows, start=1):
                 origin = Origin(str(path), number, number)
                 yield Record(origin, _Tidier(origin).columns(row))
@@ -42,6 +42,12 @@ def _batches(content: Any, kind: str) -> Iterator[Any]:
     reader = pyarrow.ipc.open_file(content) if kind == "Arrow" else pyarrow.ipc.open_stream(content)
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if kind == "Arrow" else reader:
         yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
+
+
+def _as_written(batch: Any) -> Any:
+    """Widened by way of its text, a 32-bit 0.1 stays 0.1."""
+    columns = (each.cast("string").cast("float64") if each.type == "float32" else each for each in batch.columns)
+    return type(batch).from_arrays(list(columns), batch.schema.names)
 
 
 class _Tidier:

@@ -37,7 +37,8 @@ def wrapper_keys(start: str, columns: ColumnFinder) -> list[str]:
     if not opening or (len(lines) > 1 and lines[0].rstrip(", ").endswith("}") and lines[1].startswith("{")):
         return []
     keys = _KEY.findall(opening["wrapper"])
-    return [] if columns.count_known(keys) else keys
+    shapes = columns.layout(tuple(keys)).shapes
+    return keys if not shapes or (shapes == ("text",) and not columns.named) else []  # that text describes the rows
 
 
 def is_document(start: str) -> bool:

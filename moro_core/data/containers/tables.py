@@ -10,6 +10,7 @@ from itertools import islice
 from moro_core.data.columns import ColumnFinder, plain_name
 from moro_core.data.rows import MAX_ROW_CHARACTERS, Origin, Record, Remarks, Skip, too_large
 from moro_core.errors import BadInput
+from moro_core.text import counted
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
@@ -89,12 +90,23 @@ def read(lines: Iterator[str], file: str, header: Header, remarks: Remarks) -> I
         if cells is None:
             yield Skip(origin, f"not CSV. {_QUOTE_ADVICE}")
         elif not header.fits(cells):
-            reason = f"{len(cells)} cells, but the header has {len(names)}. Quote cells that hold the separator."
+            reason = (
+                f"{counted(len(cells), 'cell')}, but the header has {len(names)}. Quote cells that hold the separator."
+            )
             yield Skip(origin, reason)
         elif len(names) > 1 and all(map(_is_name, cells, plain_names)):
             yield Skip(origin, "this is the header again.", broken=False)
         else:
+            if any(_holds_rows(cell, header) for cell in cells):
+                remarks.add(
+                    origin, "a quoted cell runs over lines that look like rows. Is its first quote a stray one?"
+                )
             yield Record(origin, dict(zip(names, cells, strict=False)))
+
+
+def _holds_rows(cell: str, header: Header) -> bool:
+    later, separators = cell.split("\n")[1:], len(header.names) - 1
+    return len(later) > 1 and separators > 0 and all(line.count(header.separator) == separators for line in later)
 
 
 def _is_name(cell: str, name: str) -> bool:
