@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--rows", action="append", type=int)
     options = parser.parse_args()
     print("| Rows | File MB | Seconds | Peak MB | Seconds, cached | Peak MB, cached |\n|---|---|---|---|---|---|")
-    for rows in options.rows or [100_000, 300_000, 1_000_000]:
+    for rows in options.rows or [100_000, 1_000_000]:
         with tempfile.TemporaryDirectory() as folder:
             write_rows(data := Path(folder, "data.jsonl"), rows)
             first, again = (measure(data, options.model, Path(folder, "cache")) for _ in range(2))
