@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: install
 	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
@@ -15,6 +15,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(if $(DATA),,$(error Name a data file: make bench DATA=chats.jsonl [FLAGS='--device cuda:0']))
+	$(BIN)/python benchmarks/speed.py $(DATA) $(FLAGS)
 
 install: $(VENV)/.installed
 

@@ -10,7 +10,7 @@ from moro_core.planning.outlook import Advice, Batch, Outlook
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.text import counted, printable, size
 
-_LABEL, _COLUMN = 13, 20
+_LABEL, _COLUMN = 13, 25
 
 
 def print_outlook(outlook: Outlook, settings: Settings) -> None:
@@ -72,7 +72,7 @@ def _table(typical: Batch, worst: Batch, usable_mb: float) -> Iterator[str]:
 def _column(batch: Batch, usable_mb: float) -> dict[str, str]:
     level = "none helps" if batch.level is None else "not needed"
     return {
-        "": f"{batch.rows} x {batch.length:,} tokens",
+        "": f"{counted(batch.rows, 'row')}, {batch.tokens:,} tokens",
         **{name.capitalize(): f"{mb:,.0f}" for name, mb in msgspec.structs.asdict(batch.parts_mb).items()},
         "Peak": f"{batch.peak_mb:,.0f}",
         "Of the budget": f"{batch.peak_mb / usable_mb:.0%}" if usable_mb else "-",

@@ -112,6 +112,8 @@ class TrainingSettings(Section):
     device: str = "auto"
     batch_size: Count = 4
     gradient_accumulation_steps: Count = 4
+    micro_batch_tokens: Count | Auto = "auto"
+    fast_paths: bool = True
     learning_rate: Positive | Auto = "auto"
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.03

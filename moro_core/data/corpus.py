@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from importlib.metadata import version
 
 import numpy as np
@@ -91,15 +92,13 @@ class SampleOrder:
     """A step's samples depend only on the data, the seed, the step and the effective batch."""
 
     def __init__(self, indexes: NDArray[np.intp], seed: int, effective_batch: int) -> None:
-        self._indexes, self._seed, self._batch = indexes, seed, effective_batch
+        self._batch = effective_batch
         self.steps_per_epoch = math.ceil(len(indexes) / effective_batch)
-        self._epoch, self._order = -1, indexes
+        self._of_epoch = lru_cache(maxsize=2)(partial(_shuffled, indexes, seed))
 
     def at(self, step: int) -> list[int]:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, _shuffled(self._indexes, self._seed, epoch)
-        return [int(index) for index in self._order[position * self._batch : (position + 1) * self._batch]]
+        return [int(index) for index in self._of_epoch(epoch)[position * self._batch : (position + 1) * self._batch]]
 
 
 def _shuffled(indexes: NDArray[np.intp], seed: int, stream: int) -> NDArray[np.intp]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 _ROWS = 3600
 # Row: entries in its logbook. With the default seed, these rows come up one after another through the run.
-_LONG_ROWS = {2622: 100, 625: 330, 2492: 1400}
+_LONG_ROWS = {2622: 240, 625: 330, 2492: 1400}
 
 _FRUIT = {
     "apples": ("September", "in a cool, dark cellar"),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-IGNORED = -100
+from moro_core.model.inputs import IGNORED
+
 _LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
 
 
@@ -15,18 +16,19 @@ def positions_per_chunk(vocabulary: int, device_type: str) -> int:
     return max(1, _LOGITS_PER_CHUNK[device_type] // vocabulary)
 
 
-def own_loss(model: Any, ids: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+def own_loss(model: Any, ids: Tensor, others: dict[str, Any], labels: Tensor) -> Tensor:
     """As the model computes it, with logits for every position."""
-    mean: Tensor = model(input_ids=ids, labels=labels, attention_mask=mask, use_cache=False).loss
+    mean: Tensor = model(input_ids=ids, labels=labels, use_cache=False, **others).loss
     return mean.float() * (labels[:, 1:] != IGNORED).sum()
 
 
-def chunked_loss(model: Any, ids: Tensor, positions: Tensor, rows: int, between_chunks: Callable[[], None]) -> Tensor:
+def chunked_loss(
+    model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor, rows: int, between_chunks: Callable[[], None]
+) -> Tensor:
     """With logits only for the targets, which are at `positions` of the flattened `ids`, and for `rows` of them at a
-    time. Each chunk's gradient is taken at once, so that its logits need not be kept. Rows are padded on the right,
-    where a causal model needs no mask."""
+    time. Each chunk's gradient is taken at once, so that its logits need not be kept."""
     head = model.get_output_embeddings()
-    hidden, targets = _hidden_states(model, ids).flatten(0, 1)[positions - 1], ids.flatten()[positions]
+    hidden, targets = _hidden_states(model, ids, **others).flatten(0, 1)[positions - 1], ids.flatten()[positions]
     weights = [weight for weight in head.parameters() if weight.requires_grad]
     learning = torch.is_grad_enabled()
 
@@ -49,20 +51,24 @@ def chunked_loss(model: Any, ids: Tensor, positions: Tensor, rows: int, between_
 
 
 @torch.no_grad()
-def chunking_is_exact(model: Any, ids: Tensor) -> bool:
-    """False for a model that caps or scales its logits, or adds a term to its loss."""
-    own = model(input_ids=ids, labels=ids, use_cache=False)
-    try:
-        logits = model.get_output_embeddings()(_hidden_states(model, ids)).float()
-    except (AttributeError, TypeError, IndexError):  # not built as a decoder and a head
+def has_a_plain_loss(model: Any, device: torch.device) -> bool:
+    """False for a model that caps or scales its logits, or adds a term. A probe may not reach the cap, so this asks
+    whether the head's very output comes out as the logits."""
+    from_the_head: list[Tensor] = []
+
+    def note(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:
+        from_the_head.append(logits.float())
+        return from_the_head[-1]
+
+    if (head := model.get_output_embeddings()) is None:
         return False
-    if not torch.equal(logits, own.logits.float()):
-        return False
-    return torch.allclose(cross_entropy(logits[0, :-1], ids[0, 1:]), own.loss.float(), rtol=1e-6, atol=0)
+    with head.register_forward_hook(note):
+        own = model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=device), use_cache=False)
+    return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None
 
 
-def _hidden_states(model: Any, ids: Tensor) -> Tensor:
-    hidden: Tensor = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+def _hidden_states(model: Any, ids: Tensor, **others: Any) -> Tensor:
+    hidden: Tensor = model.base_model(input_ids=ids, use_cache=False, **others).last_hidden_state
     return hidden
 
 

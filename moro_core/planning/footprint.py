@@ -1,6 +1,7 @@
 """The memory that a model needs for a micro-batch, part by part."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from moro_core.planning.card import Card
 from moro_core.planning.outlook import Parts, Piece
 from moro_core.planning.tracing import Tracer, Transient
 from moro_core.run.events import Recompute
+from moro_core.training.language_workload import packing_for
 
 # What an allocator holds beyond the tensors of a pass. Only the CPU's share has been measured.
 _SLACK = {"cpu": 0.2, "cuda": 0.1, "mps": 0.1}
@@ -28,8 +30,19 @@ class Footprint:
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
         self.modes = modes_in_use(recompute_modes(source.outline, card.type), settings.training)
-        self.is_rough, self._tracer = False, cache(lambda: Tracer(source, settings, self._dtype, card.type))
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+        self._tracer: Tracer | None = None
+        with suppress(Exception):  # the model's code looks at values, and may then raise anything
+            self._tracer = Tracer(source, settings, self._dtype, card.type)
+        self.packing = self._tracer.packing if self._tracer else packing_for(None, settings.training, card.type)
         self._transient = cache(self._trace_or_guess)
+
+    @property
+    def is_rough(self) -> bool:
+        return self._tracer is None
+
+    def tokens(self, piece: Piece) -> int:
+        return self.packing.tokens([length for length, _ in piece])
 
     def parts(self, piece: Piece, mode: Recompute) -> Parts:
         sizes, held = self.sizes, self._transient(piece, mode)
@@ -43,17 +56,15 @@ class Footprint:
         return self.parts(piece, mode).total <= self._card.budget.usable_mb
 
     def _trace_or_guess(self, piece: Piece, mode: Recompute) -> Transient:
-        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
-        if not self.is_rough:
-            try:
-                return self._tracer().trace(piece, mode)
-            except Exception:  # the model's code looks at values, and may then raise anything
-                self.is_rough = True
+        with suppress(Exception):
+            if self._tracer:
+                return self._tracer.trace(piece, mode)
+        self._tracer = None
         return self._guess(piece, mode)
 
     def _guess(self, piece: Piece, mode: Recompute) -> Transient:
         """A layer keeps about the input and the output of each of its matrices."""
-        layers, tokens = layers_of(self._source.outline), piece.rows * piece.length
+        layers, tokens = layers_of(self._source.outline), self.tokens(piece)
         experts = getattr(self._source.config.get_text_config(), "num_experts_per_tok", None) or 1
         matrices = [each for each in layers.parameters() if each.ndim > 1]
         values = sum(sum(each.shape[-2:]) * (experts if each.ndim > 2 else 1) for each in matrices)

@@ -1,29 +1,33 @@
 """How far up the ladder a run's steps will have to climb."""
 
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 
 from moro_core.config.settings import Settings
-from moro_core.healing.ladder import SHORTEST_CLAMP, Ladder
+from moro_core.healing.ladder import SHORTEST_CLAMP
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.outlook import Batch, Piece
 from moro_core.planning.steps import Step
+from moro_core.run.events import Recompute
 
 _LENGTHS_TRIED = 64
 
 
 def forecast(step: Step, footprint: Footprint, settings: Settings) -> Batch:
-    ladder = Ladder(settings.training.batch_size, footprint.modes)
-    whole, first_mode = step.first_piece(ladder.batch_size), footprint.modes[0]
+    batch_size, first_mode = settings.training.batch_size, footprint.modes[0]
+    whole = step.largest_piece(footprint.packing, batch_size)
     level: int | None
-    for rung in ladder.rungs():
-        if footprint.fits(piece := step.first_piece(rung.micro_batch), rung.recompute):
-            level = 0 if rung == ladder.lowest_rung else 2 if rung.recompute == first_mode else 3
+    for micro_batch, mode in _rungs(batch_size, footprint.modes):
+        if footprint.fits(piece := step.largest_piece(footprint.packing, micro_batch), mode):
+            level = 3 if mode != first_mode else 2 if micro_batch < batch_size else 0
             break
     else:
         length = longest_that_fits(footprint, step.longest)
         level, piece = 4 if length else None, _alone(length or SHORTEST_CLAMP)
-    parts, healed = footprint.parts(whole, first_mode), footprint.parts(piece, rung.recompute)
-    return Batch(whole.rows, whole.length, parts, parts.total, level, rung.micro_batch, rung.recompute, healed.total)
+    parts, healed = footprint.parts(whole, first_mode), footprint.parts(piece, mode)
+    return Batch(
+        len(whole), whole[0][0], footprint.tokens(whole), parts, parts.total, level, micro_batch, mode, healed.total
+    )
 
 
 def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
@@ -38,5 +42,12 @@ def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
     return lengths[bisect_left(lengths, True, key=fails) - 1]
 
 
+def _rungs(micro_batch: int, modes: Sequence[Recompute]) -> Iterator[tuple[int, Recompute]]:
+    while micro_batch > 1:
+        yield micro_batch, modes[0]
+        micro_batch = (micro_batch + 1) // 2
+    yield from ((1, mode) for mode in modes)
+
+
 def _alone(length: int) -> Piece:
-    return Piece(1, length, length - 1)
+    return ((length, length - 1),)

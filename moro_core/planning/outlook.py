@@ -9,12 +9,8 @@ from moro_core.run.events import Recompute
 NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 
 
-class Piece(msgspec.Struct, frozen=True):
-    """A micro-batch."""
-
-    rows: int
-    length: int  # of the longest, to which the others are padded
-    target_tokens: int
+Piece = tuple[tuple[int, int], ...]
+"""A micro-batch: each row's length and target tokens, the longest first."""
 
 
 class Parts(msgspec.Struct):
@@ -33,8 +29,11 @@ class Parts(msgspec.Struct):
 
 
 class Batch(msgspec.Struct):
+    """The largest micro-batch of a step."""
+
     rows: int
-    length: int
+    length: int  # of its longest row
+    tokens: int  # with any padding
     parts_mb: Parts
     peak_mb: float  # without healing
     level: int | None  # of the ladder; 0 if it needs none, and None if none helps

@@ -38,7 +38,7 @@ class Planner:
         self._process_mb = resident_mb() + _KERNELS_MB  # a trainer holds the same libraries, tokenizer and index
 
     def outlook(self, settings: Settings) -> Outlook:
-        footprint, outlook, steps = self._footprint(settings), self._card.outlook(), self.steps
+        footprint, outlook, steps = self.footprint(settings), self._card.outlook(), self.steps
         outlook.model, outlook.samples, outlook.steps = settings.model.name, self._samples, steps.count
         outlook.parameters, outlook.trainable_parameters = footprint.sizes.parameters, footprint.sizes.trained
         outlook.precision, outlook.quantization = footprint.precision, footprint.quantization
@@ -49,11 +49,11 @@ class Planner:
         clamped_over = longest_that_fits(footprint, steps.worst.longest) if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):
             outlook.clamped_over, outlook.samples_clamped = clamped_over, clamped
-        outlook.recommendations = list(advise(steps, settings, footprint, self._footprint))
+        outlook.recommendations = list(advise(steps, settings, footprint, self.footprint))
         outlook.notes += self._notes
         if footprint.is_rough:
             outlook.notes.append("This model cannot be run without its weights, so its activations are a rough guess.")
         return outlook
 
-    def _footprint(self, settings: Settings) -> Footprint:
+    def footprint(self, settings: Settings) -> Footprint:
         return Footprint(self._source, settings, self._card, self._process_mb)

@@ -1,5 +1,6 @@
 """The steps of a run that stand for the rest: the median one, and the one with the longest row."""
 
+import heapq
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,24 +8,28 @@ from numpy.typing import NDArray
 
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.healing.packing import Packing
 from moro_core.planning.outlook import Piece
 
 _STEPS_SEARCHED = 20_000  # and a whole epoch at least
+_CANDIDATES = 100
 
 
 @dataclass(frozen=True)
 class Step:
-    """It may stand for several: an epoch's short last step can hold the longest row, and another the largest piece."""
+    """It may stand for several: one step can hold the longest row, and another the largest piece."""
 
-    candidates: list[list[tuple[int, int]]]  # each row's length and target tokens, longest first, as they are run
+    candidates: list[list[tuple[int, int]]]  # each row's length and target tokens
 
-    def first_piece(self, micro_batch: int) -> Piece:
-        rows = max((rows[:micro_batch] for rows in self.candidates), key=lambda rows: len(rows) * rows[0][0])
-        return Piece(len(rows), rows[0][0], sum(target_tokens for _, target_tokens in rows))
+    def largest_piece(self, packing: Packing, micro_batch: int) -> Piece:
+        def of(rows: list[tuple[int, int]]) -> Piece:
+            return tuple(rows[row] for row in packing.pieces([length for length, _ in rows], micro_batch)[0])
+
+        return max(map(of, self.candidates), key=lambda piece: packing.tokens([length for length, _ in piece]))
 
     @property
     def longest(self) -> int:
-        return self.first_piece(1).length
+        return max(length for rows in self.candidates for length, _ in rows)
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,13 @@ class Steps:
         lengths = np.minimum(corpus.lengths, longest_row or corpus.lengths.max())
         searched = min(count, max(order.steps_per_epoch, _STEPS_SEARCHED))
         batches = sorted(map(np.array, map(order.at, range(1, searched + 1))), key=lambda batch: lengths[batch].max())
-        worst_of_each_size = {len(batch): batch for batch in batches}
+        largest = batches[-_CANDIDATES:] + heapq.nlargest(_CANDIDATES, batches, key=lambda batch: lengths[batch].sum())
 
         def rows(batch: NDArray[np.intp]) -> list[tuple[int, int]]:
             target_tokens = np.minimum(corpus.target_tokens[batch], lengths[batch] - 1)
-            return sorted(zip(lengths[batch].tolist(), target_tokens.tolist(), strict=True), reverse=True)
+            return list(zip(lengths[batch].tolist(), target_tokens.tolist(), strict=True))
 
-        typical, worst = Step([rows(batches[len(batches) // 2])]), Step([*map(rows, worst_of_each_size.values())])
+        typical, worst = Step([rows(batches[len(batches) // 2])]), Step([*map(rows, largest)])
         return cls(typical, worst, count, corpus.lengths[np.unique(np.concatenate(batches))])
 
     @classmethod

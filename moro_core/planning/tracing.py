@@ -1,6 +1,8 @@
 """Counting what a pass holds in memory, by running the trainer's own code on tensors that have shapes but no values."""
 
+import math
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +19,12 @@ from moro_core.config.settings import Settings
 from moro_core.data.samples import Sample
 from moro_core.device.budget import MB
 from moro_core.model.adapter import with_adapter
+from moro_core.model.fast.paths import candidates
 from moro_core.model.language_model import LanguageModel, layers_of
 from moro_core.model.loading import ModelSource, frozen_dtype
-from moro_core.model.loss import positions_per_chunk
 from moro_core.planning.outlook import Piece
 from moro_core.run.events import Recompute
+from moro_core.training.language_workload import packing_for
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.
 _LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5
@@ -47,23 +50,31 @@ class Tracer:
             depth = len(layers)
             del layers[_MIXED_LAYERS_TRACED if is_mixed else _LAYERS_TRACED :]
             module, self._untraced = with_adapter(base, settings), depth - len(layers)
-        _attend_as_on(device_type, base)
+        if device_type == "cuda":
+            _without_attention_dropout(base)
         with self._fake, self._tally:
             _move_to_the_cpu(module)
-            chunk = positions_per_chunk(source.vocabulary_size, device_type) if _has_a_plain_loss(base) else None
-        self._model = LanguageModel(module, _CPU, dtype, lambda: None, chunk)
+            self._model = LanguageModel(module, _CPU, dtype, lambda: None)
+            for path in candidates(self._model, settings, device_type)[0] if settings.training.fast_paths else ():
+                path.apply(ExitStack())
+        self.packing = packing_for(self._model, settings.training, device_type)
+        if self._model.joiner:
+            self._model.joiner.longest_row = math.inf  # a window's mask is small beside the rest
+        else:
+            _build_no_mask(base)
         for layer in layers:
             layer.register_forward_hook(self._after_layer)
         self._after_layers: list[int] = []
         self._peak_of_the_head = 0
 
     def trace(self, piece: Piece, mode: Recompute) -> Transient:
-        targets = np.arange(piece.length) >= piece.length - max(1, piece.target_tokens // piece.rows)
-        row = Sample(0, np.zeros(piece.length, np.int32), targets)
-        self._model.set_recompute("on" if mode == "offload" else mode)
+        rows = [
+            Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in piece
+        ]
+        self._model.set_recompute("on" if mode == "offload" else mode, self._model.layers * (mode != "off"))
         self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
         with self._fake, self._tally:
-            loss = self._model.loss([row] * piece.rows)
+            loss = self._model.loss(rows)
             kept = self._after_layers.copy()  # the backward pass may run the layers again
             loss.backward()
         per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1) if mode != "offload" else 0
@@ -125,27 +136,17 @@ def _move_to_the_cpu(module: nn.Module) -> None:
             setattr(layer, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
-def _attend_as_on(device_type: str, model: Any) -> None:
-    """Under another name, transformers builds no mask, which it can otherwise rule out only by looking at values.
-    With dropout a CPU keeps every attention weight, and a GPU does not."""
+def _without_attention_dropout(model: nn.Module) -> None:
+    """With it, a CPU keeps every attention weight, and a GPU does not."""
+    for layer in model.modules():
+        if isinstance(getattr(layer, "attention_dropout", None), float):
+            layer.attention_dropout = 0.0  # type: ignore[assignment]
+        if isinstance(dropout := getattr(layer, "attn_dropout", None), nn.Dropout):
+            dropout.p = 0.0
 
-    def attend(*arguments: Any, dropout: float = 0.0, **options: Any) -> Any:
-        return sdpa_attention_forward(*arguments, dropout=0.0 if device_type == "cuda" else dropout, **options)
 
+def _build_no_mask(model: Any) -> None:
+    """Under another name, transformers builds none. It can otherwise rule one out only by looking at values."""
     if model.config._attn_implementation == "sdpa":
-        transformers.AttentionInterface.register(name := f"traced_for_{device_type}", attend)
-        model.set_attn_implementation(name)
-
-
-@torch.no_grad()
-def _has_a_plain_loss(model: Any) -> bool:
-    """What `chunking_is_exact` would find, as far as that shows without values."""
-    from_the_head: list[Tensor] = []
-
-    def note(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
-        from_the_head.append(logits.float())
-        return from_the_head[-1]
-
-    with model.get_output_embeddings().register_forward_hook(note):
-        own = model(input_ids=torch.zeros(1, 8, dtype=torch.int64), use_cache=False)
-    return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None
+        transformers.AttentionInterface.register("moro_traced", sdpa_attention_forward)
+        model.set_attn_implementation("moro_traced")

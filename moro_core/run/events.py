@@ -117,7 +117,8 @@ class Heal(Event, kw_only=True, tag="heal"):
     level: int
     message: str
     injected: bool = False
-    foreseen: bool = False  # applied before a failure, from the memory of an earlier one
+    foreseen: bool = False  # applied before a failure, from what earlier steps have shown
+    layers: int | None = None  # that are recomputed
     freed_mb: float | None = None
     micro_batch: tuple[int, int] | None = None  # old and new
     peak_mb: float | None = None
@@ -192,6 +193,7 @@ class Piece(msgspec.Struct, frozen=True):
     length: int  # of the longest
     recompute: Recompute
     learning: bool
+    tokens: int = 0  # with any padding
 
 
 class Restart(Event, kw_only=True, tag="restart"):

@@ -17,6 +17,7 @@ class OutOfMemory:
     sample: int | None = None  # set when the piece held a single row
     injected: bool = False
     origin: tuple[str, int, int | None] | None = None  # the file and line of the longest row
+    part: int = 0  # its place in the plan
 
 
 @dataclass(frozen=True)

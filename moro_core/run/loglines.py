@@ -83,9 +83,11 @@ def _checkpoint(event: events.Checkpoint) -> str | None:
 
 
 def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:
-    if not (last := state.last_step) or not event.micro_batch:
+    if not (last := state.last_step):
         return False
-    return (last.micro_batch, last.recompute != "off") == (event.micro_batch[1], event.level == 3)
+    return (
+        last.micro_batch == event.micro_batch[1] if event.level == 2 and event.micro_batch else last.recompute != "off"
+    )
 
 
 def _ready(event: events.Ready, state: RunState) -> str:

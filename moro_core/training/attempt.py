@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
-from moro_core.healing.ladder import Plan
+from moro_core.healing.ladder import Part, Plan
 from moro_core.run import events
 from moro_core.run.faults import Halt, OutOfMemory
 from moro_core.text import first_line
@@ -16,6 +17,13 @@ from moro_core.training.audit import Auditor
 from moro_core.training.learner import Learner
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.workload import R, Totals, Workload
+
+
+@dataclass(frozen=True)
+class _Piece(Generic[R]):
+    place: int
+    part: Part
+    rows: list[R]
 
 
 class Attempts(Generic[R]):
@@ -27,65 +35,71 @@ class Attempts(Generic[R]):
         self.workload, self.learner, self._auditor, self._around = workload, learner, auditor, surroundings
         self._memory, self._heartbeat = surroundings.budget.memory, surroundings.journal.heartbeat
         self._phase: events.Phase = "forward"
-        self._piece: Sequence[R] = ()
+        self._running: _Piece[R] | None = None
 
     def run(self, step: int, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory:
-        """Longest first, so that a failure comes early and wastes little."""
-        rows = sorted(rows, key=len, reverse=True)
         target_tokens = sum(row.target_tokens for row in rows)
-        pieces = [rows[start : start + plan.micro_batch] for start in range(0, len(rows), plan.micro_batch)]
+        pieces = [_Piece(place, part, [rows[row] for row in part.rows]) for place, part in enumerate(plan.parts)]
         if pieces and self.learner and self._around.drills.fire("oom", step):
-            return self._fault("forward", "fire drill", pieces[0], injected=True)
+            return self._fault("forward", "fire drill", max(pieces, key=lambda piece: len(piece.rows)), injected=True)
+        self._running = pieces[0] if pieces else None
         try:
-            losses = self._run_pieces(step, pieces if target_tokens else [], plan, target_tokens)
+            losses = self._run_pieces(step, pieces if target_tokens else [], target_tokens)
             return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
         except Exception as error:
-            if isinstance(error, Halt) or not self._memory.ran_out(error):
+            if isinstance(error, Halt) or not self._running or not self._memory.ran_out(error):
                 raise
-            return self._fault(self._phase, first_line(error), self._piece)  # leaving the block frees the failed pass
+            return self._fault(self._phase, first_line(error), self._running)  # leaving frees the failed pass
         finally:
             self._heartbeat.running(None)
 
-    def _fault(self, phase: events.Phase, message: str, piece: Sequence[R], injected: bool = False) -> OutOfMemory:
-        longest = piece[0]
-        alone, origin = longest.index if len(piece) == 1 else None, self.workload.origin(longest.index)
-        return OutOfMemory(
-            phase, message, len(piece), len(longest), alone, injected, (origin.file, origin.line, origin.row)
-        )
+    def _fault(self, phase: events.Phase, message: str, piece: _Piece[R], injected: bool = False) -> OutOfMemory:
+        longest, rows = piece.rows[0], len(piece.rows)
+        origin = self.workload.origin(longest.index)
+        alone, where = longest.index if rows == 1 else None, (origin.file, origin.line, origin.row)
+        return OutOfMemory(phase, message, rows, len(longest), alone, injected, where, piece.place)
 
-    def _run_pieces(self, step: int, pieces: Sequence[Sequence[R]], plan: Plan, target_tokens: int) -> list[Tensor]:
-        def afresh(piece: Sequence[R]) -> float:
-            self._begin(step, plan)
-            return float(self._run_piece(piece, plan, target_tokens))
+    def _run_pieces(self, step: int, pieces: Sequence[_Piece[R]], target_tokens: int) -> list[Tensor]:
+        def afresh(piece: _Piece[R]) -> float:
+            self._begin(step)
+            return float(self._run_piece(piece, target_tokens))
 
         if pieces and self._auditor and not self._auditor.calibrated:
-            self._auditor.calibrate(partial(afresh, pieces[-1][-1:]))
-        self._begin(step, plan)
+            self._auditor.calibrate(partial(afresh, min(map(_last_row, pieces), key=lambda piece: len(piece.rows[0]))))
+        self._begin(step)
         losses, began = [], time.monotonic()
         for piece in pieces:
-            losses.append(self._run_piece(piece, plan, target_tokens))
+            losses.append(self._run_piece(piece, target_tokens))
             if self._auditor and len(losses) == 1:  # only now is the gradient that of a single piece
                 self._auditor.spot_check(step, losses[0], time.monotonic() - began, partial(afresh, piece))
         return losses
 
-    def _begin(self, step: int, plan: Plan) -> None:
+    def _begin(self, step: int) -> None:
         if self.learner:
             self.learner.discard_gradients()
-            self.workload.set_recompute(plan.recompute)
             _seed(self._around.settings.project.seed, step, self._memory.device)
         self._memory.reset_peak()
 
-    def _run_piece(self, piece: Sequence[R], plan: Plan, target_tokens: int) -> Tensor:
-        self._piece, self._phase = piece, "forward" if self.learner else "evaluation"
+    def _run_piece(self, piece: _Piece[R], target_tokens: int) -> Tensor:
+        """Nothing here waits for a GPU."""
+        self._running, self._phase = piece, "forward" if self.learner else "evaluation"
         self._around.pulse()
-        self._heartbeat.running(events.Piece(len(piece), len(piece[0]), plan.recompute, self.learner is not None))
-        with torch.set_grad_enabled(self.learner is not None):
-            loss = self.workload.loss(piece)
+        rows, part, learning = piece.rows, piece.part, self.learner is not None
+        mode = part.recompute if part.layers == self.workload.layers else "off"
+        self._heartbeat.running(events.Piece(len(rows), len(rows[0]), mode, learning, part.tokens))
+        if learning:
+            self.workload.set_recompute(part.recompute, part.layers)
+        with torch.set_grad_enabled(learning):
+            loss = self.workload.loss(rows)
         if self.learner:
             self._phase = "backward"
             self.learner.backward(loss / target_tokens)
         self._memory.check()
         return loss.detach()
+
+
+def _last_row(piece: _Piece[R]) -> _Piece[R]:
+    return replace(piece, rows=piece.rows[-1:])
 
 
 def _seed(seed: int, step: int, device: torch.device) -> None:

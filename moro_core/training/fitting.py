@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic
 
-from moro_core.healing.ladder import Clamp, Climb, Ladder, Plan, Remedy, Split, SwitchRecompute, TryAgain
+from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchRecompute, TryAgain
+from moro_core.healing.ladder import Ladder, Plan
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, NeedsRestart, OutOfMemory
 from moro_core.text import duration
@@ -32,7 +33,10 @@ class Fitter(Generic[R]):
         kills, learning = self._journal.state.memory_kills, self._learner is not None
         modes = [mode for mode in self._workload.recompute_modes if mode != "offload" or not kills]  # it takes RAM
         lethal = [kill.piece for kill in kills if kill.piece and kill.piece.learning == learning]
-        self._ladder = Ladder(surroundings.settings.training.batch_size, modes if learning else modes[:1], lethal)
+        batch_size, workload = surroundings.settings.training.batch_size, self._workload
+        self._ladder = Ladder(batch_size, workload.packing, modes if learning else modes[:1], workload.layers, lethal)
+        ready, gradients_mb = self._journal.state.ready, self._learner.gradients_mb if self._learner else 0
+        self._resting_mb = (ready.resting_mb if ready else self._memory.used_mb()) + gradients_mb
 
     def fit(self, step: int, samples: Sequence[int]) -> Fitted:
         self._note_budget()
@@ -42,24 +46,31 @@ class Fitter(Generic[R]):
             batch = self._workload.batch(step, samples, clamps)
         for sample, length in clamps.items():
             self._carry_out(step, Clamp(sample, length), OutOfMemory("forward", "killed", 1, lengths[sample]), 0.0)
-        climb = self._ladder.climb([len(row) for row in batch.rows], clamp_length, clamps)
+        climb = Climb(self._ladder, [len(row) for row in batch.rows], clamp_length, clamps)
         self._report_foresight(step, climb.plan)
         while True:
             began, room_mb = time.monotonic(), self._memory.room_mb()
             outcome = self._attempts.run(step, batch.rows, climb.plan)
             if isinstance(outcome, Totals):
-                self._ladder.fitted(climb, max(map(len, batch.rows), default=0))
+                climb.fitted(self._memory.peak_mb() - self._memory.cache_mb() - self._resting_mb)
                 return Fitted(outcome, climb.plan, batch.touched, began)
             if isinstance(self._heal(step, outcome, climb, room_mb), Clamp):
                 batch = self._workload.batch(step, samples, climb.plan.clamps)
-                climb.come_down([len(row) for row in batch.rows])
+                climb.start_from_the_bottom([len(row) for row in batch.rows])
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
-        if self._learner and replace(plan, clamps={}) != self._ladder.lowest_rung:
-            level = 2 if plan.recompute == self._ladder.modes[0] else 3
-            how = f"micro-batch {plan.micro_batch}" + " and activation checkpointing" * (level == 3)
-            message, sizes = f"Step {step} is long, and starts with {how}", (self._ladder.batch_size, plan.micro_batch)
-            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True, micro_batch=sizes))
+        def record(level: int, how: str, **details: Any) -> None:
+            message = f"Step {step} is long, and starts with {how}"
+            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True, **details))
+
+        if not self._learner or not plan.parts:
+            return
+        ladder, largest = self._ladder, plan.parts[0]
+        if plan.micro_batch < ladder.batch_size:
+            record(2, f"micro-batch {plan.micro_batch}", micro_batch=(ladder.batch_size, plan.micro_batch))
+        if largest.recompute != ladder.modes[0]:
+            how = "offloading" if largest.recompute == "offload" else "checkpointing"
+            record(3, f"activation {how} in {largest.layers} of {ladder.layers} layers", layers=largest.layers)
 
     def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> Remedy:
         peak_mb = self._memory.peak_mb()
@@ -107,7 +118,9 @@ class Fitter(Generic[R]):
 
     def _note_budget(self) -> None:
         self._around.budget.refresh()
-        self._ladder.note_budget(self._memory.budget.usable_mb, self._memory.budget.allowed_mb)
+        budget, heals = self._memory.budget, self._around.settings.healing.enabled
+        room_mb = budget.usable_mb - self._resting_mb if heals else math.inf
+        self._ladder.note_budget(budget.usable_mb, budget.allowed_mb, room_mb)
 
 
 def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:

@@ -25,8 +25,9 @@ from moro_core.device.memory import Memory
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
 from moro_core.healing.detector import Detector
+from moro_core.model.fast import switch_on
 from moro_core.model.language_data import longest_row, tokenize
-from moro_core.model.language_model import LanguageModel, logits_chunk
+from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.saving import save_model
 from moro_core.model.sizes import count_sizes
@@ -94,6 +95,7 @@ class LanguageRun:
         model, learner, fingerprint = self._load(source)
         identity = msgspec.structs.replace(identity, model=fingerprint)
         workload = LanguageWorkload(model, corpus, settings, longest_row(settings, source))
+        self._cleanup.callback(workload.close)
 
         if start.saved:
             refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
@@ -138,8 +140,10 @@ class LanguageRun:
         dtype = DTYPES[self._precision]
         try:
             module, fingerprint = source.load(self._settings, dtype, self._memory.device, self._progress)
-            chunk = logits_chunk(module, self._memory.device, dtype)
-            model = LanguageModel(module, self._memory.device, dtype, self._check_in, chunk)
+            model = LanguageModel(module, self._memory.device, dtype, self._check_in)
+            notices = (
+                switch_on(model, self._settings, self._memory.ran_out) if self._settings.training.fast_paths else []
+            )
             learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
             if not self._memory.ran_out(error):
@@ -150,8 +154,8 @@ class LanguageRun:
         self._cleanup.callback(gc.unfreeze)
         self._budget.refresh()
         _require_room(self._memory, self._memory.used_mb(), self._settings)
-        if not chunk:
-            self._journal.inform("This model has a loss of its own, which needs more memory on long samples")
+        for notice in notices:
+            self._journal.inform(notice)
         if self._settings.training.gradient_checkpointing and model.recompute_modes == ["off"]:
             self._journal.warn("This model has no activation checkpointing, so it trains without")
         return model, learner, fingerprint

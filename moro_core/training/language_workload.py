@@ -1,22 +1,34 @@
 """The built-in workload: a causal language model on a corpus."""
 
+import math
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from moro_core.config.settings import Settings
+from moro_core.config.settings import Settings, TrainingSettings
 from moro_core.data.corpus import Corpus
 from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
+from moro_core.healing.packing import Packing
 from moro_core.model.language_model import LanguageModel, modes_in_use
 from moro_core.run.events import Action, Recompute, SampleTouched
 from moro_core.training.workload import Batch
+
+_ENOUGH_TOKENS_ON_A_CPU = 512
 
 
 class LanguageWorkload:
     def __init__(self, model: LanguageModel, corpus: Corpus, settings: Settings, longest_row: int | None) -> None:
         self._model, self._corpus, self._settings, self._longest_row = model, corpus, settings, longest_row
         self._percentiles: dict[float, int] = {}
+        self.layers, self.packing = model.layers, packing_for(model, settings.training, model.device.type)
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="moro-data")
+        self._ahead: deque[tuple[Sequence[int], Future[list[Sample]]]] = deque(maxlen=2)
+
+    def close(self) -> None:
+        self._reader.shutdown()
 
     @property
     def recompute_modes(self) -> Sequence[Recompute]:
@@ -29,10 +41,14 @@ class LanguageWorkload:
             self._percentiles[percentile] = self._corpus.length_at(percentile)
         return self._percentiles[percentile]
 
+    def look_ahead(self, samples: Sequence[int]) -> None:
+        self._ahead.append((samples, self._reader.submit(self._read, samples)))
+
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
         batch: Batch[Sample] = Batch([], [])
         mode = self._settings.healing.clamp
-        for sample in map(self._corpus.sample, samples):
+        ahead = next((reading for wanted, reading in self._ahead if wanted == samples), None)
+        for sample in ahead.result() if ahead and not ahead.exception() else self._read(samples):
             length = clamps.get(sample.index) or self._longest_row or len(sample)
             batch.rows.extend(sample.clamped(length, mode))
             if len(sample) > length:
@@ -43,8 +59,8 @@ class LanguageWorkload:
     def loss(self, rows: Sequence[Sample]) -> Tensor:
         return self._model.loss(rows)
 
-    def set_recompute(self, mode: Recompute) -> None:
-        self._model.set_recompute(mode)
+    def set_recompute(self, mode: Recompute, layers: int) -> None:
+        self._model.set_recompute(mode, layers)
 
     def origin(self, sample: int) -> Origin:
         return self._corpus.origin(sample)
@@ -52,7 +68,16 @@ class LanguageWorkload:
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
         return self._entry(step, sample, "skip", reason, None)
 
+    def _read(self, samples: Sequence[int]) -> list[Sample]:
+        return [self._corpus.sample(index) for index in samples]
+
     def _entry(self, step: int, sample: int, action: Action, reason: str, length: int | None) -> SampleTouched:
         tokens = int(self._corpus.lengths[sample])
         dropped = 0 if action == "window" else tokens - (length or 0)
         return self.origin(sample).touched(step, action, reason, tokens, dropped=dropped, clamp_length=length)
+
+
+def packing_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> Packing:
+    automatic = _ENOUGH_TOKENS_ON_A_CPU if device_type == "cpu" and training.fast_paths else math.inf
+    enough = automatic if training.micro_batch_tokens == "auto" else training.micro_batch_tokens
+    return Packing(model.joiner.longest_row if model and model.joiner else 0, enough)

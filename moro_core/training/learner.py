@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.config.settings import TrainingSettings
+from moro_core.device.budget import MB
 from moro_core.training.optimizers import new_optimizer
 
 
@@ -16,6 +17,10 @@ class Learner:
         self.torn = False  # an update or a restore has begun and not ended
         self._optimizer = new_optimizer(weights.values(), settings)
         self._scaler = torch.amp.GradScaler(next(iter(weights.values())).device.type, enabled=scales_loss)
+
+    @property
+    def gradients_mb(self) -> float:
+        return sum(weight.nbytes for weight in self.weights.values()) / MB
 
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()

@@ -54,6 +54,7 @@ class Loop(Generic[R]):
 
     def _advance(self, step: int, allow_spike: bool = False) -> None:
         rate = learning_rate(self._settings, step, self._state.total_steps) * self._timeline.lessons.lr_scale
+        self._workload.look_ahead(self._samples_at(step + 1))
         match outcome := self._step.take(step, self._samples_at(step), rate, allow_spike=allow_spike):
             case Applied():
                 self._commit(step, outcome)

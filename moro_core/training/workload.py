@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 from torch import Tensor, nn
 
 from moro_core.data.rows import Origin
+from moro_core.healing.packing import Packing
 from moro_core.run.events import Recompute, SampleTouched
 
 
@@ -38,15 +39,25 @@ class Workload(Protocol[R]):
         """From the fastest to the leanest."""
 
     @property
+    def layers(self) -> int:
+        """That can be recomputed one by one; 1 if it is all or none."""
+
+    @property
+    def packing(self) -> Packing: ...
+
+    @property
     def clamp_length(self) -> int:
         """What a sample that does not fit is first clamped to."""
+
+    def look_ahead(self, samples: Sequence[int]) -> None:
+        """These will be asked for after the next batch."""
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]: ...
 
     def loss(self, rows: Sequence[R]) -> Tensor:
         """Summed over the rows' target tokens."""
 
-    def set_recompute(self, mode: Recompute) -> None: ...
+    def set_recompute(self, mode: Recompute, layers: int) -> None: ...
 
     def origin(self, sample: int) -> Origin: ...
 

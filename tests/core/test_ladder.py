@@ -1,38 +1,58 @@
 """The ladder's decisions, against a memory that is only a number."""
 
+import math
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moro_core.config.settings import HealingSettings
+from moro_core.healing.climb import Clamp, Climb, Split, SwitchRecompute, TryAgain
 from moro_core.healing.detector import Detector
-from moro_core.healing.ladder import QUIET_STEPS, Clamp, Ladder, Plan, Split, SwitchRecompute, TryAgain
+from moro_core.healing.ladder import QUIET_STEPS, Ladder
+from moro_core.healing.packing import Packing
 from moro_core.run.events import Piece
 from moro_core.run.faults import OutOfMemory
 
+LAYERS, PADDED, JOINED = 12, Packing(), Packing(joins_up_to=math.inf)
 
-def new_ladder(batch_size=4):
-    ladder = Ladder(batch_size, ["off", "on"])
-    ladder.note_budget(1000, 1000)
+
+def new_ladder(batch_size=4, packing=PADDED, room_mb=math.inf, lethal=()):
+    """Without a room, it learns from failures only."""
+    ladder = Ladder(batch_size, packing, ["off", "on"], LAYERS, lethal)
+    ladder.note_budget(1000, 1000, room_mb)
     return ladder
+
+
+def megabytes(part):
+    """A token takes one, and a quarter of that with every layer recomputed."""
+    return part.tokens * max(0.25, 1 - 0.9 * part.layers / LAYERS)
 
 
 def take_step(ladder, lengths, room, flush_could_help=False):
     """Returns the remedies, and the plan that fitted or None."""
-    climb, remedies = ladder.climb(lengths, clamp_length=100), []
+    climb, remedies = Climb(ladder, lengths, 100, {}), []
     while True:
         plan = climb.plan
-        rows = sorted(((plan.clamps.get(index, length), index) for index, length in enumerate(lengths)), reverse=True)
-        (longest, sample), count = rows[0], min(plan.micro_batch, len(rows))
-        if longest * count <= room * (4 if plan.recompute == "on" else 1):
-            ladder.fitted(climb, longest)
+        place, part = next((each for each in enumerate(plan.parts) if megabytes(each[1]) > room), (0, None))
+        if part is None:
+            climb.fitted(max(map(megabytes, plan.parts)))
             return remedies, plan
-        fault = OutOfMemory("forward", "", count, longest, sample if count == 1 else None)
+        sample, rows = part.rows[0], len(part.rows)
+        length = plan.clamps.get(sample, lengths[sample])
+        fault = OutOfMemory("forward", "", rows, length, sample if rows == 1 else None, part=place)
         if (remedy := climb.remedy(fault, flush_could_help)) is None:
             return remedies, None
         remedies.append(remedy)
         if isinstance(remedy, Clamp):
-            climb.come_down([climb.plan.clamps.get(index, length) for index, length in enumerate(lengths)])
+            climb.start_from_the_bottom([climb.plan.clamps.get(index, each) for index, each in enumerate(lengths)])
         assert len(remedies) < 500
+
+
+def rung(ladder, lengths, room):
+    """Of a step that meets no failure."""
+    remedies, plan = take_step(ladder, lengths, room)
+    assert not remedies
+    return plan.micro_batch, plan.recompute
 
 
 def test_the_levels_come_in_order():
@@ -42,52 +62,80 @@ def test_the_levels_come_in_order():
 
 
 def test_an_odd_micro_batch_is_halved_upwards():
-    assert take_step(new_ladder(5), [10] * 5, room=10)[0] == [Split(5, 3), Split(3, 2), Split(2, 1)]
+    assert take_step(new_ladder(5), [10] * 5, room=35)[0] == [Split(5, 3)]
 
 
 def test_only_the_steps_that_need_a_remedy_pay_for_it():
     ladder = new_ladder()
     take_step(ladder, [300] * 4, room=700)
-    assert take_step(ladder, [100] * 4, room=700) == ([], Plan(4, "off"))
-    assert take_step(ladder, [320] * 4, room=700) == ([], Plan(2, "off"))
+    assert rung(ladder, [100] * 4, room=700) == (4, "off")
+    assert rung(ladder, [320] * 4, room=700) == (2, "off")
+
+
+def test_a_long_row_is_set_apart_and_recomputed_in_as_many_layers_as_it_needs_before_it_fails():
+    ladder = new_ladder(packing=JOINED, room_mb=1000)
+    take_step(ladder, [100] * 8, room=1000)
+    for length, layers in ((900, 0), (1200, 4), (2000, 8)):
+        remedies, plan = take_step(ladder, [length, *[100] * 8], room=1000)
+        assert not remedies
+        assert (plan.parts[0].rows, plan.parts[0].layers) == ([0], layers)
+        assert [(len(part.rows), part.layers) for part in plan.parts[1:]] == [(4, 0)] * 2
+
+
+def test_a_peak_that_is_mostly_noise_predicts_nothing():
+    ladder = new_ladder(room_mb=1000)
+    Climb(ladder, [5], 100, {}).fitted(growth_mb=40)
+    assert rung(ladder, [200] * 4, room=1000) == (4, "off")
 
 
 def test_failures_are_forgotten_after_a_quiet_stretch():
     ladder = new_ladder()
     take_step(ladder, [300] * 4, room=700)
-    sizes = [take_step(ladder, [300] * 4, room=9000)[1].micro_batch for _ in range(QUIET_STEPS + 1)]
-    assert sizes == [2] * QUIET_STEPS + [4]
+    assert [rung(ladder, [300] * 4, room=9000)[0] for _ in range(QUIET_STEPS + 1)] == [2] * QUIET_STEPS + [4]
 
 
 def test_failures_are_forgotten_when_memory_comes_free():
     ladder = new_ladder()
     take_step(ladder, [300] * 4, room=700)
-    ladder.note_budget(1500, 1500)
-    assert ladder.climb([300] * 4, 100).plan == Plan(4, "off")
+    ladder.note_budget(1500, 1500, math.inf)
+    assert rung(ladder, [300] * 4, room=1200) == (4, "off")
 
 
 def test_a_clamp_is_never_made_on_a_prediction():
-    ladder = new_ladder()
+    ladder = new_ladder(room_mb=100)
     take_step(ladder, [900], room=100)
     assert not take_step(ladder, [900], room=900)[1].clamps
 
 
 def test_a_neighbour_is_waited_for_a_minute_but_only_once():
     ladder = new_ladder()
-    ladder.note_budget(400, 1000)
+    ladder.note_budget(400, 1000, math.inf)
     waits = [
         [each.wait_seconds for each in take_step(ladder, [900], 100)[0] if isinstance(each, TryAgain)] for _ in "12"
     ]
     assert (sum(waits[0]), sum(waits[1])) == (60, 2)
 
 
-@given(st.lists(st.tuples(st.lists(st.integers(2, 5000), min_size=1, max_size=9), st.integers(0, 9000)), max_size=6))
-def test_every_climb_ends_and_clamps_only_what_cannot_fit_alone(steps):
-    ladder = new_ladder(batch_size=7)
+LENGTHS = st.lists(st.integers(2, 5000), min_size=1, max_size=20)
+PACKINGS = st.builds(Packing, st.sampled_from([0, 300, math.inf]), st.sampled_from([512, math.inf]))
+
+
+@given(st.lists(st.tuples(LENGTHS, st.integers(0, 9000)), max_size=6), PACKINGS, st.sampled_from([-5, 900, math.inf]))
+def test_every_climb_ends_and_clamps_only_what_cannot_fit_alone(steps, packing, believed_room):
+    ladder = new_ladder(7, packing, believed_room)
     for lengths, room in steps:
         _, plan = take_step(ladder, lengths, room)
         assert plan is not None or room * 4 < 16
         assert all(lengths[sample] > room * 4 for sample in (plan.clamps if plan else ()))
+
+
+@given(LENGTHS, PACKINGS, st.integers(1, 8), st.integers(0, 9000))
+def test_every_row_is_in_one_piece_and_only_a_lone_row_may_exceed_a_limit(lengths, packing, micro_batch, most):
+    pieces = packing.pieces(lengths, micro_batch, most)
+    assert sorted(row for piece in pieces for row in piece) == list(range(len(lengths)))
+    for piece in ([lengths[row] for row in piece] for piece in pieces if len(piece) > 1):
+        assert len(piece) <= micro_batch and packing.tokens(piece) <= min(most, packing.enough_tokens)
+        assert piece[0] == max(piece) <= (packing.joins_up_to or math.inf)
 
 
 def detector_after(*losses):
@@ -109,13 +157,13 @@ def test_a_spike_must_pass_both_the_factor_and_the_floor():
 
 
 def test_a_piece_that_got_a_process_killed_is_never_tried_again():
-    ladder = Ladder(4, ["off", "on"], [Piece(4, 500, "off", True)])
+    ladder = new_ladder(lethal=[Piece(4, 500, "off", True)])
     for _ in range(QUIET_STEPS + 1):
-        assert take_step(ladder, [450] * 4, room=9000) == ([], Plan(2, "off"))
-    assert take_step(ladder, [50] * 4, room=9000) == ([], Plan(4, "off"))
+        assert rung(ladder, [450] * 4, room=9000) == (2, "off")
+    assert rung(ladder, [50] * 4, room=9000) == (4, "off")
 
 
 def test_only_a_second_kill_of_a_lone_sample_clamps():
     alone = Piece(1, 900, "on", True)
-    assert Ladder(4, ["off", "on"], [alone]).lethal_clamps({0: 900}, 100) == {}
-    assert Ladder(4, ["off", "on"], [alone] * 2).lethal_clamps({0: 900, 1: 400}, 100) == {0: 100}
+    assert new_ladder(lethal=[alone]).lethal_clamps({0: 900}, 100) == {}
+    assert new_ladder(lethal=[alone] * 2).lethal_clamps({0: 900, 1: 400}, 100) == {0: 100}

@@ -18,6 +18,7 @@ ROOM_MB = 380
 def with_long_rows(shop, model, lengths_by_step, steps=6):
     """Returns the line of each long row."""
     shop.settings |= {"model.name": str(model), "adapter.type": "none", "training.batch_size": 4}
+    shop.settings["training.micro_batch_tokens"] = 2**20  # as on a GPU, so that a long row has company to be split from
     rows, order = texts(8 * steps), SampleOrder(torch.arange(8 * steps).numpy(), 42, 8)
     for step, length in lengths_by_step.items():
         rows[order.at(step)[0]] = {"text": text_of(length)}
@@ -64,8 +65,18 @@ def test_a_run_pushed_through_levels_1_to_3_matches_the_unlimited_run(any_shop, 
     assert plans[0] == plans[2] == plans[5] == (4, "off"), "only the steps that need a remedy pay for it"
 
 
+def test_long_rows_are_foreseen_and_recomputed_only_as_far_as_they_need(any_shop, wide_model):
+    with_long_rows(any_shop, wide_model, {1: 1000, 3: 2400, 5: 2400})
+    limited = train_within(any_shop, ROOM_MB)
+    assert_same_training(limited, any_shop.train())
+    assert not limited.events("oom") and all(limited.column("heal", "foreseen"))
+    recomputed = limited.events("heal", level=3)
+    assert [heal["step"] for heal in recomputed] == [3, 5]
+    assert all(0 < heal["layers"] < 6 for heal in recomputed)
+
+
 def test_a_real_allocator_failure_heals(shop, wide_model):
-    with_long_rows(shop, wide_model, {3: 1200})
+    with_long_rows(shop, wide_model, {3: 2400})
     limited = train_under_rlimit(shop, 420)
     assert_same_training(limited, shop.train())
     assert "DefaultCPUAllocator" in limited.events("oom")[0]["message"]

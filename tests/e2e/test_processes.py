@@ -15,7 +15,7 @@ def test_the_demo_learns_and_meets_every_level(shop):
     assert (result.returncode, result.stderr) == (0, "")
     run = shop.record("demo")
     assert run.losses[-1] < run.losses[0] / 10
-    assert {heal["level"] for heal in run.events("heal", injected=False, foreseen=False)} == {1, 2, 3, 4}
+    assert {heal["level"] for heal in run.events("heal", injected=False)} == {1, 2, 3, 4}
     assert run.events("heal", level=5, injected=True)
     assert not any(run.column("oom", "injected"))
 

@@ -1,0 +1,146 @@
+"""One timed run of one trainer, in a process of its own. `speed.py` starts this, and reads the JSON that it prints.
+
+Every trainer gets the same tokens, the same targets and the same rows in each step.
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from moro_core.heap import restart_with_a_tight_heap
+
+EFFECTIVE_BATCH = 16
+
+
+def settings_of(job: dict[str, Any], more: dict[str, Any]) -> Any:
+    from moro_core.config.resolve import resolve
+    from moro_core.config.sources import from_assignment, from_mapping
+
+    given = {"dataset.validation_ratio": 0, "training.max_steps": job["steps"]} | job["settings"]
+    assigned = (item for text in job["assignments"] for item in from_assignment(text))
+    return resolve([*from_mapping(given, "benchmark"), *assigned, *from_mapping(more, "benchmark")])
+
+
+def run_moro(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    from moro_core.run import events
+    from moro_core.run.directory import RunDirectory
+    from moro_core.training.job import Job
+    from moro_core.training.session import run_job
+
+    seen: list[events.Event] = []
+    run = RunDirectory(folder / "run")
+    if run_job(Job(settings_of(job, options), run), lambda event, _: seen.append(event)):
+        raise SystemExit(run.log.read_text())
+    ready = next(event for event in seen if isinstance(event, events.Ready))
+    steps = [event for event in seen if isinstance(event, events.Step)]
+    return {
+        "seconds": steps[-1].time - ready.time,
+        "tokens": sum(each.tokens for each in steps),
+        "loss": steps[0].loss,
+        "peak_mb": max(each.memory_mb for each in steps),  # moro resets the process's own mark at each step
+        "heals": sum(isinstance(event, events.Heal) for event in seen),
+        "ooms": sum(isinstance(event, events.Oom) for event in seen),
+        "clamps": sum(isinstance(event, events.SampleTouched) for event in seen),
+    }
+
+
+def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    import datasets
+    import peft
+    import torch
+    import transformers
+
+    from moro_core.device.choice import DTYPES, choose_precision, device_here
+
+    settings = settings_of(job, {})
+    device = device_here(settings.training.device)
+    precision = choose_precision(settings.training.precision, device)
+    rows = rows_in_order(settings, by_length=options.pop("by_length", False))
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model.name, dtype=DTYPES[precision])
+    adapter = settings.adapter
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=adapter.r, lora_alpha=adapter.alpha, target_modules="all-linear")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model.name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    marks: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            marks.append(time.time())
+
+        on_step_end = on_train_begin
+
+    is_trl, batch = options.pop("trl", False), options.pop("batch")
+    arguments = {
+        "output_dir": str(folder),
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": EFFECTIVE_BATCH // batch,
+        "learning_rate": settings.learning_rate,
+        "num_train_epochs": 1,
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "use_cpu": device.type == "cpu",
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    } | options
+    shared = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    if is_trl:
+        import trl
+
+        config = trl.SFTConfig(max_length=None, **arguments)  # its default would cut the long rows
+        trainer = trl.SFTTrainer(model, config, processing_class=tokenizer, peft_config=lora, **shared)
+    else:
+        model.config.use_cache = False
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        trainer = transformers.Trainer(
+            peft.get_peft_model(model, lora), transformers.TrainingArguments(**arguments), collator, **shared
+        )
+    trainer.train()
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    return {"seconds": marks[-1] - marks[0], "tokens": tokens, "loss": trainer.state.log_history[0]["loss"]}
+
+
+def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]]]:
+    """As moro takes them. `by_length` sorts each step's rows, which spares a peer most of its padding."""
+    import numpy as np
+
+    from moro_core.data.corpus import SampleOrder
+    from moro_core.data.survey import checked_survey
+    from moro_core.model.language_data import longest_row, tokenize
+    from moro_core.model.loading import ModelSource
+    from moro_core.run.progress import Progress
+
+    source = ModelSource(settings.model)
+    corpus = tokenize(checked_survey(settings.dataset, Progress(lambda _: None)), source, settings, lambda _: None)
+    order, samples = SampleOrder(corpus.training, settings.project.seed, EFFECTIVE_BATCH), []
+    for step in range(1, settings.training.max_steps + 1):
+        samples += sorted(map(corpus.sample, order.at(step)), key=lambda sample: -len(sample) * by_length)
+    if max(map(len, samples)) > (longest_row(settings, source) or np.inf):
+        raise SystemExit("A row is longer than the model's context, and the trainers would not treat it alike.")
+    return [
+        {"input_ids": each.ids.tolist(), "labels": np.where(each.targets, each.ids, -100).tolist()} for each in samples
+    ]
+
+
+def main() -> None:
+    job, (trainer, options) = json.loads(sys.argv[1]), json.loads(sys.argv[2])
+    if trainer == "moro" or options.pop("tight_heap", False):
+        restart_with_a_tight_heap()  # as the moro command does
+    with tempfile.TemporaryDirectory() as folder:
+        result = (run_moro if trainer == "moro" else run_peer)(job, options, Path(folder))
+    import torch
+
+    on_a_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_reserved()
+    peak_mb = on_a_gpu / 2**20 if on_a_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"peak_mb": peak_mb} | result))
+
+
+if __name__ == "__main__":
+    main()

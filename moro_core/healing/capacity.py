@@ -1,0 +1,42 @@
+"""How many tokens a piece can hold, learned from the peaks of steps and from failures.
+
+A piece's load is its tokens, less what activation checkpointing saves of them.
+"""
+
+import math
+
+_SAFETY = 0.95
+_CAUTION = 0.6  # of a load that failed
+# A smaller rise in memory is too much noise to predict from.
+_LEAST_GROWTH_MB, _LEAST_SHARE_OF_THE_ROOM = 64, 0.05
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self.failed = math.inf  # the least load that did
+        self._fitted = self._largest = self._mb_per_token = 0.0
+
+    def note_peak(self, load: float, growth_mb: float) -> None:
+        """A peak also holds fixed costs and leftovers, so the best guide is the lowest rate among the largest loads."""
+        self._fitted = max(self._fitted, load)
+        if load > self._largest or (load >= self._largest / 2 and growth_mb / load < self._mb_per_token):
+            self._largest, self._mb_per_token = max(self._largest, load), growth_mb / load
+
+    def note_failure(self, load: float) -> None:
+        self.failed = min(self.failed, load)
+        self._fitted = self._fitted if self._fitted < self.failed else 0.0
+
+    def forget_failures(self) -> None:
+        self.failed = math.inf
+
+    def is_exceeded_by(self, load: float, room_mb: float) -> bool:
+        return load >= self.failed or load > self._predicted(room_mb)
+
+    def safe_load(self, room_mb: float) -> float:
+        """What to bring a piece down to, once it exceeds the capacity."""
+        return min(self._predicted(room_mb), max(self._fitted, _CAUTION * self.failed))
+
+    def _predicted(self, room_mb: float) -> float:
+        if self._largest * self._mb_per_token < max(_LEAST_GROWTH_MB, _LEAST_SHARE_OF_THE_ROOM * room_mb):
+            return math.inf
+        return max(0.0, _SAFETY * room_mb / self._mb_per_token)

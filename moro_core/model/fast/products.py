@@ -1,0 +1,71 @@
+"""Matrix products. On AMD's processors, PyTorch's oneDNN multiplies in fp32 faster than its default, MKL."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""As `torch.nn.functional.linear`, with no gradient."""
+
+_NARROWEST = 128  # below this, setting up a product takes longer than it saves
+
+
+def fastest(dtype: torch.dtype, device_type: str) -> Multiply:
+    if device_type == "cpu" and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        with suppress(OSError), Path("/proc/cpuinfo").open() as processor:
+            if "AuthenticAMD" in processor.read(200):
+                return by_onednn
+    return linear
+
+
+def by_onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if min(matrix.shape) >= _NARROWEST and rows.numel():
+        with suppress(RuntimeError):  # it does not say so when it is out of memory, and the usual product does
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")
+            return product
+    return linear(rows, matrix, bias)
+
+
+def matrix_of(layer: Any) -> Tensor | None:
+    """With a row for each output. None for any other kind of layer, a quantized one too."""
+    if type(layer) is nn.Linear:
+        return layer.weight
+    return layer.weight.T if type(layer) is transformers.Conv1D else None
+
+
+def linear_forward(multiply: Multiply, layer: Any) -> Callable[[Tensor], Tensor] | None:
+    matrix = matrix_of(layer)
+    if multiply is linear or matrix is None or min(matrix.shape) < _NARROWEST:
+        return None
+    return partial(_linear, multiply, layer)
+
+
+def _linear(multiply: Multiply, layer: Any, inputs: Tensor) -> Tensor:
+    product: Tensor = _Linear.apply(multiply, inputs, matrix_of(layer), layer.bias)  # type: ignore[no-untyped-call]
+    return product
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, multiply: Multiply, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        context.multiply = multiply
+        context.save_for_backward(inputs if context.needs_input_grad[2] else None, matrix)
+        return multiply(inputs, matrix, bias)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, matrix), (_, of_inputs, of_matrix, of_bias) = context.saved_tensors, context.needs_input_grad
+        rows = upstream[0].flatten(0, -2)
+        return (
+            None,
+            context.multiply(upstream[0], matrix.T, None) if of_inputs else None,
+            rows.T @ inputs.flatten(0, -2) if of_matrix else None,
+            rows.sum(0) if of_bias else None,
+        )

@@ -1,0 +1,91 @@
+"""Rows as a model's inputs: padded to the longest, or joined end to end."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from moro_core.data.samples import Sample
+
+IGNORED = -100
+_ROW_BY_ROW, _IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+
+
+def padded(rows: Sequence[Sample]) -> dict[str, Any]:
+    """Padding is told by position, since the pad token is often the end token."""
+    shape = len(rows), max(map(len, rows))
+    ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), np.zeros(shape, np.int64)
+    for position, row in enumerate(rows):
+        ids[position] = row.ids[-1]
+        ids[position, : len(row)] = row.ids
+        labels[position, : len(row)] = np.where(row.targets, row.ids, IGNORED)
+        mask[position, : len(row)] = 1
+    return {"input_ids": ids, "labels": labels, "attention_mask": mask}
+
+
+class Joiner:
+    """Every layer sees one long row, but attention sees each of its parts alone. For a model that uses SDPA."""
+
+    def __init__(self, model: Any, *, in_one_kernel: bool) -> None:
+        self._config = model.config.get_text_config()
+        self._attention = _IN_ONE_KERNEL if in_one_kernel else _ROW_BY_ROW
+        windows = (getattr(self._config, name, None) for name in _WINDOWS)
+        self.longest_row: float = min(
+            (each for each in windows if isinstance(each, int) and each > 0), default=math.inf
+        )
+
+    def inputs(self, rows: Sequence[Sample]) -> dict[str, Any]:
+        """The choice of attention holds until the next call, since the backward pass may run the layers again."""
+        lengths = [len(row) for row in rows]
+        if max(lengths) > self.longest_row:  # only the model knows the mask of its window
+            self.leave()
+            return padded(rows)
+        self._config._attn_implementation = self._attention  # under a name of ours, transformers builds no mask
+        ids = np.concatenate([row.ids for row in rows]).astype(np.int64)[None]
+        return {
+            "input_ids": ids,
+            "labels": np.where(np.concatenate([row.targets for row in rows]), ids, IGNORED),
+            "position_ids": np.concatenate([np.arange(length) for length in lengths])[None],
+            "row_lengths": lengths,
+            "row_bounds": np.cumsum([0, *lengths], dtype=np.int32),
+        }
+
+    def leave(self) -> None:
+        self._config._attn_implementation = "sdpa"
+
+
+def _attend_row_by_row(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    options.pop("attention_mask", None)
+    if len(lengths := options["row_lengths"]) == 1:
+        return sdpa_attention_forward(layer, query, key, value, None, **options)[0], None
+    rows = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
+    return torch.cat([sdpa_attention_forward(layer, *row, None, **options)[0] for row in rows], dim=1), None
+
+
+def _attend_in_one_kernel(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    from torch.nn.attention import varlen
+
+    if options.get("dropout"):  # which the kernel lacks
+        return _attend_row_by_row(layer, query, key, value, **options)
+    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    bounds, longest = options["row_bounds"], max(options["row_lengths"])
+    causal, is_grouped = (-1, 0), query.shape[1] != key.shape[1]
+    attended: Any = varlen.varlen_attn(
+        query, key, value, bounds, bounds, longest, longest,
+        scale=options.get("scaling"), window_size=causal, enable_gqa=is_grouped,
+    )  # fmt: skip
+    return attended[None], None
+
+
+transformers.AttentionInterface.register(_ROW_BY_ROW, _attend_row_by_row)
+transformers.AttentionInterface.register(_IN_ONE_KERNEL, _attend_in_one_kernel)

@@ -1,0 +1,99 @@
+"""The fast paths give the model's own gradient, or stay off."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from moro_core.model.fast import fused, products
+from moro_core.model.inputs import Joiner
+from moro_core.model.language_model import LanguageModel
+from tests.support.models import FAMILIES, write_model
+from tests.support.workshop import assert_same_training, text_of
+
+SLOW = {"training.fast_paths": False}
+
+
+@pytest.fixture(autouse=True)
+def _rows_of_many_lengths(shop):
+    shop.write([{"prompt": text_of(2 + row * 7 % 30, row), "completion": text_of(2 + row, -row)} for row in range(24)])
+    shop.settings |= {"training.batch_size": 4, "training.learning_rate": 1e-2, "training.warmup_ratio": 0}
+
+
+def assert_same_gradients(fast, slow):
+    assert_same_training(fast, slow)
+    assert fast.column("step", "grad_norm") == pytest.approx(slow.column("step", "grad_norm"), rel=1e-3)
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gets_the_gradient_that_it_would_without_them(shop, monkeypatch, family, adapter):
+    """A window of 70 tokens has rows on both sides of it."""
+    monkeypatch.setattr(products, "fastest", lambda *_: products.by_onednn)
+    monkeypatch.setattr(products, "_NARROWEST", 20)
+    options = FAMILIES[family] | ({"sliding_window": 70} if "sliding_window" in FAMILIES[family] else {})
+    shop.settings |= {"model.name": str(write_model(shop.folder / family, kind=family, **options))}
+    fast = shop.train({"adapter.type": adapter})
+    assert_same_gradients(fast, shop.train(SLOW | {"adapter.type": adapter}, "slow"))
+    assert "differs" not in fast.log
+    assert not any("moro_" in file.read_text() for file in fast.run.final.glob("*config.json") if adapter == "none")
+    assert ("padded" in fast.log) == (family == "gemma2")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_they_hold_in_half_precision(any_shop, precision):
+    any_shop.settings |= {"training.precision": precision, "training.deterministic": False}
+    fast = any_shop.train()
+    assert fast.losses == pytest.approx(any_shop.train(SLOW, "slow").losses, abs=0.02)
+    assert "differs" not in fast.log and "padded" not in fast.log
+
+
+def test_rows_are_joined_without_padding_up_to_the_batch_size_and_the_token_limit(shop, monkeypatch):
+    real, pieces = LanguageModel.loss, []
+
+    def loss(model, rows):
+        with model.inner.get_input_embeddings().register_forward_hook(lambda _, ids, __: pieces.append(ids[0].shape)):
+            pieces.append([len(row) for row in rows])
+            return real(model, rows)
+
+    monkeypatch.setattr(LanguageModel, "loss", loss)
+    shop.train({"training.micro_batch_tokens": 200, "training.batch_size": 3})
+    assert pieces[1::2] == [(1, sum(lengths)) for lengths in pieces[::2]]
+    assert max(map(len, pieces[::2])) == 3 and max(map(sum, pieces[::2])) <= 200
+
+
+def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop):
+    """Its convolutions look back across the start of a row."""
+    options = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.2}
+    shop.settings["model.name"] = str(write_model(shop.folder / "hybrid", kind="lfm2", **options))
+    fast = shop.train()
+    assert "padded, not joined (its" in fast.log
+    assert_same_gradients(fast, shop.train(SLOW, "slow"))
+
+
+@pytest.mark.parametrize("fault", [lambda gradient: gradient * 1.05, lambda gradient: gradient.no_such_method()])
+def test_a_path_with_a_wrong_gradient_is_switched_off_alone(shop, monkeypatch, fault):
+    real = fused._Norm.backward
+    monkeypatch.setattr(fused._Norm, "backward", lambda *given: (fault(real(*given)[0]), None, None))
+    fast = shop.train()
+    assert "The norms are computed by the model (" in fast.log and "padded" not in fast.log
+    assert_same_gradients(fast, shop.train(SLOW, "slow"))
+
+
+def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypatch):
+    """The kernel needs a GPU, so its contract stands in for it."""
+
+    def kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
+        lengths = cu_seq_q.diff().tolist()
+        assert (cu_seq_k.dtype, max_q, max_k, window_size) == (torch.int32, max(lengths), max(lengths), (-1, 0))
+        rows = zip(*(each.transpose(0, 1).split(lengths, dim=1) for each in (query, key, value)), strict=True)
+        options = {"is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
+        calls.append(lengths)
+        return torch.cat([scaled_dot_product_attention(*row, **options) for row in rows], dim=1).transpose(0, 1)
+
+    calls = []
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    monkeypatch.setattr("moro_core.model.fast.paths.Joiner", lambda model, **_: Joiner(model, in_one_kernel=True))
+    shop.settings["model.name"] = str(write_model(shop.folder / "grouped", num_key_value_heads=1))
+    fast = shop.train()
+    assert calls and "padded" not in fast.log
+    assert_same_gradients(fast, shop.train(SLOW, "slow"))
