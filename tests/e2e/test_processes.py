@@ -39,7 +39,7 @@ def test_a_signal_saves_and_exits_75_but_a_hang_up_does_not(shop, number):
 
 def test_bad_data_is_reported_without_importing_torch(shop):
     shop.config()
-    (shop.folder / "data.jsonl").write_text('{"text": "a"}\nplum\n')
+    (shop.folder / "data.jsonl").write_text('{"text": "a"}\n' + "plum\n" * 6)
     result = subprocess.run([sys.executable, "-X", "importtime", MORO, "train"], capture_output=True, text=True)
     assert result.returncode == 2
     assert "data.jsonl, line 2" in result.stderr

@@ -171,7 +171,7 @@ def small_machine():
 
 
 def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop, small_machine, start, wide_model):
-    shop.write([*texts(7), {"text": text_of(1500)}])
+    shop.write([*texts(7), {"text": text_of(2400)}])
     settings = {"training.batch_size": 8, "training.gradient_accumulation_steps": 1, "memory.safety_margin_mb": 0}
     run = shop.config(settings | {"model.name": str(wide_model), "training.fast_paths": False})
     assert start("launch", preexec_fn=small_machine).wait() == 0

@@ -22,7 +22,7 @@ async def test_the_four_panes_show_a_healed_run(monitor, size):
 
 
 @pytest.mark.parametrize(
-    ("settings", "says"), [({"model.name": "nobody/nothing"}, "cannot load"), ({"dataset.source": "[x]"}, "[x]")]
+    ("settings", "says"), [({"model.name": "nobody/nothing"}, "not in the cache"), ({"dataset.source": "[x]"}, "[x]")]
 )
 async def test_a_failure_is_a_readable_message(monitor, settings, says):
     async with monitor(settings) as pilot:

@@ -129,7 +129,7 @@ async def test_own_themes_and_keys_are_used_and_the_theme_is_remembered(shop, he
     (folder / "broken.toml").write_text('primry = "red"')
     (folder.parent / "keys.toml").write_text('ledger = "L"')
     async with MoroApp(Link(healed.run)).run_test(size=(120, 30), notifications=True) as pilot:
-        await until(lambda: "Did you mean" in screen_text(pilot.app))
+        await until(lambda: "primary?" in screen_text(pilot.app))  # one word, wherever the long path wraps
         assert "Dropped" in await shows(pilot, "L")
         await pilot.press("escape", "ctrl+p", *"mine")
         await until(lambda: "Theme: mine" in screen_text(pilot.app))
