@@ -33,7 +33,7 @@ class LanguageModel:
 
     def loss(self, rows: Sequence[Sample]) -> Tensor:
         """Summed over the target tokens. Dropout is on when gradients are."""
-        if self.module.training != torch.is_grad_enabled():
+        if self.inner.training != torch.is_grad_enabled():
             self.module.train(torch.is_grad_enabled())
         return self.loss_in_this_mode(rows)
 

@@ -10,7 +10,7 @@ import transformers
 import yaml
 
 from moro_core.data.corpus import SampleOrder
-from tests.support.models import FAMILIES, byte_tokenizer, write_family
+from tests.support.models import FAMILIES, byte_tokenizer, write_family, write_model
 from tests.support.workshop import text_of, texts
 
 EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -126,3 +126,12 @@ def test_init_without_data_or_a_connection_still_writes_a_start(shop, moro, monk
         (shop.folder / name).unlink()
     assert "no data is named" in moro("init").out
     assert "data.jsonl: no such data file" in moro("train").err
+
+
+def test_dropout_in_attention_costs_memory_on_a_cpu_only(shop, moro):
+    def activations(dropout, flags):
+        write_model(shop.folder / "gpt2", kind="gpt2", **FAMILIES["gpt2"] | {"attn_pdrop": dropout})
+        return planned(moro, f"--model gpt2 --vram 16 {flags}")["worst"]["parts_mb"]["activations"]
+
+    assert activations(0.1, "--device cpu") > 3 * activations(0.0, "--device cpu")
+    assert activations(0.1, "") == activations(0.0, "")
