@@ -76,7 +76,8 @@ def guards(options: argparse.Namespace) -> None:
                 return method(*arguments, **keywords)
             finally:
                 within.pop()
-                seconds[kind] += (time.perf_counter() - began) * (bool(marks) and "audits" not in within)
+                is_among_the_steps = 0 < len(marks) <= options.steps  # the last update is checked after them
+                seconds[kind] += (time.perf_counter() - began) * (is_among_the_steps and "audits" not in within)
 
         setattr(owner, name, timed)
 
