@@ -56,7 +56,7 @@ class Climb:
         if not fault.injected:
             self._ladder.remember(part)
         if fault.sample is None:
-            split = Split(max(self.plan.micro_batch, fault.rows), _half(fault.rows))
+            split = Split(max(self.plan.micro_batch, fault.rows), half_of(fault.rows))
             self._replan(split.new, self._least_mode)
             return split
         if stronger := self._ladder.stronger_mode(part):
@@ -88,5 +88,5 @@ class Climb:
         return Clamp(sample, shorter)
 
 
-def _half(rows: int) -> int:
+def half_of(rows: int) -> int:
     return (rows + 1) // 2

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from moro_core.config.settings import Settings
+from moro_core.healing.climb import half_of
 from moro_core.healing.ladder import SHORTEST_CLAMP
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.outlook import Batch, Piece
@@ -45,7 +46,7 @@ def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
 def _rungs(micro_batch: int, modes: Sequence[Recompute]) -> Iterator[tuple[int, Recompute]]:
     while micro_batch > 1:
         yield micro_batch, modes[0]
-        micro_batch = (micro_batch + 1) // 2
+        micro_batch = half_of(micro_batch)
     yield from ((1, mode) for mode in modes)
 
 
