@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import resource
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,6 +65,9 @@ class HostMemory(Memory):
             self._kernel_tracks_peak = True
 
     def check(self) -> None:
+        most_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # cheap to read, and never too low
+        if max(most_mb, self._peak_mb) <= min(self._limit_mb, (self._trimmed_mb + self._limit_mb) / 2):
+            return
         if self.peak_mb() > self._limit_mb:
             raise OverBudget(f"Resident memory reached {self._peak_mb:,.0f} MB of a budget of {self._limit_mb:,.0f} MB")
         # Like CUDA's allocator, give the cache back before failing. Holes in the heap can triple what a step holds.

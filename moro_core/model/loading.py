@@ -75,8 +75,9 @@ class ModelSource:
             fetch_weights(self._model, progress)
         progress.begin(f"Loading {name}")
         with explained(self._model), bars_reporting_to(progress.report):
+            # Kernels from the Hub would be swapped in unchecked, and over the fast paths, at each change of mode.
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, output_loading_info=True, **self._options, **options
+                name, dtype=dtype, use_kernels=False, output_loading_info=True, **self._options, **options
             )
         if missing := sorted(report["missing_keys"]):
             raise BadInput(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from moro_core.model.inputs import IGNORED
 
@@ -36,18 +35,31 @@ def chunked_loss(
     hidden_gradients: list[Tensor] = []
     weight_gradients = [torch.zeros_like(weight) for weight in weights if learning]
     for chunk, chunk_targets in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
-        loss = cross_entropy(head(chunk.requires_grad_(learning)).float(), chunk_targets, reduction="sum")
+        loss, gradients = _loss_of_a_chunk(head, chunk.requires_grad_(learning), chunk_targets, weights)
         if learning:
-            of_hidden, *of_weights = torch.autograd.grad(loss, [chunk, *weights])
-            hidden_gradients.append(of_hidden)
+            hidden_gradients.append(gradients.pop(0))
             for summed in weight_gradients:
-                summed += of_weights.pop(0)  # as large as the head, so not kept beside the next chunk's
-        total += loss.detach()
+                summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
+        total += loss
         between_chunks()
     if learning:
         gradients = [torch.cat(hidden_gradients), *weight_gradients]
         total = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
     return total
+
+
+def _loss_of_a_chunk(head: Any, hidden: Tensor, targets: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The summed cross-entropy, and its gradients for `hidden` and `weights`. The logits turn into their own gradient
+    in place, where PyTorch's loss would hold three copies."""
+    logits = head(hidden)
+    values, at_the_targets = logits.detach().float(), (torch.arange(len(targets), device=targets.device), targets)
+    chosen = values.sub_(values.amax(-1, keepdim=True))[at_the_targets]
+    sums = values.exp_().sum(-1, keepdim=True)
+    loss = (sums[:, 0].log() - chosen).sum()
+    if not hidden.requires_grad:
+        return loss, []
+    values.div_(sums)[at_the_targets] -= 1
+    return loss, list(torch.autograd.grad(logits, [hidden, *weights], values.to(logits.dtype)))
 
 
 @torch.no_grad()

@@ -61,6 +61,20 @@ def test_rows_are_joined_without_padding_up_to_the_batch_size_and_the_token_limi
     assert max(map(len, pieces[::2])) == 3 and max(map(sum, pieces[::2])) <= 200
 
 
+def test_they_stay_on_when_the_model_changes_between_training_and_evaluation(shop, monkeypatch):
+    real, kept = LanguageModel.loss, []
+
+    def loss(model, rows):
+        value = real(model, rows)
+        kept.append(sum("forward" in vars(layer) for layer in model.inner.modules()))
+        assert model.inner.model.norm.forward.func is fused._normed
+        return value
+
+    monkeypatch.setattr(LanguageModel, "loss", loss)
+    run = shop.train({"dataset.validation_ratio": 0.2, "training.eval_steps": 2})
+    assert run.events("validation") and len(set(kept)) == 1
+
+
 def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop):
     """Its convolutions look back across the start of a row."""
     options = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.2}

@@ -5,7 +5,7 @@ Each `*_forward` gives a replacement for a layer's forward method, or None if th
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -17,6 +17,14 @@ from moro_core.model.fast.products import Multiply, matrix_of
 
 Forward = Callable[[Tensor], Tensor]
 _ADAPTER = "default"
+
+
+class _Factors(NamedTuple):
+    """A norm's output as a product of what the norm keeps anyway, so that the next layer need not keep the output."""
+
+    values: Tensor
+    by_row: Tensor
+    by_column: Tensor
 
 
 def lora_forward(multiply: Multiply, layer: nn.Module) -> Forward | None:
@@ -53,6 +61,7 @@ def _gated(multiply: Multiply, layer: Any, inputs: Tensor) -> Tensor:
 def _adapted(multiply: Multiply, layer: Any, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
     base, down, up = layer.base_layer, layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
     dtype = base.weight.dtype
+    is_as_normed = gate is None and inputs._version == 0 and inputs.dtype == dtype
     outputs: Tensor = _Adapted.apply(  # type: ignore[no-untyped-call]
         inputs.to(dtype),
         gate,
@@ -62,6 +71,7 @@ def _adapted(multiply: Multiply, layer: Any, inputs: Tensor, gate: Tensor | None
         base.bias,
         layer.scaling[_ADAPTER],
         multiply,
+        getattr(inputs, "moro_factors", None) if is_as_normed else None,
     )
     return outputs.view(*inputs.shape[:-1], -1)
 
@@ -72,19 +82,22 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        inputs, gate, down, up, matrix, bias, context.scale, context.multiply = arguments
+        inputs, gate, down, up, matrix, bias, context.scale, context.multiply, factors = arguments
         rows = (inputs if gate is None else silu(gate).mul_(inputs)).flatten(0, -2)
         narrow = rows @ down.T
-        context.save_for_backward(inputs, gate, down, up, matrix, narrow)
+        context.save_for_backward(*factors or (inputs, None, None), gate, down, up, matrix, narrow)
         outputs: Tensor = context.multiply(rows, matrix, bias).addmm_(narrow, up.T, alpha=context.scale)
         return outputs
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gate, down, up, matrix, narrow = context.saved_tensors
+        inputs, by_row, by_column, gate, down, up, matrix, narrow = context.saved_tensors
         opened = None if gate is None else silu(gate)
         of_narrow = (upstream[0] @ up).mul_(context.scale)
-        of_down = of_narrow.T @ (inputs if opened is None else opened * inputs).flatten(0, -2)
+        if by_row is None:
+            of_down = of_narrow.T @ (inputs if opened is None else opened * inputs).flatten(0, -2)
+        else:
+            of_down = ((of_narrow * by_row.flatten(0, -2)).to(inputs.dtype).T @ inputs.flatten(0, -2)).mul_(by_column)
         of_up = (narrow.T @ upstream[0]).mul_(context.scale).T
         of_inputs = of_gate = None
         if any(context.needs_input_grad[:2]):
@@ -92,11 +105,15 @@ class _Adapted(torch.autograd.Function):
         if opened is not None and of_inputs is not None:
             opened.mul_(of_inputs)
             of_inputs, of_gate = opened, torch.ops.aten.silu_backward(of_inputs.mul_(inputs), gate)
-        return of_inputs, of_gate, of_down, of_up, None, None, None, None
+        return of_inputs, of_gate, of_down, of_up, None, None, None, None, None
 
 
 def _normed(layer: Any, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _Norm.apply(inputs, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
+    lengths = torch.linalg.vector_norm(inputs.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    scale = lengths.square_().div_(inputs.shape[-1]).add_(layer.variance_epsilon).rsqrt_()
+    outputs: Tensor = _Norm.apply(inputs, layer.weight, scale)  # type: ignore[no-untyped-call]
+    if outputs.dtype == inputs.dtype != torch.float16:  # whose range is too small to reorder the product
+        outputs.moro_factors = _Factors(inputs, scale, layer.weight)  # type: ignore[attr-defined]
     return outputs
 
 
@@ -104,9 +121,7 @@ class _Norm(torch.autograd.Function):
     """RMSNorm that keeps only its input, and in its own precision."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = lengths.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+    def forward(context: Any, inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         context.save_for_backward(inputs, weight, scale)
         outputs: Tensor = (inputs * scale).to(inputs.dtype) * weight
         return outputs
