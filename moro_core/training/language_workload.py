@@ -16,7 +16,7 @@ from moro_core.model.language_model import LanguageModel, modes_in_use
 from moro_core.run.events import Action, Recompute, SampleTouched
 from moro_core.training.workload import Batch
 
-_ENOUGH_TOKENS_ON_A_CPU = 512
+_ENOUGH_TOKENS_ON_A_CPU = 448
 
 
 class LanguageWorkload:
