@@ -16,6 +16,15 @@ class Capacity:
         self.failed = math.inf  # the least load that did
         self._fitted = self._largest = self._mb_per_token = 0.0
 
+    @property
+    def measured(self) -> tuple[float, float]:
+        """The largest load and its rate. One small step alone would overrate a token, so a resumed run recalls them."""
+        return self._largest, self._mb_per_token
+
+    @measured.setter
+    def measured(self, measured: tuple[float, float]) -> None:
+        self._largest, self._mb_per_token = measured
+
     def note_peak(self, load: float, growth_mb: float) -> None:
         """A peak also holds fixed costs and leftovers, so the best guide is the lowest rate among the largest loads."""
         self._fitted = max(self._fitted, load)

@@ -56,22 +56,21 @@ class Climb:
         if not fault.injected:
             self._ladder.remember(part)
         if fault.sample is None:
-            split = Split(max(self.plan.micro_batch, fault.rows), half_of(fault.rows))
-            self._replan(split.new, self._least_mode)
-            return split
+            self._replan(half_of(fault.rows), self._needed_from)
+            return Split(fault.rows, half_of(fault.rows))
         if stronger := self._ladder.stronger_mode(part):
-            self._replan(self._micro_batch, stronger)
+            self._replan(self._micro_batch, {**self._needed_from, stronger: part.tokens})
             return SwitchRecompute(stronger)
         return self._wait_or_clamp(fault.sample, fault.length)
 
     def start_from_the_bottom(self, lengths: Sequence[int]) -> None:
         """After a clamp too: the rows that are left may need none of the other remedies."""
         self._lengths = lengths
-        self._replan(self._ladder.batch_size, self._ladder.modes[0])
+        self._replan(self._ladder.batch_size, {})
 
-    def _replan(self, micro_batch: int, least_mode: Recompute) -> None:
-        self._micro_batch, self._least_mode = micro_batch, least_mode
-        self.plan = replace(self._ladder.plan(self._lengths, micro_batch, least_mode), clamps=dict(self._clamps))
+    def _replan(self, micro_batch: int, needed_from: Mapping[Recompute, int]) -> None:
+        self._micro_batch, self._needed_from = micro_batch, needed_from
+        self.plan = replace(self._ladder.plan(self._lengths, micro_batch, needed_from), clamps=dict(self._clamps))
 
     def _wait_or_clamp(self, sample: int, length: int) -> TryAgain | Clamp | None:
         waits, waited = self._ladder.waits(length), self._waits_by_sample.get(sample, 0)

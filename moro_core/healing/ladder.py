@@ -46,7 +46,7 @@ class Ladder:
     ) -> None:
         """`lethal` pieces were running when the kernel killed a process. They are never forgotten."""
         self.batch_size, self.modes, self.layers, self._packing = batch_size, modes, layers, packing
-        self._capacity, self._too_large = Capacity(), dict[Recompute, int]()  # with every layer in that mode
+        self.capacity, self._too_large = Capacity(), dict[Recompute, int]()  # with every layer in that mode
         self._lethal = [piece for piece in lethal if piece.recompute in modes]
         self._quiet_steps = 0
         self._longest_fitted = 0
@@ -61,8 +61,9 @@ class Ladder:
         if usable_mb > self._failed_with_mb * (1 + _NOTABLE_CHANGE):
             self._forget_failures()
 
-    def plan(self, lengths: Sequence[int], micro_batch: int, least_mode: Recompute) -> Plan:
-        """With no more of the remedies than the pieces are expected to need."""
+    def plan(self, lengths: Sequence[int], micro_batch: int, needed_from: Mapping[Recompute, int]) -> Plan:
+        """With no more of the remedies than the pieces are expected to need. `needed_from` has, for each mode that
+        this step has climbed to, the tokens from which on a piece gets it."""
 
         def tokens(piece: Sequence[int]) -> int:
             return self._packing.tokens([lengths[row] for row in piece])
@@ -71,21 +72,21 @@ class Ladder:
         if any(len(piece) > 1 and self._is_too_large(tokens(piece)) for piece in pieces):
             pieces = self._packing.pieces(lengths, micro_batch, self._safe_load())
             micro_batch = min(map(len, pieces))
-        return Plan(micro_batch, [self._part(piece, tokens(piece), least_mode) for piece in pieces])
+        return Plan(micro_batch, [self._part(piece, tokens(piece), needed_from) for piece in pieces])
 
     def lethal_clamps(self, lengths: Mapping[int, int], clamp_length: int) -> dict[int, int]:
         """A length that was killed alone twice has failed alone twice, so its like are clamped without a try."""
         alone = sorted(piece.length for piece in self._lethal if (piece.rows, piece.recompute) == (1, self.modes[-1]))
         if len(alone) < 2:
             return {}
-        shorter = shorter_than(alone[0], clamp_length)
-        return {sample: shorter for sample, length in lengths.items() if length >= alone[0] and length > shorter}
+        shorter = shorter_than(alone[1], clamp_length)
+        return {sample: shorter for sample, length in lengths.items() if length >= alone[1] and length > shorter}
 
     def fitted(self, plan: Plan, longest: int, growth_mb: float, *, failed: bool, waited: bool) -> None:
         """`growth_mb` is how far the step's peak lay above the memory at rest."""
         self._longest_fitted = max(self._longest_fitted, longest)
         if plan.parts and not any(map(self._is_at_a_higher_mode, plan.parts)):
-            self._capacity.note_peak(max(map(self._load, plan.parts)), growth_mb)
+            self.capacity.note_peak(max(map(self._load, plan.parts)), growth_mb)
         self._quiet_steps = 0 if failed else self._quiet_steps + 1
         was_passing = waited and not plan.clamps
         if was_passing or self._quiet_steps >= QUIET_STEPS:
@@ -94,9 +95,9 @@ class Ladder:
     def remember(self, part: Part) -> None:
         self._failed_with_mb = self._usable_mb
         if not self._is_at_a_higher_mode(part):
-            self._capacity.note_failure(self._load(part))
+            self.capacity.note_failure(self._load(part))
             return
-        self._capacity.note_failure(part.tokens)
+        self.capacity.note_failure(part.tokens)
         for mode in self.modes[1 : self.modes.index(part.recompute) + 1]:
             self._too_large[mode] = min(part.tokens, self._too_large.get(mode, part.tokens))
 
@@ -114,7 +115,9 @@ class Ladder:
         """The shortage has lasted, so it is the new normal."""
         self._accept_budget(self._usable_mb)
 
-    def _part(self, rows: Sequence[int], tokens: int, least_mode: Recompute) -> Part:
+    def _part(self, rows: Sequence[int], tokens: int, needed_from: Mapping[Recompute, int]) -> Part:
+        needed = (mode for mode in reversed(self.modes) if tokens >= needed_from.get(mode, math.inf))
+        least_mode = next(needed, self.modes[0])
         if (least_mode == self.modes[0] and not self._is_too_large(tokens)) or len(self.modes) == 1:
             return Part(rows, tokens, least_mode, self.layers * (least_mode != "off"))
         stronger = self.modes[max(1, self.modes.index(least_mode)) :]
@@ -139,10 +142,10 @@ class Ladder:
         return part.recompute != self.modes[0] and part.layers == self.layers
 
     def _is_too_large(self, tokens: int) -> bool:
-        return self._capacity.is_exceeded_by(tokens, self._room_mb) or tokens >= self._lethal_from(self.modes[0])
+        return self.capacity.is_exceeded_by(tokens, self._room_mb) or tokens >= self._lethal_from(self.modes[0])
 
     def _safe_load(self) -> float:
-        return min(self._capacity.safe_load(self._room_mb), self._lethal_from(self.modes[0]) - 1)
+        return min(self.capacity.safe_load(self._room_mb), self._lethal_from(self.modes[0]) - 1)
 
     def _lethal_from(self, mode: Recompute) -> float:
         """The tokens from which on a piece in this mode might get the process killed again."""
@@ -151,7 +154,7 @@ class Ladder:
         return _CAUTION * min(sizes, default=math.inf)
 
     def _forget_failures(self) -> None:
-        self._capacity.forget_failures()
+        self.capacity.forget_failures()
         self._too_large.clear()
 
     def _accept_budget(self, usable_mb: float) -> None:

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Packing:
-    joins_up_to: float = 0  # longer rows run alone; 0: rows are padded, not joined
+    joins_up_to: float = 0  # longer rows are padded, not joined
     enough_tokens: float = math.inf  # a piece with more would be no faster
 
     def tokens(self, lengths: Sequence[int]) -> int:
         """That a piece of these rows holds."""
-        return sum(lengths) if self.joins_up_to else len(lengths) * max(lengths)
+        return sum(lengths) if max(lengths) <= self.joins_up_to else len(lengths) * max(lengths)
 
     def pieces(self, lengths: Sequence[int], micro_batch: int, most_tokens: float = math.inf) -> list[list[int]]:
         """Positions in `lengths`. The largest piece comes first, so that a failure comes early and wastes little."""
         order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        group = self._joined if self.joins_up_to else self._padded
-        pieces = group(order, lengths, micro_batch, min(most_tokens, self.enough_tokens))
+        limit, long = min(most_tokens, self.enough_tokens), sum(length > self.joins_up_to for length in lengths)
+        pieces = self._padded(order[:long], lengths, micro_batch, limit)
+        pieces += self._joined(order[long:], lengths, micro_batch, limit)
         return sorted(pieces, key=lambda piece: -self.tokens([lengths[row] for row in piece]))
 
     def _padded(self, order: list[int], lengths: Sequence[int], micro_batch: int, limit: float) -> list[list[int]]:
@@ -32,7 +33,7 @@ class Packing:
 
     def _joined(self, order: list[int], lengths: Sequence[int], micro_batch: int, limit: float) -> list[list[int]]:
         """Each row goes to the lightest piece, which keeps the largest one small."""
-        full = [[row] for row in order if lengths[row] > min(limit, self.joins_up_to)]
+        full = [[row] for row in order if lengths[row] > limit]
         rest = order[len(full) :]
         count = max(len(rest) / micro_batch, sum(lengths[row] for row in rest) / max(limit, 1))
         lightest: list[tuple[int, list[int]]] = [(0, []) for _ in range(math.ceil(count))]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from moro_core.data.samples import Sample
 
 IGNORED = -100
 _ROW_BY_ROW, _IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
+Joining = Literal["row_by_row", "in_one_kernel", "not_at_all"]
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
@@ -30,11 +31,13 @@ def padded(rows: Sequence[Sample]) -> dict[str, Any]:
 
 
 class Joiner:
-    """Every layer sees one long row, but attention sees each of its parts alone. For a model that uses SDPA."""
+    """Every layer sees one long row, but attention sees each of its parts alone. For a model that uses SDPA.
 
-    def __init__(self, model: Any, *, in_one_kernel: bool) -> None:
-        self._config = model.config.get_text_config()
-        self._attention = _IN_ONE_KERNEL if in_one_kernel else _ROW_BY_ROW
+    Rows that are not joined still do without a mask, for which transformers would wait for the GPU."""
+
+    def __init__(self, model: Any, joining: Joining) -> None:
+        self._config, self.joins = model.config.get_text_config(), joining != "not_at_all"
+        self._attention = _IN_ONE_KERNEL if joining == "in_one_kernel" else _ROW_BY_ROW
         windows = (getattr(self._config, name, None) for name in _WINDOWS)
         self.longest_row: float = min(
             (each for each in windows if isinstance(each, int) and each > 0), default=math.inf
@@ -47,6 +50,9 @@ class Joiner:
             self.leave()
             return padded(rows)
         self._config._attn_implementation = self._attention  # under a name of ours, transformers builds no mask
+        if not self.joins:
+            inputs = padded(rows)
+            return {"input_ids": inputs["input_ids"], "labels": inputs["labels"], "row_lengths": [max(lengths)]}
         ids = np.concatenate([row.ids for row in rows]).astype(np.int64)[None]
         return {
             "input_ids": ids,
@@ -60,10 +66,16 @@ class Joiner:
         self._config._attn_implementation = "sdpa"
 
 
+def _refuse(mask: Any) -> None:
+    """Such a mask may hide nothing on rows as short as the probe's."""
+    if mask is not None:
+        raise ValueError("this model makes a mask of its own")
+
+
 def _attend_row_by_row(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any = None, **options: Any
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    options.pop("attention_mask", None)
+    _refuse(attention_mask)
     if len(lengths := options["row_lengths"]) == 1:
         return sdpa_attention_forward(layer, query, key, value, None, **options)[0], None
     rows = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
@@ -71,10 +83,11 @@ def _attend_row_by_row(
 
 
 def _attend_in_one_kernel(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any = None, **options: Any
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     from torch.nn.attention import varlen
 
+    _refuse(attention_mask)
     if options.get("dropout"):  # which the kernel lacks
         return _attend_row_by_row(layer, query, key, value, **options)
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))

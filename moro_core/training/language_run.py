@@ -141,9 +141,9 @@ class LanguageRun:
         try:
             module, fingerprint = source.load(self._settings, dtype, self._memory.device, self._progress)
             model = LanguageModel(module, self._memory.device, dtype, self._check_in)
-            notices = (
-                switch_on(model, self._settings, self._memory.ran_out) if self._settings.training.fast_paths else []
-            )
+            is_quantized, notices = source.quantization(self._settings) != "none", []
+            if self._settings.training.fast_paths:
+                notices = switch_on(model, self._settings, self._memory.ran_out, is_quantized=is_quantized)
             learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
             if not self._memory.ran_out(error):

@@ -80,4 +80,4 @@ class LanguageWorkload:
 def packing_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> Packing:
     automatic = _ENOUGH_TOKENS_ON_A_CPU if device_type == "cpu" and training.fast_paths else math.inf
     enough = automatic if training.micro_batch_tokens == "auto" else training.micro_batch_tokens
-    return Packing(model.joiner.longest_row if model and model.joiner else 0, enough)
+    return Packing(model.joiner.longest_row if model and model.joiner and model.joiner.joins else 0, enough)

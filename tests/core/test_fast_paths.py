@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Joiner
 from moro_core.model.language_model import LanguageModel
+from moro_core.run.events import Ready
 from tests.support.models import FAMILIES, write_model
 from tests.support.workshop import assert_same_training, text_of
 
@@ -93,6 +94,38 @@ def test_a_path_with_a_wrong_gradient_is_switched_off_alone(shop, monkeypatch, f
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 
+def test_a_missing_gradient_of_lora_a_is_caught_in_half_precision(shop, monkeypatch):
+    real = fused._Adapted.backward
+
+    def backward(*given):
+        of_inputs, of_gate, of_down, *others = real(*given)
+        return of_inputs, of_gate, of_down * 0, *others
+
+    monkeypatch.setattr(fused._Adapted, "backward", backward)
+    assert "its gradient for lora_A differs" in shop.train({"training.precision": "bf16", "training.max_steps": 1}).log
+
+
+def test_a_model_that_makes_its_own_mask_keeps_it(shop):
+    shop.settings["model.name"] = str(write_model(shop.folder / "doge", kind="doge"))
+    fast = shop.train()
+    assert "padded, not joined (this model" in fast.log
+    assert_same_gradients(fast, shop.train(SLOW, "slow"))
+
+
+def test_rows_that_cannot_be_joined_are_padded_without_a_look_at_their_values(shop, monkeypatch):
+    """As in fp32 on a GPU, where transformers' search for packed rows would wait for the device."""
+
+    def forbid_the_search(event):
+        if isinstance(event, Ready):
+            monkeypatch.delattr("transformers.masking_utils.find_packed_sequence_indices")
+
+    slow = shop.train(SLOW, "slow")
+    monkeypatch.setattr("moro_core.model.fast.paths._cannot_join", lambda *_: "not here")
+    fast = shop.train(on_event=forbid_the_search)
+    assert "given a mask" not in fast.log
+    assert_same_gradients(fast, slow)
+
+
 def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypatch):
     """The kernel needs a GPU, so its contract stands in for it."""
 
@@ -106,7 +139,7 @@ def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypa
 
     calls = []
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    monkeypatch.setattr("moro_core.model.fast.paths.Joiner", lambda model, **_: Joiner(model, in_one_kernel=True))
+    monkeypatch.setattr("moro_core.model.fast.paths.Joiner", lambda model, _: Joiner(model, "in_one_kernel"))
     shop.settings["model.name"] = str(write_model(shop.folder / "grouped", num_key_value_heads=1))
     fast = shop.train()
     assert calls and "padded" not in fast.log

@@ -135,7 +135,7 @@ def test_every_row_is_in_one_piece_and_only_a_lone_row_may_exceed_a_limit(length
     assert sorted(row for piece in pieces for row in piece) == list(range(len(lengths)))
     for piece in ([lengths[row] for row in piece] for piece in pieces if len(piece) > 1):
         assert len(piece) <= micro_batch and packing.tokens(piece) <= min(most, packing.enough_tokens)
-        assert piece[0] == max(piece) <= (packing.joins_up_to or math.inf)
+        assert piece[0] == max(piece) and len({length > packing.joins_up_to for length in piece}) == 1
 
 
 def detector_after(*losses):
@@ -167,3 +167,19 @@ def test_only_a_second_kill_of_a_lone_sample_clamps():
     alone = Piece(1, 900, "on", True)
     assert new_ladder(lethal=[alone]).lethal_clamps({0: 900}, 100) == {}
     assert new_ladder(lethal=[alone] * 2).lethal_clamps({0: 900, 1: 400}, 100) == {0: 100}
+
+
+def test_kills_at_two_lengths_clamp_only_what_is_as_long_as_both():
+    ladder = new_ladder(lethal=[Piece(1, 120, "on", True), Piece(1, 3000, "on", True)])
+    assert ladder.lethal_clamps({0: 130, 1: 2000, 2: 3000}, 100) == {2: 100}
+
+
+def test_a_failed_row_has_the_smaller_pieces_of_its_step_run_as_usual():
+    _, plan = take_step(new_ladder(packing=Packing(math.inf, 500)), [2000] + [100] * 12, room=600)
+    assert [part.layers for part in plan.parts] == [LAYERS, 0, 0, 0]
+
+
+def test_rows_too_long_to_be_joined_are_padded_together():
+    packing, lengths = Packing(joins_up_to=512), [600, 100, 700, 200]
+    assert packing.pieces(lengths, 4) == [[2, 0], [3, 1]]
+    assert (packing.tokens([700, 600]), packing.tokens([200, 100])) == (1400, 300)

@@ -12,7 +12,7 @@ from torch import nn
 
 from moro_core.config.settings import Settings
 from moro_core.model.fast import fused, products
-from moro_core.model.inputs import Joiner
+from moro_core.model.inputs import Joiner, Joining
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import has_a_plain_loss, positions_per_chunk
 
@@ -33,10 +33,14 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
         paths.append(FastPath(_OWN_LOSS, partial(_chunk_the_loss, model, device_type)))
     else:
         notices.append(_OWN_LOSS)
-    if why := _cannot_join(model, settings, device_type):
+    if model.inner.config._attn_implementation != "sdpa" or not model.inner._supports_attention_backend:
+        notices.append(f"{_PADDED} (this model has an attention of its own)")
+    elif why := _cannot_join(model, settings, device_type):
         notices.append(f"{_PADDED} ({why})")
+        paths.append(FastPath("Padded rows are given a mask", partial(_join_rows, model, "not_at_all")))
     else:
-        paths.append(FastPath(_PADDED, partial(_join_rows, model)))
+        joining: Joining = "in_one_kernel" if model.device.type == "cuda" else "row_by_row"
+        paths.append(FastPath(_PADDED, partial(_join_rows, model, joining)))
     multiply = products.fastest(model.dtype, device_type)
     for without, forward_for in (
         ("Linear layers use PyTorch's usual products", partial(products.linear_forward, multiply)),
@@ -50,8 +54,8 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
 
 
 def _cannot_join(model: LanguageModel, settings: Settings, device_type: str) -> str | None:
-    if model.inner.config._attn_implementation != "sdpa" or not model.inner._supports_attention_backend:
-        return "this model has an attention of its own"
+    if getattr(model.inner.config.get_text_config(), "attn_temperature_tuning", False):
+        return "this model's attention depends on a token's place in the joined row"
     if device_type == "cpu":
         return None
     if device_type != "cuda" or not find_spec("torch.nn.attention.varlen"):
@@ -66,8 +70,8 @@ def _chunk_the_loss(model: LanguageModel, device_type: str, undo: ExitStack) -> 
     undo.callback(setattr, model, "chunk", None)
 
 
-def _join_rows(model: LanguageModel, undo: ExitStack) -> None:
-    model.joiner = Joiner(model.inner, in_one_kernel=model.device.type == "cuda")
+def _join_rows(model: LanguageModel, joining: Joining, undo: ExitStack) -> None:
+    model.joiner = Joiner(model.inner, joining)
     undo.callback(setattr, model, "joiner", None)
     undo.callback(model.joiner.leave)
 

@@ -36,18 +36,24 @@ class Probe:
             weight.data.zero_()
 
     def objection(self) -> str | None:
-        for name, own, found in zip(("loss", "gradient"), self._own, self._result(), strict=True):
+        results = self._result()
+        for name, own in self._own.items():
+            found = results[name]
             if not (distance := float((found - own).norm() / own.norm().clamp(min=1e-30))) <= self._tolerance:
                 return f"its {name} differs from the model's own by {distance:.1%}"
         return None
 
     @torch.enable_grad()
-    def _result(self) -> tuple[Tensor, Tensor]:
+    def _result(self) -> dict[str, Tensor]:
+        """The gradient of `lora_A` is small beside the others, so it is compared apart."""
         try:
             loss = self._model.loss_in_this_mode(self._rows) / sum(_LENGTHS)
             loss.backward()
-            flat = (each.grad.flatten() for each in self._weights.values() if each.grad is not None)
-            spread = torch.cat([each[:: len(each) // _VALUES_KEPT | 1] for each in flat])
-            return loss.detach().cpu().double(), spread.cpu().double()
+            parts = {"loss": [loss.detach()[None]]}
+            for name, weight in self._weights.items():
+                if weight.grad is not None:
+                    spread = weight.grad.flatten()[:: weight.numel() // _VALUES_KEPT | 1]
+                    parts.setdefault("gradient" + " for lora_A" * ("lora_A" in name), []).append(spread)
+            return {name: torch.cat(values).cpu().double() for name, values in parts.items()}
         finally:
             self._model.module.zero_grad(set_to_none=True)
