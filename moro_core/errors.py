@@ -10,6 +10,7 @@ class ExitCode(IntEnum):
     BAD_INPUT = 2
     GAVE_UP = 3
     RESTART = 70  # from a worker to its supervisor only
+    RETIRED = 71  # likewise: it has left, and is not to be started again
     STOPPED = 75  # EX_TEMPFAIL: run the same command again
 
 

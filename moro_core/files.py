@@ -78,3 +78,12 @@ def try_lock(descriptor: int, mode: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def is_locked(path: Path) -> bool:
+    """Asked with a shared lock, so that viewers need no write access and never mistake each other for the holder."""
+    try:
+        with path.open() as file:
+            return not try_lock(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False

@@ -15,6 +15,7 @@ STEERING = [
     _key("thresholds", "t", "thresholds", "Edit the healing thresholds", "thresholds"),
     _key("margin_up", "plus,equals_sign", "margin(1)", "Raise the safety margin by 128 MB", "margin"),
     _key("margin_down", "minus", "margin(-1)", "Lower the safety margin by 128 MB"),
+    _key("drain", "d", "drain", "Drain a worker: choose it with the arrow keys, then d again", "drain"),
     _key("stop", "S", "stop", "Stop with a checkpoint"),
     _key("resume", "R", "resume", "Resume a dead, hung or stopped run", "resume"),
 ]

@@ -16,6 +16,9 @@ _MEANINGS = {
     "memory": "The machine ran out of RAM, and the kernel ended the trainer.",
     "hang": "The trainer stopped making progress.",
     "heat": "The GPU came close to the temperature at which it protects itself.",
+    "silent": "The other workers went on without it.",
+    "drained": "It left between two steps, so no step was lost.",
+    "mismatch": "Every worker applies the same update, so one of them has faulty memory or arithmetic.",
 }
 _ROUTINE = {
     events.Checkpoint: "A resume goes on from the newest checkpoint. A rollback goes only to a certified one, whose "

@@ -7,10 +7,12 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from moro_core.cli.train_options import TrainOptions
 from moro_core.cluster.background import detach
+from moro_core.config.layout import Layout
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import RunReader
@@ -39,17 +41,22 @@ def inherited_job(descriptor: int) -> Job:
 def resume_in_background(run: RunDirectory) -> None:
     """With the run's own settings. A trainer that hangs is killed first."""
     job, state = TrainOptions(run_dir=run.path).prepare()(), RunReader(run).catch_up()
+    host, pid = state.writer
     if state.state == "hung" and state.started:
-        if state.started.host != socket.gethostname():
-            raise BadInput(f"The trainer runs on {state.started.host}. Resume the run there.")
+        if host != socket.gethostname():
+            raise BadInput(f"The trainer runs on {host}. Resume the run there.")
         try:
-            os.kill(state.started.pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
         except OSError as error:
-            raise BadInput(f"Cannot kill the trainer, process {state.started.pid}: {error.strerror}.") from None
+            raise BadInput(f"Cannot kill the trainer, process {pid}: {error.strerror}.") from None
         if state.started.supervisor_pid:
             return  # it starts the next
         deadline = time.monotonic() + _PATIENCE_WITH_THE_KILLED_SECONDS
         while run.has_trainer() and time.monotonic() < deadline:
             time.sleep(0.1)
+    if state.started and (layout := state.started.layout):
+        if layout["most_nodes"] > 1:
+            raise BadInput("The run was on several machines. Launch it again on each of them.")
+        job = replace(job, layout=Layout(layout["per_node"], spares=layout["spares"]))
     check_job(job)
     detach(job)

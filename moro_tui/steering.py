@@ -7,6 +7,7 @@ from textual.app import App
 
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.run.directory import RunDirectory
+from moro_core.run.events import Worker
 from moro_core.run.state import RunState
 from moro_core.text import counted, duration, printable
 from moro_tui.dialogs.question import Question
@@ -78,6 +79,14 @@ class Steering:
         if self._is_steerable():
             dialog = Thresholds(self._link.state.settings, self._link.state.steered)
             self._app.push_screen(dialog, lambda edits: self.send("set", *edits) if edits else None)
+
+    def drain(self, worker: Worker) -> None:
+        if self._is_steerable():
+            has_a_spare = any(each.state == "spare" for each in self._link.state.workers)
+            after = "A spare takes its place." if has_a_spare else "No spare is ready, so the run goes on with fewer."
+            detail = printable(f"It leaves {worker.host} after this step, and no step is lost. {after}")
+            choices = {"y": ("drain", partial(self.send, "drain", str(worker.rank)))}
+            self._app.push_screen(Question(f"Drain worker {worker.rank}?", detail, choices))
 
     def stop(self) -> None:
         if self._is_steerable():

@@ -7,6 +7,7 @@ from hypothesis import settings
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
+from tests.support.cluster import Cluster
 from tests.support.models import write_model
 from tests.support.workshop import Workshop
 
@@ -52,3 +53,9 @@ def any_shop(request, shop):
     """The same test on the CPU and on a GPU."""
     shop.settings |= {"training.device": request.param, "training.deterministic": True}
     return shop
+
+
+@pytest.fixture
+def cluster(shop):
+    yield (cluster := Cluster(shop))
+    cluster.end()

@@ -39,6 +39,7 @@ class SavedState(msgspec.Struct):
     lessons: Lessons
     scaler: dict[str, Any]
     touched: list[SampleTouched]
+    capacity: dict[str, tuple[float, float]] = {}  # what the ladder has measured, by the conditions that it holds for
 
 
 class _Manifest(msgspec.Struct):

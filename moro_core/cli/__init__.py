@@ -19,6 +19,7 @@ app.command("export")(export.export)
 app.command("doctor")(doctor.doctor)
 app.command("supervisor", hidden=True)(launch.supervisor)
 app.command("worker", hidden=True)(launch.worker)
+app.command("store", hidden=True)(launch.store)
 
 
 @app.callback()

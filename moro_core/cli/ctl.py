@@ -21,14 +21,16 @@ _SAY_WAITING_AFTER_SECONDS = 3
 
 def ctl(
     run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
-    action: Annotated[str, typer.Argument(help="pause, resume, checkpoint, rollback, set or stop.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="rollback: a step. set: section.key=value.")] = None,
+    action: Annotated[str, typer.Argument(help="pause, resume, checkpoint, rollback, set, drain or stop.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="rollback: a step. set: KEY=VALUE. drain: a rank.")
+    ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the answer.")] = 600,
 ) -> None:
     """Send a command to a running trainer, and print its answer."""
     if action not in ACTIONS:
         raise BadInput(f"{action} is not a command.{did_you_mean(action, ACTIONS)} They are: {', '.join(ACTIONS)}.")
-    if action != "set" and (extra := (arguments or [])[1 if action == "rollback" else 0 :]):
+    if action != "set" and (extra := (arguments or [])[1 if action in {"rollback", "drain"} else 0 :]):
         raise BadInput(f"{action} does not take {extra[0]}. Leave it out.")
     if any("://" in each or each.lstrip().startswith("notify") for each in arguments or ()):
         raise BadInput("notify.urls cannot change during a run, and a URL is never sent through the run directory.")
@@ -43,7 +45,7 @@ def ctl(
 
 def _await_answer(reader: RunReader, command: Command, timeout: float) -> events.Answer:
     began, said_so = time.monotonic(), False
-    deadline = began + timeout
+    deadline, writer = began + timeout, beat.pid if (beat := last_beat(reader.run)) else None
     while (now := time.monotonic()) < deadline:
         alive = reader.run.has_trainer()
         for event in reader.new_events():
@@ -51,6 +53,8 @@ def _await_answer(reader: RunReader, command: Command, timeout: float) -> events
                 return event
             if isinstance(event, events.Restart):
                 deadline = min(deadline, time.monotonic() + event.wait_seconds + _SECONDS_TO_READ_THE_MAILBOX)
+            if isinstance(event, events.WorkerLost) and event.pid == writer:
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_READ_THE_MAILBOX)
         backlog = beat.backlog if (beat := last_beat(reader.run)) else None
         if backlog and backlog.answer and backlog.answer.id == command.id:
             return backlog.answer

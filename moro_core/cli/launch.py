@@ -1,21 +1,26 @@
-"""`moro launch`, and the two commands that it starts."""
+"""`moro launch`, and the commands that it starts."""
 
 import faulthandler
 import shlex
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from moro_core.cli.printer import Printer
-from moro_core.cli.shell import stop_on_signals
+from moro_core.cli.shell import exit_at_once, stop_on_signals
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.cluster.background import detach
+from moro_core.cluster.member import run_member
+from moro_core.cluster.node import Node
 from moro_core.cluster.supervisor import Supervisor
 from moro_core.cluster.worker import STACKS_SIGNAL
+from moro_core.config.layout import Layout
+from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
@@ -26,14 +31,21 @@ from moro_core.training.session import check_job
 def launch(
     options: TrainOptions,
     background: Annotated[bool, typer.Option("--background", help="Detach from the terminal.")] = False,
+    nproc_per_node: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Workers, one for each GPU.")] = 1,
+    nnodes: Annotated[str, typer.Option(metavar="MIN:MAX", help="Machines, which share the run directory.")] = "1",
+    rdzv_endpoint: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="An address of one of those machines.", show_default=False)
+    ] = None,
+    spares: Annotated[int, typer.Option(min=0, max=4096, metavar="N", help="Loaded workers that stand by.")] = 0,
     max_restarts: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Restarts without progress. Default: 10.", show_default=False)
     ] = None,
 ) -> None:
-    """Train under a supervisor, which restarts a worker that dies or hangs."""
+    """Train under a supervisor, which restarts a worker that dies or hangs. Also for several GPUs and machines."""
+    layout = Layout.parse(nproc_per_node, nnodes, rdzv_endpoint, spares)
     if max_restarts is not None:
         options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
-    job = options.prepare()()
+    job = replace(options.prepare()(), layout=None if layout == Layout(1) else layout)
     with closing(Printer()) as printer:
         check_job(job, printer)
     if not background:
@@ -61,11 +73,23 @@ def worker() -> None:
         stacks = job.run.stacks.open("a")
         faulthandler.enable(stacks)
         faulthandler.register(STACKS_SIGNAL, stacks)
-    raise typer.Exit(train_with_log_lines(lambda: job))
+    if not job.layout:
+        raise typer.Exit(train_with_log_lines(lambda: job))
+    stop = StopFlag()
+    stop_on_signals(stop)
+    exit_at_once(run_member(job, job.layout, None, stop))
+
+
+def store(run: Path, address: str, port: int, listener: int) -> None:
+    from moro_core.cluster.store import serve
+
+    serve(RunDirectory(run), address, port, listener)
 
 
 def _supervise(job: Job) -> int:
     stop = StopFlag()
     stop_on_signals(stop)
     with closing(Printer()) as printer:
+        if job.layout:
+            return Node(job, job.layout, printer, stop).run()
         return Supervisor(job, printer, stop).run()

@@ -1,10 +1,12 @@
 """How both commands behave in a shell: their flags, their errors and their signals."""
 
 import json
+import os
 import signal
 import sys
+from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 import typer
@@ -38,6 +40,14 @@ def run_app(app: typer.Typer, name: str) -> None:
     except BadInput as problem:
         print(f"[ERROR] {printable(str(problem))}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """For one of several workers: torch would wait for transfers to workers that are gone."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
 
 
 def print_json(report: object) -> None:

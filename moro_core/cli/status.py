@@ -1,6 +1,7 @@
 """`moro status`"""
 
 import json
+import time
 from typing import Annotated, Any
 
 import msgspec
@@ -8,9 +9,11 @@ import typer
 
 from moro_core.cli.shell import AsJson
 from moro_core.run.directory import RunDirectory
+from moro_core.run.events import Finding
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.run.story import Incident
+from moro_core.run.worker_table import COLUMNS, cells, headcount
 from moro_core.text import counted, date_and_time, duration, printable, size
 
 _INCIDENTS_TOLD = 30
@@ -27,12 +30,11 @@ def status(
         print(json.dumps(_facts(state, directory)))
     else:
         lines = [f"{label:<12} {text}" for label, text in _lines(state, directory) if text]
-        print(printable("\n".join(lines + _story(state))))
+        print(printable("\n".join(lines + _worker_lines(state) + _story(state))))
 
 
 def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
     started, loss = state.started, state.data_loss
-    has_worker = not state.ended and state.state != "restarting"
     return {
         "name": state.settings.get("project.name"),
         "state": state.state,
@@ -42,7 +44,8 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "lr_scale": state.lr_scale,
         "eta_seconds": state.eta_seconds,
         "goodput": state.goodput,
-        "workers": [{"rank": 0, "pid": started.pid, "host": started.host}] if started and has_worker else [],
+        "workers": _workers(state),
+        "spares": msgspec.to_builtins([each for each in state.workers if each.rank is None]),
         "supervisor_pid": started.supervisor_pid if started and not state.ended else None,
         "heals": {str(level): state.remedies[level] for level in LEVEL_NAMES},
         "certified": state.certified,
@@ -56,13 +59,29 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
     }
 
 
+def _workers(state: RunState) -> list[dict[str, Any]]:
+    if not (started := state.started) or started.launch:
+        return [msgspec.to_builtins(each) for each in state.workers if each.rank is not None]
+    has_worker = not state.ended and state.state != "restarting"
+    return [{"rank": 0, "pid": started.pid, "host": started.host}] * has_worker
+
+
+def _worker_lines(state: RunState) -> list[str]:
+    rows = [dict(zip(COLUMNS, COLUMNS, strict=True)), *(cells(each, time.time()) for each in state.workers)]
+    widths = {name: max(len(row[name]) for row in rows) for name in COLUMNS}
+    lines = ["  ".join(text.ljust(widths[name]) for name, text in row.items()).rstrip() for row in rows]
+    return ["", *lines] if state.workers else []
+
+
 def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     step, budget, eta = state.last_step, state.budget, state.eta_seconds
     heals = [f"{name} x{state.remedies[level]}" for level, name in LEVEL_NAMES.items() if state.remedies[level]]
+    is_of_several = state.started and state.started.launch
+    command = "the command that launched it" if is_of_several else f"`moro train --run-dir {run.path}`"
     closing = {
         "done": f"The model is in {run.final}",
         "hung": "The trainer has fallen silent. Unless a supervisor does so, kill it and resume the run.",
-        "dead": f"The trainer died. Resume with `moro train --run-dir {run.path}`.",
+        "dead": f"The trainer died. Resume with {command}.",
     }.get(state.state, state.finished and state.finished.message)
     return [
         ("Run", state.settings.get("project.name")),
@@ -70,6 +89,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Step", f"{state.step}/{state.total_steps}" + (f", about {duration(eta)} left" if eta else "")),
         ("Loss", state.loss is not None and f"{state.loss:.4f}"),
         (state.memory_label, step and budget and f"{size(step.memory_mb)} of {size(budget.usable_mb)} usable"),
+        ("Workers", state.workers and headcount(state.workers)),
         ("Heals", ", ".join(heals) or "none"),
         ("Certified", ", ".join(map(str, state.certified)) or "none"),
         ("Data", state.data_loss.summary()),
@@ -96,5 +116,9 @@ def _story(state: RunState) -> list[str]:
         lines += [f"    Data:   {each.file} line {each.line} ({each.action})" for each in incident.samples]
         lines.append(f"    Cost:   {duration(incident.seconds)}, {redone} redone")
     if findings := state.findings[-_INCIDENTS_TOLD:]:
-        lines += ["", "Health:", *(f"{date_and_time(finding.time)}  {finding.message}" for finding in findings)]
+        lines += ["", "Health:", *(f"{date_and_time(finding.time)}  {_told(finding)}" for finding in findings)]
     return lines
+
+
+def _told(finding: Finding) -> str:
+    return finding.message if finding.rank is None else f"Worker {finding.rank}: {finding.message}"

@@ -6,8 +6,9 @@ from contextlib import closing
 import typer
 
 from moro_core.cli.printer import Printer
-from moro_core.cli.shell import stop_on_signals
+from moro_core.cli.shell import exit_at_once, stop_on_signals
 from moro_core.cli.train_options import TrainOptions, with_train_options
+from moro_core.cluster.torchrun import run_under_torchrun, torchruns_layout
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
 from moro_core.training.session import run_job
@@ -23,4 +24,7 @@ def train_with_log_lines(make_job: Callable[[], Job]) -> int:
     stop = StopFlag()
     stop_on_signals(stop)
     with closing(Printer()) as printer:
-        return run_job(make_job(), printer, stop)
+        if not (layout := torchruns_layout()):
+            return run_job(make_job(), printer, stop)
+        code = run_under_torchrun(make_job(), layout, printer, stop)
+    return exit_at_once(code)

@@ -4,6 +4,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from moro_core.cluster.restarts import Restarts
 from moro_core.cluster.worker import Ending, Worker
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.run import events
@@ -13,30 +14,22 @@ from moro_core.run.journal import Journal, Listener, open_journal
 from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
 from moro_core.text import counted
+from moro_core.training.ending import stop_message
 from moro_core.training.inbox import Inbox, StopFlag
 from moro_core.training.job import Job
-from moro_core.training.session import check_job, stop_message
-
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
-
-
-def wait_before(restart: int) -> float:
-    """`restart` counts from 1, since the last progress."""
-    return min(_LONGEST_WAIT_SECONDS, _FIRST_WAIT_SECONDS * 2.0 ** min(restart - 1, 10))
+from moro_core.training.session import check_job
 
 
 class Supervisor:
     def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
         self._job, self._listener, self._stop = replace(job, supervised=True), listener, stop
-        self._restarts = 0  # since the last progress
-        self._furthest_step = self._newest_checkpoint = -1
-        self._paused = False
+        self._restarts, self._paused = Restarts(), False
 
     def run(self) -> int:
         with self._job.run.locked() as lock:
             self._refuse_stale_commands()
             while True:
-                worker = Worker(self._job, lock)
+                worker = Worker(self._job, self._job.run.heartbeat, locks=[lock])
                 ending = worker.watch(self._stop)
                 state = recorded_state(self._job.run)
                 began = state.started is not None and state.started.pid == worker.pid
@@ -60,7 +53,7 @@ class Supervisor:
         with suppress(OSError), closing(Mailbox(run)) as mailbox:
             if mailbox.has_mail():
                 with open_journal(run, recorded_state(run), self._job.settings, self._listener) as journal:
-                    Inbox(run, journal, self._stop, keeps_waiting=False).close()
+                    Inbox(journal, self._stop).open(run, keeps_waiting=False).close()
 
     def _why_refused(self) -> str:
         try:
@@ -70,11 +63,7 @@ class Supervisor:
         return f"the worker could not start. Its reason is on the terminal, or in {self._job.run.output}."
 
     def _note_progress(self, state: RunState) -> None:
-        newest = max(state.checkpoints, default=-1)
-        if state.step > self._furthest_step or newest > self._newest_checkpoint:
-            self._restarts = 0
-        self._furthest_step = max(self._furthest_step, state.step)
-        self._newest_checkpoint = max(self._newest_checkpoint, newest)
+        self._restarts.note_progress(state)
         self._paused = state.paused_by_command
         if state.certified:  # the run has a start of its own now
             self._job = replace(self._job, resume="auto")
@@ -82,13 +71,13 @@ class Supervisor:
     def _recover(self, ending: Ending, journal: Journal, began: bool) -> int | None:
         """Returns an exit code if the run ends here."""
         try:
-            with closing(Inbox(self._job.run, journal, self._stop, keeps_waiting=True)) as inbox:
+            with closing(Inbox(journal, self._stop).open(self._job.run, keeps_waiting=True)) as inbox:
                 if began and journal.state.stopping:
                     self._stop.reason = "on request"
                 inbox.collect()
                 if ending.code is None:
                     return journal.finish("gave_up", ExitCode.GAVE_UP, f"{ending.description} Restart the machine.")
-                if self._restarts >= self._job.settings.cluster.max_restarts:
+                if self._restarts.count >= self._job.settings.cluster.max_restarts:
                     return journal.finish("gave_up", ExitCode.GAVE_UP, self._last_words(ending))
                 self._restart(ending, journal, inbox)
                 commands = [Command("pause")] * self._paused + list(inbox.waiting)
@@ -101,14 +90,13 @@ class Supervisor:
         return None
 
     def _restart(self, ending: Ending, journal: Journal, inbox: Inbox) -> None:
-        self._restarts += 1
-        self._job, seconds, state = replace(self._job, restarted=True), wait_before(self._restarts), journal.state
+        self._job, seconds, state = replace(self._job, restarted=True), self._restarts.take_one(), journal.state
         journal.emit(
             events.Restart(
                 step=state.step,
                 cause=ending.cause,
                 message=ending.description,
-                attempt=self._restarts,
+                attempt=self._restarts.count,
                 wait_seconds=seconds,
                 piece=ending.piece,
                 injected=state.last_drill in {"hang", "crash"},
@@ -124,4 +112,4 @@ class Supervisor:
             "memory": "Free some RAM, raise --vram-safety-margin, or lower dataset.max_seq_length",
             "hang": "If its work is only slow, raise cluster.heartbeat_timeout",
         }.get(ending.cause, f"See {self._job.run.stacks}, and run `moro doctor`")
-        return f"{ending.description} {counted(self._restarts, 'restart')} brought no progress. {advice}."
+        return f"{ending.description} {counted(self._restarts.count, 'restart')} brought no progress. {advice}."

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ import psutil
 
 from moro_core.errors import ExitCode
 from moro_core.run import events
-from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, last_beat
+from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, read_beat
 from moro_core.text import date_and_time, duration
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
@@ -44,8 +45,13 @@ def hand_over(job: Job, process: subprocess.Popen[bytes]) -> None:
 
 
 class Worker:
-    def __init__(self, job: Job, lock: int) -> None:
-        self._job, supervisor = job, os.getpid()
+    def __init__(
+        self, job: Job, heartbeat: Path, *, locks: Sequence[int] = (), environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._job, self._heartbeat, supervisor = job, heartbeat, os.getpid()
+        self._heard, self._patience, self._silence = 0.0, OPAQUE_PATIENCE_SECONDS, 0.0
+        self._polled_at = self._counted_at = time.monotonic()
+        self._told_to_stop = False
         self._kills = deque([_kills_for_memory()], maxlen=_READINGS_OF_KILLS)
 
         def die_with_the_supervisor() -> None:
@@ -58,7 +64,8 @@ class Worker:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "moro_core", "worker"],
             stdin=subprocess.PIPE,
-            pass_fds=[lock],
+            pass_fds=locks,
+            env=environment,
             start_new_session=True,
             preexec_fn=die_with_the_supervisor,
         )
@@ -67,24 +74,31 @@ class Worker:
 
     def watch(self, stop: StopFlag) -> Ending:
         """Until it has ended, by itself or because it hung."""
-        timeout, heard, patience = self._job.settings.cluster.heartbeat_timeout, 0.0, OPAQUE_PATIENCE_SECONDS
-        silence, told_to_stop, counted_at = 0.0, False, time.monotonic()
-        while (code := self._process.poll()) is None:
-            began = time.monotonic()
+        while not (ending := self.poll(stop)):
             time.sleep(_POLL_SECONDS)
-            # Time in which the supervisor itself stood still is not counted.
-            silence += min(time.monotonic() - began, 1.0)
-            if began - counted_at >= 1:
-                counted_at = began
-                self._kills.append(_kills_for_memory())
-            if stop.reason and not told_to_stop:
-                told_to_stop = True
-                self._process.terminate()
-            if (beat := last_beat(self._job.run)) and beat.pid == self.pid and beat.time != heard:
-                heard, patience, silence = beat.time, beat.patience, 0.0
-            if silence > patience or (silence > timeout and self._is_frozen()):
-                return self._kill(silence)
-        return self._explain(code)
+        return ending
+
+    def poll(self, stop: StopFlag) -> Ending | None:
+        if (code := self._process.poll()) is not None:
+            return self._explain(code)
+        now, timeout = time.monotonic(), self._job.settings.cluster.heartbeat_timeout
+        self._silence += min(now - self._polled_at, 1.0)  # time in which the supervisor stood still is not counted
+        self._polled_at = now
+        if now - self._counted_at >= 1:
+            self._counted_at = now
+            self._kills.append(_kills_for_memory())
+        if stop.reason and not self._told_to_stop:
+            self._told_to_stop = True
+            self._process.terminate()
+        if (beat := read_beat(self._heartbeat)) and beat.pid == self.pid and beat.time != self._heard:
+            self._heard, self._patience, self._silence = beat.time, beat.patience, 0.0
+        if self._silence > self._patience or (self._silence > timeout and self._is_frozen()):
+            return self._kill_the_silent(self._silence)
+        return None
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     def _is_frozen(self) -> bool:
         try:
@@ -92,15 +106,14 @@ class Worker:
         except psutil.Error:
             return False
 
-    def _kill(self, silence: float) -> Ending:
+    def _kill_the_silent(self, silence: float) -> Ending:
         stacks = self._job.run.stacks
         with suppress(OSError), stacks.open("a") as file:
             print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
         self._process.send_signal(STACKS_SIGNAL)
         self._process.send_signal(signal.SIGCONT)  # a stopped process cannot write its stacks
         time.sleep(0.5)
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self.kill()
         description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."
         try:
             return Ending(self._process.wait(_PATIENCE_WITH_THE_KILLED_SECONDS), "hang", description)
@@ -109,7 +122,7 @@ class Worker:
 
     def _explain(self, code: int) -> Ending:
         if code == -signal.SIGKILL and _kills_for_memory() > self._kills[0]:
-            beat = last_beat(self._job.run)
+            beat = read_beat(self._heartbeat)
             piece = beat.piece if beat and beat.pid == self.pid else None
             return Ending(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
         if code < 0:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from moro_core.config.layout import Place
 from moro_core.config.settings import MemorySettings, Settings
 from moro_core.device.cuda import CudaMemory, card_uuid
 from moro_core.device.host import HostMemory
@@ -39,8 +40,10 @@ def open_memory(device: torch.device, settings: MemorySettings) -> Memory:
     return MpsMemory(settings) if device.type == "mps" else HostMemory(settings)
 
 
-def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Memory:
+def open_device(settings: Settings, journal: Journal, *, restarted: bool, place: Place | None = None) -> Memory:
     """For a run, which keeps away from a card that has failed it."""
+    if place:
+        return _open_among_others(settings, place)
     cards, retired, last = _cards(), journal.state.retired_gpus, journal.state.budget
     if restarted and last and last.gpu and int(settings.training.device.partition(":")[2] or 0) >= cards:
         raise GaveUp("The run's GPU is gone. Check it with `moro doctor`, and then run the same command again.")
@@ -56,6 +59,21 @@ def open_device(settings: Settings, journal: Journal, *, restarted: bool) -> Mem
         else:  # whoever starts the run again may have reset the card
             journal.warn(f"No other GPU is free, so cuda:{index} is used again, although it was taken out: {why}")
     return CudaMemory(index, settings.memory)
+
+
+def _open_among_others(settings: Settings, place: Place) -> Memory:
+    """Each worker has a card to itself, counted from `training.device` on."""
+    device = device_here(settings.training.device)
+    if device.type == "cpu":
+        return HostMemory(settings.memory, sharers=place.among)
+    if device.type == "mps":
+        raise BadInput("An Apple GPU takes one worker. Leave out --nproc-per-node, or pass --device cpu.")
+    if device.index + place.among > _cards():
+        raise BadInput(
+            f"{counted(place.among, 'worker')}, spares included, need a GPU each from {device} on, and PyTorch sees "
+            f"{counted(_cards(), 'GPU')}. Lower --nproc-per-node or --spares."
+        )
+    return CudaMemory(device.index + place.slot, settings.memory)
 
 
 def _cards() -> int:

@@ -32,8 +32,8 @@ class HostMemory(Memory):
     name = "CPU"
     label = "RAM"
 
-    def __init__(self, settings: MemorySettings) -> None:
-        self._ram, self._process = Ram(), psutil.Process()
+    def __init__(self, settings: MemorySettings, sharers: int = 1) -> None:
+        self._ram, self._process, self._sharers = Ram(), psutil.Process(), sharers
         self._limit_mb = self._peak_mb = self._trimmed_mb = self._flushed_mb = 0.0
         self._kernel_tracks_peak = False
         super().__init__(settings)
@@ -90,7 +90,7 @@ class HostMemory(Memory):
         return self.used_mb()
 
     def _read(self) -> Reading:
-        return self._ram.read(self.used_mb())
+        return self._ram.read(self.used_mb(), self._sharers)
 
     def _cap(self, usable_mb: float) -> None:
         self._limit_mb = usable_mb

@@ -17,10 +17,11 @@ class Ram:
     def __init__(self, root: Path = Path("/")) -> None:
         self._groups = list(_control_groups(root))
 
-    def read(self, own_mb: float) -> Reading:
+    def read(self, own_mb: float, sharers: int = 1) -> Reading:
+        """Each of `sharers` counts on an equal part of what is free."""
         machine = psutil.virtual_memory()
         total, available = min([(machine.total, machine.available), *self._limits()], key=lambda pair: pair[1])
-        return Reading(total / MB, max(0.0, (total - available) / MB - own_mb))
+        return Reading(total / MB, max(0.0, (total - available / sharers) / MB - own_mb))
 
     def _limits(self) -> Iterator[tuple[int, int]]:
         for folder, (limit_file, usage_file, cache_keys) in self._groups:

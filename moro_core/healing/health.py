@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from moro_core.run.events import Finding, Gpu
+from moro_core.run.events import Finding, Gpu, Link
 from moro_core.text import counted, size
 
 NEEDS_SERVICE = "The GPU needs a reset or service."
 _USUAL_SLOWDOWN_C = 92
 _BELOW_SLOWDOWN_C, _COOLING_C = 2, 10
+_PACKETS_WORTH_A_WORD = 100
 
 
 def gpu_findings(now: Gpu, before: Gpu | None) -> Iterator[Finding]:
@@ -50,3 +51,14 @@ def ram_finding(available_mb: float) -> Finding | None:
         return None
     message = f"Only {size(available_mb)} of RAM is available, so the kernel may kill a process."
     return Finding(severity="info", kind="ram", message=message)
+
+
+def link_finding(now: Link | None, before: Link | None) -> Finding | None:
+    """From two readings, some seconds apart."""
+    if now is None or before is None:
+        return None
+    drops, resent = (now.drops or 0) - (before.drops or 0), (now.retransmits or 0) - (before.retransmits or 0)
+    if now.up and max(drops, resent) < _PACKETS_WORTH_A_WORD:
+        return None
+    trouble = f"has dropped {counted(drops, 'packet')} and sent {resent:,} again" if now.up else "is down"
+    return Finding(severity="info", kind="link", message=f"{now.interface} {trouble}. Check its cable and its switch.")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _KEEP_SIZE = 1
@@ -33,6 +34,10 @@ class AppendOnlyFile:
         if _fallocate and self._size >= self._renew_at:
             self._renew_at = self._size + self._reserve_bytes // 16
             _fallocate(self._descriptor, _KEEP_SIZE, ctypes.c_int64(self._size), ctypes.c_int64(self._reserve_bytes))
+
+    def sync(self) -> None:
+        with suppress(OSError):
+            os.fsync(self._descriptor)
 
     def close(self) -> None:
         self.write(b"")

@@ -12,7 +12,7 @@ import msgspec
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
 
-ACTIONS = ("pause", "resume", "checkpoint", "rollback", "set", "stop")
+ACTIONS = ("pause", "resume", "checkpoint", "rollback", "set", "drain", "stop")
 _MAILBOX_BYTES = 64 * 1024
 _BLANK = b" "
 

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from moro_core.errors import BadInput
-from moro_core.files import set_aside, try_lock
+from moro_core.files import is_locked, set_aside, try_lock
 from moro_core.text import did_you_mean
 
 _LOCK_PATIENCE_SECONDS = 1.0
@@ -31,6 +32,7 @@ class RunDirectory:
         self.control = path / "control"
         self.mailbox = self.control / "commands"
         self.heartbeat = self.control / "heartbeat"
+        self.members = self.control / "members"
         self._lock = self.control / "lock"
 
     @classmethod
@@ -69,12 +71,22 @@ class RunDirectory:
                 if time.monotonic() > deadline:
                     self.refuse_if_taken()
                 time.sleep(0.05)
+            if self.has_members():
+                self.refuse_if_taken()
             yield lock.fileno()
 
-    def refuse_if_taken(self) -> None:
+    def lock_if_free(self) -> IO[str] | None:
+        """For one of several workers: whoever holds this writes the journal and the checkpoints."""
+        lock = self._lock.open("a")
+        if try_lock(lock.fileno(), fcntl.LOCK_EX):
+            return lock
+        lock.close()
+        return None
+
+    def refuse_if_taken(self, more: str = "") -> None:
         if self.has_trainer():
             raise BadInput(
-                f"{self.path} is being trained by another process. "
+                f"{self.path} is being trained by another process. {more}"
                 f"Watch it with `moro-tui attach {self.path}`, or choose another --run-dir."
             )
 
@@ -87,12 +99,13 @@ class RunDirectory:
             )
 
     def has_trainer(self) -> bool:
-        """A shared lock, so that viewers need no write access and never mistake each other for the trainer."""
-        try:
-            with self._lock.open() as lock:
-                return not try_lock(lock.fileno(), fcntl.LOCK_SH)
-        except OSError:
-            return False
+        return self.has_writer() or self.has_members()
+
+    def has_writer(self) -> bool:
+        return is_locked(self._lock)
+
+    def has_members(self) -> bool:
+        return any(map(is_locked, self.members.glob("*")))
 
     def start_over(self) -> Path | None:
         """Move the earlier run into a run directory of its own, and say where."""

@@ -16,11 +16,18 @@ Recompute = Literal["off", "on", "offload"]
 ClampMode = Literal["window", "truncate"]
 Action = ClampMode | Literal["skip"]
 Severity = Literal["info", "restart", "hardware"]
+NoticeLevel = Literal["info", "warning"]
 RestartCause = Literal["crash", "hang", "memory", "device"]
+LossCause = RestartCause | Literal["stopped", "silent", "drained", "evicted"]
+WorkerState = Literal["loading", "spare", "joining", "training", "healing", "cooling", "hung"]
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="type"):
     time: float = msgspec.field(default_factory=time.time)
+
+
+class OfAWorker(Event, kw_only=True):
+    rank: int | None = None  # where the run has several workers
 
 
 class Started(Event, kw_only=True, tag="started"):
@@ -34,6 +41,8 @@ class Started(Event, kw_only=True, tag="started"):
     flagged: list[str] = []  # those of them that were given on the command line
     steered: dict[str, Any]  # earlier live changes that still hold
     supervisor_pid: int | None = None
+    launch: str = ""  # with several workers: the same until all their nodes have ended
+    layout: dict[str, Any] = {}  # with several workers: how many, and where they meet
 
 
 class Loading(Event, kw_only=True, tag="loading"):
@@ -92,7 +101,7 @@ class Validation(Event, kw_only=True, tag="validation"):
     loss: float | None  # None: not finite
 
 
-class Oom(Event, kw_only=True, tag="oom"):
+class Oom(OfAWorker, kw_only=True, tag="oom"):
     step: int
     phase: Phase
     rows: int = 0
@@ -112,7 +121,7 @@ class Divergence(Event, kw_only=True, tag="divergence"):
     injected: bool = False
 
 
-class Heal(Event, kw_only=True, tag="heal"):
+class Heal(OfAWorker, kw_only=True, tag="heal"):
     step: int
     level: int
     message: str
@@ -125,7 +134,7 @@ class Heal(Event, kw_only=True, tag="heal"):
     lr_scale: float | None = None
 
 
-class Retry(Event, kw_only=True, tag="retry"):
+class Retry(OfAWorker, kw_only=True, tag="retry"):
     """The same step starts again, with no checkpoint reloaded."""
 
     step: int
@@ -135,7 +144,7 @@ class Rollback(Event, kw_only=True, tag="rollback"):
     step: int
     to_step: int
     lr_scale: float
-    cause: Literal["nan", "spike", "oom", "command"]
+    cause: Literal["nan", "spike", "oom", "command", "mismatch"]
     injected: bool = False
 
 
@@ -181,8 +190,8 @@ class Answer(Event, kw_only=True, tag="command"):
     clamp_length: int | None = None
 
 
-class Notice(Event, kw_only=True, tag="notice"):
-    level: Literal["info", "warning"]
+class Notice(OfAWorker, kw_only=True, tag="notice"):
+    level: NoticeLevel
     message: str
 
 
@@ -208,7 +217,7 @@ class Restart(Event, kw_only=True, tag="restart"):
     injected: bool = False
 
 
-class Corruption(Event, kw_only=True, tag="corruption"):
+class Corruption(OfAWorker, kw_only=True, tag="corruption"):
     """A result differed from its recomputation, and the attempt was discarded."""
 
     step: int
@@ -244,7 +253,7 @@ class Health(Event, kw_only=True, tag="health"):
     disk_free_mb: float | None
 
 
-class Finding(Event, kw_only=True, tag="finding"):
+class Finding(OfAWorker, kw_only=True, tag="finding"):
     severity: Severity
     kind: str
     message: str
@@ -254,10 +263,67 @@ class Finding(Event, kw_only=True, tag="finding"):
     gpu: str | None = None  # its UUID, if it is a GPU of this run
 
 
-class Cooling(Event, kw_only=True, tag="cooling"):
+class Cooling(OfAWorker, kw_only=True, tag="cooling"):
     step: int
     began: bool
     message: str
+
+
+class Link(msgspec.Struct, kw_only=True):
+    """The network interface of a worker. None is a value that the machine does not report."""
+
+    interface: str
+    up: bool
+    drops: int | None = None  # of packets, with errors, since the worker started
+    retransmits: int | None = None  # of the whole machine's TCP, likewise
+
+
+class Worker(msgspec.Struct, kw_only=True):
+    rank: int | None  # None: a spare
+    host: str
+    pid: int
+    state: WorkerState = "loading"
+    leads: bool = False
+    heard: float = 0.0  # when its last heartbeat was
+    device: str = ""
+    memory_mb: float = 0.0  # the peak of its last step
+    usable_mb: float = 0.0
+    level: int = 0  # the highest of the ladder in that step
+    tokens_per_second: float | None = None
+    temperature_c: int | None = None
+    link: Link | None = None
+
+
+class Workers(Event, kw_only=True, tag="workers"):
+    workers: list[Worker]
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """Of a worker's process."""
+
+    cause: LossCause
+    message: str
+    piece: Piece | None = None  # what was running at a kill for memory
+
+
+class WorkerLost(OfAWorker, kw_only=True, tag="worker_lost"):
+    step: int
+    host: str
+    pid: int
+    cause: LossCause
+    message: str
+    piece: Piece | None = None
+    injected: bool = False
+
+
+class Regrouped(Event, kw_only=True, tag="regrouped"):
+    """These workers go on after `step`, from the state that they hold."""
+
+    step: int
+    world_size: int
+    message: str
+    host: str  # of the one that writes the journal
+    pid: int
 
 
 class Finished(Event, kw_only=True, tag="finished"):
@@ -293,6 +359,9 @@ AnyEvent = (
     | Health
     | Finding
     | Cooling
+    | Workers
+    | WorkerLost
+    | Regrouped
     | Finished
 )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from moro_core.errors import ExitCode
 from moro_core.run.events import Phase
 
 
@@ -52,3 +53,15 @@ class NeedsRestart(Halt):
 
 class HardwareFault(NeedsRestart):
     """The run's GPU is taken out."""
+
+
+class Leaving(Exception):
+    """This worker leaves a run that goes on without it. The message says why."""
+
+    def __init__(self, message: str, exit_code: int = ExitCode.RETIRED) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class WeightsDiffer(Exception):
+    """The workers' weights are not the same, and no majority says which are right."""

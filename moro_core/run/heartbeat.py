@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
@@ -27,34 +28,65 @@ class Backlog(msgspec.Struct):
     answer: events.Answer | None
 
 
+class Card(msgspec.Struct):
+    """What one of several workers tells the others, its supervisor and viewers."""
+
+    worker: events.Worker
+    waits: bool = False  # for other workers
+    has_state: bool = False  # its weights are the run's
+    last_words: str = ""
+    ending: events.Ending | None = None
+
+
 class Beat(msgspec.Struct):
     pid: int
     time: float
     patience: float  # how many seconds of silence after this beat are no hang
     piece: events.Piece | None = None
     backlog: Backlog | None = None
+    card: Card | None = None
 
     @property
     def is_overdue(self) -> bool:
         return time.time() - self.time > self.patience
 
+    def encode(self) -> bytes:
+        if len(content := msgspec.json.encode(self)) > _FILE_BYTES:
+            content = msgspec.json.encode(msgspec.structs.replace(self, backlog=None))
+        return content.ljust(_FILE_BYTES)
+
 
 def last_beat(run: RunDirectory) -> Beat | None:
+    """Of the process that writes the journal."""
+    return read_beat(run.heartbeat)
+
+
+def read_beat(path: Path) -> Beat | None:
     try:
-        return msgspec.json.decode(run.heartbeat.read_bytes(), type=Beat)
+        return msgspec.json.decode(path.read_bytes(), type=Beat)
     except (OSError, ValueError, msgspec.DecodeError):  # none yet, or caught in the middle of a write
         return None
 
 
 class Heartbeat:
-    def __init__(self, run: RunDirectory, timeout: float) -> None:
-        self._descriptor = os.open(run.heartbeat, os.O_WRONLY | os.O_CREAT, 0o666)
+    def __init__(self, timeout: float) -> None:
+        self._descriptors: list[int] = []
         self._timeout = timeout
         self._last = self._written = time.monotonic()
         self._longest_gap = 0.0
         self._opaque_depth = 0
         self._piece: events.Piece | None = None
         self.backlog: Backlog | None = None
+        self.card: Card | None = None
+
+    @contextmanager
+    def written_to(self, path: Path) -> Iterator[None]:
+        self._descriptors.append(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+        try:
+            yield
+        finally:
+            self._descriptors.remove(descriptor)
+            os.close(descriptor)
 
     def beat(self, *, at_once: bool = False) -> None:
         now = time.monotonic()
@@ -82,16 +114,12 @@ class Heartbeat:
             self._opaque_depth -= 1
             self.beat(at_once=True)
 
-    def close(self) -> None:
-        os.close(self._descriptor)
-
     def _write(self) -> None:
         # A machine that has been slow between two beats is given longer.
         patience = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
         if self._opaque_depth:
             patience = max(patience, OPAQUE_PATIENCE_SECONDS)
-        beat = Beat(os.getpid(), time.time(), patience, self._piece, self.backlog)
-        if len(content := msgspec.json.encode(beat)) > _FILE_BYTES:
-            content = msgspec.json.encode(msgspec.structs.replace(beat, backlog=None))
-        with suppress(OSError):
-            os.pwrite(self._descriptor, content.ljust(_FILE_BYTES), 0)
+        content = Beat(os.getpid(), time.time(), patience, self._piece, self.backlog, self.card).encode()
+        for descriptor in self._descriptors:
+            with suppress(OSError):
+                os.pwrite(descriptor, content, 0)

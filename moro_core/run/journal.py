@@ -3,7 +3,8 @@
 import errno
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import TypeGuard
 
 from moro_core.config.settings import Settings
 from moro_core.errors import ExitCode
@@ -23,29 +24,61 @@ _LEDGER_EVENTS = (events.Ready, events.SampleTouched, events.Rollback)
 _KB = 1024
 
 
-class Journal:
-    def __init__(self, run: RunDirectory, state: RunState, heartbeat: Heartbeat, listeners: list[Listener]) -> None:
-        self.state, self.heartbeat, self.listeners = state, heartbeat, listeners
-        self._events = AppendOnlyFile(run.events, 1024 * _KB)
+class _Files:
+    def __init__(self, run: RunDirectory) -> None:
+        self.events = AppendOnlyFile(run.events, 1024 * _KB)
         self._ledger, self._log = AppendOnlyFile(run.ledger, 64 * _KB), AppendOnlyFile(run.log, 256 * _KB)
+
+    def write(self, event: events.Event, line: str | None) -> None:
+        record, stamp = events.encode(event), date_and_time(event.time)
+        self.events.write(record)
+        self._ledger.write(record if isinstance(event, _LEDGER_EVENTS) else b"")
+        self._log.write("".join(f"{stamp} {part}\n" for part in line.split("\n")).encode() if line else b"")
+
+    def __iter__(self) -> Iterator[AppendOnlyFile]:
+        return iter((self.events, self._ledger, self._log))
+
+
+class Journal:
+    """Until it is `writing`, only its listeners hear the events. That is how a worker reports to the one that leads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.state, self.heartbeat = RunState(), Heartbeat(settings.cluster.heartbeat_timeout)
+        self.listeners: list[Listener] = []
+        self._settings = settings
+        self._files: _Files | None = None
         self._lock = threading.RLock()  # the checkpoint writer and the sensors report from their own threads
         self._last_answer: events.Answer | None = None
 
+    @contextmanager
+    def writing(self, run: RunDirectory, state: RunState, listener: Listener | None) -> Iterator["Journal"]:
+        """For the holder of the run's lock. `state` is what the files hold so far."""
+        with ExitStack() as opened:
+            opened.enter_context(self.heartbeat.written_to(run.heartbeat))
+            with self._lock:
+                self.state, self._files = state, _Files(run)
+            opened.callback(self._close_files)
+            self.listeners += [listener] if listener else []
+            if self._settings.notify.urls:
+                self.listeners.append(notifier := Notifier(self._settings, state, self.warn))
+                opened.callback(self.heartbeat.opaque()(notifier.close))
+            yield self
+
     def emit(self, event: events.Event) -> None:
         with self._lock:
+            if (card := self.heartbeat.card) and _is_a_workers_own(event) and event.rank is None:
+                event.rank = card.worker.rank
             self.state.apply(event)
-            record, line, was_behind = events.encode(event), log_line(event, self.state), self.is_behind
-            stamp = date_and_time(event.time)
-            self._events.write(record)
-            self._ledger.write(record if isinstance(event, _LEDGER_EVENTS) else b"")
-            self._log.write("".join(f"{stamp} {part}\n" for part in line.split("\n")).encode() if line else b"")
+            line, was_behind = log_line(event, self.state), self.is_behind
+            if self._files:
+                self._files.write(event, line)
             for listener in self.listeners:
                 with suppress(Exception):  # no failure of a viewer stops the trainer
                     listener(event, line)
             if isinstance(event, events.Answer):
                 self._last_answer = event
             self._note_backlog()
-            if (error := self._events.error) and not was_behind:
+            if (error := self._error) and not was_behind:
                 self.warn(f"The journal cannot be written ({error.strerror}). Its events are kept until it can")
 
     def inform(self, message: str) -> None:
@@ -71,26 +104,40 @@ class Journal:
         return code
 
     @property
+    def is_writing(self) -> bool:
+        return self._files is not None
+
+    @property
     def is_behind(self) -> bool:
-        return self._events.error is not None
+        return self._error is not None
 
     @property
     def lacks_space(self) -> bool:
-        return self._events.error is not None and self._events.error.errno in {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+        return self._error is not None and self._error.errno in {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
     def pulse(self) -> None:
         """A sign of life, and another try at what could not be written."""
         if self.is_behind:
             with self._lock:
-                for file in (self._events, self._ledger, self._log):
+                for file in self._files or ():
                     file.write(b"")
                 self._note_backlog()
         self.heartbeat.beat(at_once=self.is_behind)
 
-    def close(self) -> None:
+    def sync(self) -> None:
+        """For a successor on another machine, in case this one loses its power."""
+        if self._files:
+            self._files.events.sync()
+
+    @property
+    def _error(self) -> OSError | None:
+        return self._files.events.error if self._files else None
+
+    def _close_files(self) -> None:
         with self._lock:
-            for file in (self._events, self._ledger, self._log):
+            for file in self._files or ():
                 file.close()
+            self._files = None
 
     def _note_backlog(self) -> None:
         self.heartbeat.backlog = (
@@ -98,20 +145,14 @@ class Journal:
         )
 
 
-@contextmanager
+def _is_a_workers_own(event: events.Event) -> TypeGuard[events.OfAWorker]:
+    """As against what concerns the whole run."""
+    if isinstance(event, events.Heal):
+        return event.level < 5
+    return isinstance(event, events.Oom | events.Corruption | events.Finding | events.Cooling)
+
+
 def open_journal(
     run: RunDirectory, state: RunState, settings: Settings, listener: Listener | None
-) -> Iterator[Journal]:
-    with (
-        closing(Heartbeat(run, settings.cluster.heartbeat_timeout)) as heartbeat,
-        closing(Journal(run, state, heartbeat, [listener] if listener else [])) as journal,
-    ):
-        if not settings.notify.urls:
-            yield journal
-            return
-        journal.listeners.append(notifier := Notifier(settings, state, journal.warn))
-        try:
-            yield journal
-        finally:
-            with heartbeat.opaque():
-                notifier.close()
+) -> AbstractContextManager[Journal]:
+    return Journal(settings).writing(run, state, listener)

@@ -10,6 +10,8 @@ from moro_core.text import counted, duration, printable, size
 def log_line(event: events.Event, state: RunState) -> str | None:
     """The line for an event that `state` has already taken in, or None if it is not worth one."""
     line = _describe(event, state)
+    if line and isinstance(event, events.OfAWorker) and event.rank is not None:
+        line = line.replace("] ", f"] Worker {event.rank}: ", 1)
     if line and getattr(event, "injected", False) and not isinstance(event, events.Drill):
         line += " (injected)"
     return line and printable(line)
@@ -54,6 +56,11 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return f"[{'WARN' if event.level == 'warning' else 'INFO'}] {event.message}"
         case events.Restart():
             return f"[WARN] {event.message} Restart {event.attempt} follows in {duration(event.wait_seconds)}"
+        case events.WorkerLost():
+            spare = "A spare: " * (event.rank is None)
+            return f"[{'INFO' if event.cause == 'drained' else 'WARN'}] {spare}{event.message}"
+        case events.Regrouped():
+            return f"[{'RESUME' if state.story.open else 'INFO'}] {event.message}"
         case events.Corruption():
             return f"[WARN] Silent corruption at step {event.step}: {event.message}. The attempt is discarded"
         case events.Finding():

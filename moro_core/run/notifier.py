@@ -80,6 +80,8 @@ def _news(event: events.Event) -> tuple[str, str] | None:
             return f"rolled back from step {event.step} ({event.cause})", "warning"
         case events.Restart():
             return "is restarting", "warning"
+        case events.WorkerLost() if event.cause != "drained":
+            return "has lost a worker", "warning"
         case events.Finding(kind="disk" | "ram"):
             return f"is short of {'disk space' if event.kind == 'disk' else 'RAM'}", "warning"
         case events.Finding() | events.Corruption() | events.Cooling(began=True):

@@ -8,9 +8,11 @@ from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import last_beat
+from moro_core.run.members import Members
 from moro_core.run.state import RunState
 
 _CHUNK_BYTES = 1 << 18
+_READINGS = (events.Health, events.Workers)
 
 
 def recorded_state(run: RunDirectory) -> RunState:
@@ -39,7 +41,9 @@ class RunReader:
         finally:
             self._recorded = self.state.state, self.state.step
         if self.state.started and not self.state.ended:
-            self._judge_liveness(alive or self.run.has_trainer(), self.state.started.pid)
+            self._judge_liveness(alive or self.run.has_trainer(), self.state.writer[1])
+            if self.state.started.launch:
+                self.state.workers = Members(self.run).workers()
 
     def fold(self) -> Iterator[events.Event]:
         """Routine steps that follow one another are taken in together, and are not yielded."""
@@ -76,6 +80,8 @@ class RunReader:
     def _judge_liveness(self, alive: bool, pid: int) -> None:
         if not alive:
             self.state.state = "dead"
+        elif not self.run.has_writer() and self.run.has_members():
+            self.state.state = "restarting"
         elif self.state.state != "restarting" and (beat := last_beat(self.run)) and beat.pid == pid:
             if beat.is_overdue:
                 self.state.state = "hung"
@@ -108,6 +114,6 @@ class RunReader:
 
 
 def _without_old_readings(chunk: list[events.Event]) -> list[events.Event]:
-    """Only the last reading of the hardware counts, and the others would break up the runs of steps."""
-    last = next((event for event in reversed(chunk) if type(event) is events.Health), None)
-    return [event for event in chunk if type(event) is not events.Health or event is last]
+    """Only the last reading of each kind counts, and the others would break up the runs of steps."""
+    last = {type(event): event for event in chunk if type(event) in _READINGS}
+    return [event for event in chunk if last.get(type(event), event) is event]

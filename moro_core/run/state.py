@@ -51,10 +51,17 @@ class RunState:
     health: events.Health | None = None
     findings: list[events.Finding] = field(default_factory=list)
     retired_gpus: dict[str, str] = field(default_factory=dict)  # UUID: why
-    memory_kills: list[events.Restart] = field(default_factory=list)  # since the user last started the run
+    memory_kills: list[events.Restart | events.WorkerLost] = field(
+        default_factory=list
+    )  # since the user last started the run
     last_drill: str | None = None  # fired since the last step
     paused_by_command: bool = False
     stopping: bool = False
+
+    writer: tuple[str, int] = ("", 0)  # its host and process id
+    workers: list[events.Worker] = field(default_factory=list)  # where there are several
+    lost: list[events.WorkerLost] = field(default_factory=list)
+    rewinds: int = 0  # how often the weights have come from a checkpoint
 
     wall_seconds: float = 0.0
     _kept_seconds: float = 0.0
@@ -65,7 +72,9 @@ class RunState:
         if self._clock is not None:
             self.wall_seconds += max(0.0, event.time - self._clock)
         self._clock = event.time
-        self.story.apply(event, self.step, self.started is not None and self.state not in _WITHOUT_A_TRAINER)
+        had_trainer = self.started is not None and self.state not in _WITHOUT_A_TRAINER
+        is_explained = type(event) is events.Started and self.is_of(event.launch)  # by the workers that were lost
+        self.story.apply(event, self.step, had_trainer and not is_explained)
         match event:
             case events.Step():
                 self._on_step(event)
@@ -104,6 +113,13 @@ class RunState:
                 self.memory_kills += [event] if event.cause == "memory" else []
             case events.Health():
                 self.health = event
+            case events.Workers():
+                self.workers = event.workers
+            case events.WorkerLost():
+                self.lost.append(event)
+                self.memory_kills += [event] if event.cause == "memory" else []
+            case events.Regrouped():
+                self.writer = event.host, event.pid
             case events.Finding():
                 self._on_finding(event)
             case events.Cooling():
@@ -112,11 +128,12 @@ class RunState:
                 self._on_command(event)
             case events.Finished():
                 self.state, self.finished, self.loading, self._clock = event.status, event, None, None
-                self.completed |= event.status == "done"
+                self.completed, self.workers = self.completed or event.status == "done", []
 
     def _on_start(self, event: events.Started) -> None:
-        if self.state != "restarting":
-            self.memory_kills = []
+        if self.state != "restarting" and not self.is_of(event.launch):
+            self.memory_kills, self.workers, self.lost = [], [], []
+        self.writer = event.host, event.pid
         self.state, self.started, self.finished, self.loading = "starting", event, None, None
         self.settings, self.steered = event.settings | event.steered, dict(event.steered)
         self.last_drill, self.paused_by_command, self.stopping = None, False, False
@@ -170,7 +187,7 @@ class RunState:
             self._recent.clear()
 
     def _go_back_to(self, step: int, lr_scale: float) -> None:
-        self.step, self.lr_scale, self.completed = step, lr_scale, False
+        self.step, self.lr_scale, self.completed, self.rewinds = step, lr_scale, False, self.rewinds + 1
         if (branch := self.curve.cut_after(step)).steps:
             self.abandoned.append(branch)
             self._kept_seconds -= sum(branch.seconds)
@@ -178,6 +195,10 @@ class RunState:
         self.validations = [validation for validation in self.validations if validation.step <= step]
         self.checkpoints = {saved: certified for saved, certified in self.checkpoints.items() if saved <= step}
         self._recent.clear()
+
+    def is_of(self, launch: str) -> bool:
+        """Whether the last start was one of this launch of several workers."""
+        return bool(launch) and self.started is not None and self.started.launch == launch
 
     @property
     def ended(self) -> bool:

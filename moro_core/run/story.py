@@ -13,6 +13,7 @@ _FAULTS = (
     events.Cooling,
     events.Rollback,
     events.Started,
+    events.WorkerLost,
 )
 
 
@@ -62,6 +63,8 @@ class Story:
         incident.seconds = max(0.0, event.time - self._since)
         match event:
             case events.Heal(foreseen=False) if event.level > 1 or not incident.remedies:
+                incident.remedies.append(event.message)
+            case events.Regrouped():
                 incident.remedies.append(event.message)
             case events.Rollback():
                 incident.steps_redone += step - event.to_step
@@ -116,6 +119,11 @@ def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None
         case events.Rollback(cause="command"):
             remedy = f"Rolled back to checkpoint {event.to_step}"
             return Incident(event.time, step + 1, "command", "A rollback was asked for", remedies=[remedy])
+        case events.Rollback(cause="mismatch"):
+            remedy = f"Rolled back to checkpoint {event.to_step}"
+            return Incident(event.time, step + 1, "mismatch", "The workers' weights differed", remedies=[remedy])
+        case events.WorkerLost() if event.rank is not None:
+            return Incident(event.time, step + 1, event.cause, f"Worker {event.rank}: {event.message}", event.injected)
         case events.Started() if had_trainer:
             return Incident(event.time, step + 1, "died", "The trainer died without a word")
     return None

@@ -52,9 +52,9 @@ class Auditor:
 
     def __init__(self, learner: Learner, surroundings: Surroundings) -> None:
         self._learner, self._around = learner, surroundings
-        self._settings, ready = surroundings.settings.health, surroundings.journal.state.ready
+        self._settings = surroundings.settings.health
         is_exact = surroundings.budget.memory.device.type == "cpu" or surroundings.settings.training.deterministic
-        self.tolerance = _EXACT if is_exact or not ready else _LEAST_ON_A_GPU[ready.precision]
+        self.tolerance = _EXACT if is_exact else _LEAST_ON_A_GPU[surroundings.precision]
         self.calibrated = not self._settings.audit_share
         self._credit_seconds = 0.0
 

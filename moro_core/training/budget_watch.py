@@ -12,6 +12,11 @@ class BudgetWatch:
         self.memory, self._journal = memory, journal
         self._told: events.Budget | None = None
 
+    def tell_again(self) -> None:
+        """To a journal that has heard another worker's so far."""
+        self._told = None
+        self.refresh()
+
     def refresh(self) -> None:
         self.memory.enforce()
         budget, told = self.memory.budget, self._told

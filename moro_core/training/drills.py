@@ -34,8 +34,8 @@ class Drill:
 class Drills:
     """Each fires once in a run: the journal remembers it across rollbacks and restarts."""
 
-    def __init__(self, drills: Iterable[Drill], journal: Journal) -> None:
-        self._drills, self._journal = set(drills), journal
+    def __init__(self, journal: Journal) -> None:
+        self._drills, self._journal = set[Drill](), journal
 
     def fire(self, kind: str, step: int) -> bool:
         if Drill(kind, step) not in self._drills or (kind, step) in self._journal.state.drills_fired:
@@ -51,8 +51,9 @@ class Drills:
         if self.fire("hang", step):
             threading.Event().wait()
 
-    def warn_of_unreachable(self) -> None:
-        state = self._journal.state
+    def arm(self, drills: Iterable[Drill]) -> None:
+        """In the process that writes the journal."""
+        self._drills, state = set(drills), self._journal.state
         if (
             state.started
             and not state.started.supervisor_pid

@@ -24,6 +24,7 @@ class Fitted:
     plan: Plan
     touched: list[events.SampleTouched]
     began: float  # the attempt that fitted, on the monotonic clock
+    others: tuple[int, ...] = ()  # a checksum of each other worker's plan
 
 
 class Fitter(Generic[R]):
@@ -35,8 +36,8 @@ class Fitter(Generic[R]):
         lethal = [kill.piece for kill in kills if kill.piece and kill.piece.learning == learning]
         batch_size, workload = surroundings.settings.training.batch_size, self._workload
         self._ladder = Ladder(batch_size, workload.packing, modes if learning else modes[:1], workload.layers, lethal)
-        ready, gradients_mb = self._journal.state.ready, self._learner.gradients_mb if self._learner else 0
-        self._resting_mb = (ready.resting_mb if ready else self._memory.used_mb()) + gradients_mb
+        self.capacity = self._ladder.capacity
+        self._resting_mb = self._memory.used_mb() + (self._learner.gradients_mb if self._learner else 0)
 
     def fit(self, step: int, samples: Sequence[int]) -> Fitted:
         self._note_budget()

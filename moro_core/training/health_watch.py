@@ -24,6 +24,7 @@ SECONDS_BETWEEN_SAMPLES = 2.0
 _SECONDS_BETWEEN_RECORDS = 10.0
 _SECONDS_BETWEEN_REPEATS = 600.0
 _LONGEST_COOLING_SECONDS = 1800.0
+LASTING_HEAT_SECONDS, _READINGS_OF_RISING_ERRORS = 60.0, 3
 
 
 class HealthWatch:
@@ -34,7 +35,9 @@ class HealthWatch:
         self._fault: NeedsRestart | None = None
         self._suspicion = ""  # an Xid that may have hit this process, or a neighbour on its card
         self.too_hot = False
-        self._gpu: events.Gpu | None = None
+        self.complaint = ""  # why the card had better be taken out, if others can go on without it
+        self._hot_seconds, self._readings_with_errors = 0.0, 0
+        self.gpu: events.Gpu | None = None
         self._sensor: GpuSensor | None = None
         self._kernel_log: KernelLog | None = None
         self._told_at: dict[object, float] = {}
@@ -75,10 +78,12 @@ class HealthWatch:
         self._journal.emit(events.Finding(severity="hardware", kind=kind, message=message, gpu=self._memory.uuid))
         return HardwareFault(message, weights_intact=weights_intact)
 
-    def wait_until_cool(self, meanwhile: Callable[[], None]) -> None:
+    def wait_until_cool(self, meanwhile: Callable[[], None], unless: Callable[[], bool] = lambda: False) -> None:
         self._tell_cooling(began=True)
         deadline = time.monotonic() + _LONGEST_COOLING_SECONDS
         while self.too_hot:
+            if unless():
+                return
             if time.monotonic() > deadline:
                 why = f"{self._memory.name} has not cooled in half an hour. Check its fans."
                 raise self.condemn(why, weights_intact=True)
@@ -87,7 +92,7 @@ class HealthWatch:
         self._tell_cooling(began=False)
 
     def _tell_cooling(self, *, began: bool) -> None:
-        degrees = f" ({self._gpu.temperature_c}°C)" if self._gpu and self._gpu.temperature_c is not None else ""
+        degrees = f" ({self.gpu.temperature_c}°C)" if self.gpu and self.gpu.temperature_c is not None else ""
         message = f"{self._memory.name} {'is too hot' if began else 'has cooled'}{degrees}"
         self._journal.emit(events.Cooling(step=self._journal.state.step, began=began, message=message))
 
@@ -115,17 +120,27 @@ class HealthWatch:
         if self._sensor:
             gpu = self._sensor.read()
             findings += self._kernel_log.new_findings() if self._kernel_log else []
-            findings += [*self._sensor.new_findings(), *gpu_findings(gpu, self._gpu or gpu)]
+            findings += [*self._sensor.new_findings(), *gpu_findings(gpu, self.gpu or gpu)]
             limit = self._settings.max_temperature
             self.too_hot = is_too_hot(gpu, None if limit == "auto" else limit, was_too_hot=self.too_hot)
-            self._gpu = gpu
-        health = read_health([self._gpu] if self._gpu else [], self._folders)
+            self.gpu = gpu
+            self._note_wear(any(each and each.kind == "ecc_corrected" for each in findings))
+        health = read_health([self.gpu] if self.gpu else [], self._folders)
         if self._is_due("record", _SECONDS_BETWEEN_RECORDS):
             health.gpus += [gpu for gpu in self._neighbours() if gpu.uuid != self._memory.uuid]
             self._journal.emit(health)
         findings += [disk_finding(health.disk_free_mb, self.needed_disk_mb), ram_finding(health.ram_available_mb)]
         for finding in filter(None, findings):
             self._respond(finding)
+
+    def _note_wear(self, has_new_errors: bool) -> None:
+        """A card cools while it is paused, so its hot spells add up, and fade ten times more slowly."""
+        self._hot_seconds = max(0.0, self._hot_seconds + SECONDS_BETWEEN_SAMPLES * (1 if self.too_hot else -0.1))
+        self._readings_with_errors += has_new_errors
+        if self._readings_with_errors >= _READINGS_OF_RISING_ERRORS:
+            self.complaint = "its count of corrected memory errors keeps rising"
+        else:
+            self.complaint = "it keeps getting too hot" if self._hot_seconds >= LASTING_HEAT_SECONDS else ""
 
     def _neighbours(self) -> list[events.Gpu]:
         return all_gpus() if self._sensor else []

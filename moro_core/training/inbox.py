@@ -19,24 +19,30 @@ class StopFlag:
 
 
 class Inbox:
-    def __init__(self, run: RunDirectory, journal: Journal, stop: StopFlag, *, keeps_waiting: bool) -> None:
-        """Under a supervisor, a command that is waiting still stands. Otherwise it was meant for a dead trainer."""
-        self._mailbox, self._journal, self._stop = Mailbox(run), journal, stop
+    def __init__(self, journal: Journal, stop: StopFlag) -> None:
+        self._journal, self.stop = journal, stop
+        self._mailbox: Mailbox | None = None
         self.waiting: deque[Command] = deque()
-        for command in () if keeps_waiting else self._mailbox.take():
+
+    def open(self, run: RunDirectory, *, keeps_waiting: bool) -> "Inbox":
+        """For the process that writes the journal. Under a supervisor, a command that is waiting still stands.
+        Otherwise it was meant for a dead trainer."""
+        self._mailbox = Mailbox(run)
+        for command in () if keeps_waiting else self._take():
             self.answer(command, "refused", "it was sent before this trainer started")
+        return self
 
     def collect(self) -> None:
         """Raises `StopRequested` if a stop has come. Other commands wait for their turn."""
         self._journal.pulse()
-        for command in self._mailbox.take():
+        for command in self._take():
             if command.action == "stop":
                 self.answer(command, "applied", "Stopping")
-                self._stop.reason = "on request"
+                self.stop.reason = "on request"
             else:
                 self.waiting.append(command)
-        if self._stop.reason:
-            raise StopRequested(self._stop.reason)
+        if self.stop.reason:
+            raise StopRequested(self.stop.reason)
 
     def answer(self, command: Command, status: Literal["applied", "refused"], message: str, **details: Any) -> None:
         step = self._journal.state.step
@@ -45,6 +51,10 @@ class Inbox:
         )
 
     def close(self) -> None:
-        for command in (*self.waiting, *self._mailbox.take()):
+        for command in (*self.waiting, *self._take()):
             self.answer(command, "refused", "the trainer ended first")
-        self._mailbox.close()
+        if self._mailbox:
+            self._mailbox.close()
+
+    def _take(self) -> list[Command]:
+        return self._mailbox.take() if self._mailbox else []

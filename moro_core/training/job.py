@@ -1,9 +1,10 @@
 """What a trainer has been asked to do."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from moro_core.config.layout import Layout, Place
 from moro_core.config.settings import Settings
 from moro_core.run.directory import RunDirectory
 from moro_core.training.drills import Drill
@@ -19,6 +20,15 @@ class Job:
     notes: tuple[str, ...] = ()  # for the log
     supervised: bool = False  # a supervisor holds the run's lock, and restarts the trainer
     restarted: bool = False
+    layout: Layout | None = None  # for several workers
+    launch: str = ""  # the id of theirs
+    name: str = ""  # of this one
+    slot: int = 0  # its number on its node
+    stands_by: bool = False  # it takes only a rank that has been left, or that the run cannot begin without
+
+    @property
+    def place(self) -> Place | None:
+        return Place(self.slot, self.layout.processes) if self.layout else None
 
     @property
     def checkpoint_folder(self) -> Path:
@@ -28,7 +38,8 @@ class Job:
         """For another process, through a pipe: this holds the secrets of `notify.urls`."""
         settings = self.settings.model_dump() | {"notify": {"urls": self.settings.notify.urls}}
         drills = [f"{drill.kind}@{drill.step}" for drill in self.drills]
-        return json.dumps(vars(self) | {"settings": settings, "run": str(self.run.path), "drills": drills}).encode()
+        plain = {"settings": settings, "run": str(self.run.path), "drills": drills}
+        return json.dumps(vars(self) | plain | {"layout": self.layout and asdict(self.layout)}).encode()
 
     @classmethod
     def decode(cls, content: bytes) -> "Job":
@@ -39,4 +50,5 @@ class Job:
         )
         fields["drills"] = tuple(map(Drill.parse, fields["drills"]))
         fields["flagged"], fields["notes"] = tuple(fields["flagged"]), tuple(fields["notes"])
+        fields["layout"] = fields["layout"] and Layout(**fields["layout"])
         return cls(**fields)

@@ -1,26 +1,22 @@
-"""Loads a language model and its data, wires them to the loop, and trains to the exported model."""
+"""Loads a language model and its data, and makes a trainee of them."""
 
 import gc
 import os
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path, PurePath
 
 import msgspec
 import torch
 
 from moro_core.checkpoints.folder import Identity
-from moro_core.checkpoints.store import Store
 from moro_core.config.settings import Settings
 from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey, first_few, reading_settings
 from moro_core.device.choice import DTYPES, choose_precision, open_device
-from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
@@ -31,8 +27,6 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.saving import save_model
 from moro_core.model.sizes import count_sizes
-from moro_core.run import events
-from moro_core.run.faults import Halt
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
@@ -40,20 +34,14 @@ from moro_core.run.state import RunState
 from moro_core.text import counted, listed, size
 from moro_core.training.budget_watch import BudgetWatch
 from moro_core.training.drills import Drills
-from moro_core.training.final_model import export_patiently
 from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
 from moro_core.training.language_workload import LanguageWorkload
 from moro_core.training.learner import Learner
-from moro_core.training.loop import Loop
 from moro_core.training.resume import Start, refuse_changes
-from moro_core.training.steering import Steering
 from moro_core.training.surroundings import Surroundings
-from moro_core.training.timeline import Timeline
-
-_OF_A_BROKEN_DEVICE = {"restart", "hardware", "maybe_oom"}
-_CHECKPOINTS_OF_WARNING, _LEAST_FREE_DISK_MB = 3, 100
+from moro_core.training.trainee import Trainee
 
 
 class LanguageRun:
@@ -61,30 +49,28 @@ class LanguageRun:
         self._job, self._settings, self._journal, self._inbox = job, job.settings, journal, inbox
         self._cleanup, self._progress = cleanup, Progress(journal.emit, journal.pulse, inbox.collect)
         cleanup.enter_context(_determinism(job.settings.training.deterministic))
-        self._memory = cleanup.enter_context(closing(open_device(job.settings, journal, restarted=job.restarted)))
+        opened = open_device(job.settings, journal, restarted=job.restarted, place=job.place)
+        self._memory = cleanup.enter_context(closing(opened))
         self._budget = BudgetWatch(self._memory, journal)
         self._health = HealthWatch(self._memory, [job.run.path, job.checkpoint_folder], job.settings.health, journal)
         self._precision = choose_precision(job.settings.training.precision, self._memory.device)
 
-    def train(self, data: Survey, identity: Identity, start: Start) -> None:
+    @contextmanager
+    def loaded(self, data: Survey, identity: Identity, start: Start | None) -> Iterator[Trainee[Sample]]:
+        """With a `start`, data that does not match it is refused before the weights are loaded."""
         with self._health.watching():
             with self._journal.heartbeat.opaque():
                 self._budget.refresh()
                 self._progress.begin(f"Opening {self._settings.model.name}")
-                source = ModelSource(self._settings.model)
-                model, loop, timeline, surroundings = self._assemble(source, data, identity, start)
-            with _saving_on_the_way_out(timeline):
-                loop.train()
-            export_patiently(partial(self._write_final, model, source), self._job.run.final, timeline, surroundings)
+                trainee = self._assemble(ModelSource(self._settings.model), data, identity, start)
+            yield trainee
 
     def _write_final(self, model: LanguageModel, source: ModelSource, final: Path) -> None:
         with atomic_folder(final) as draft:
             save_model(model.module, source.tokenizer, draft)
             write_card(draft, self._journal.state, self._journal.state.step)
 
-    def _assemble(
-        self, source: ModelSource, data: Survey, identity: Identity, start: Start
-    ) -> tuple[LanguageModel, Loop[Sample], Timeline, Surroundings]:
+    def _assemble(self, source: ModelSource, data: Survey, identity: Identity, start: Start | None) -> Trainee[Sample]:
         settings, journal = self._settings, self._journal
         _require_room(self._memory, count_sizes(source, settings, DTYPES[self._precision]).total_mb, settings)
         corpus = self._tokenize(data, source)
@@ -96,25 +82,19 @@ class LanguageRun:
         identity = msgspec.structs.replace(identity, model=fingerprint)
         workload = LanguageWorkload(model, corpus, settings, longest_row(settings, source))
         self._cleanup.callback(workload.close)
-
-        if start.saved:
-            refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
-            if (step := start.saved[1].step) > (end := settings.training.total_steps(order.steps_per_epoch)):
-                raise BadInput(f"The run is at step {step}, past its end at {end}. Raise training.max_steps.")
-        for shelf in start.commit(self._job):
-            journal.inform(f"Earlier work was moved to {shelf}")
-        store = self._cleanup.enter_context(closing(Store(self._job.checkpoint_folder, settings, journal)))
-        detector = Detector(settings.healing)
-        timeline = Timeline(store, learner, detector, identity, self._memory, journal, self._job.run.lessons)
-        self._begin(timeline, start, corpus, order, workload, data)
-
-        drills = Drills(self._job.drills, journal)
-        drills.warn_of_unreachable()
-        self._health.needed_disk_mb = _CHECKPOINTS_OF_WARNING * timeline.checkpoint_mb + _LEAST_FREE_DISK_MB
-        steering = Steering(self._inbox, timeline, workload, self._budget, self._health, settings, journal)
-        surroundings = Surroundings(settings, journal, self._budget, self._health, drills, steering.pulse, store.wait)
-        loop = Loop(workload, order, corpus.validation.tolist(), timeline, steering, surroundings)
-        return model, loop, timeline, surroundings
+        return Trainee(
+            workload,
+            learner,
+            Detector(settings.healing),
+            Surroundings(settings, journal, self._budget, self._health, Drills(journal), self._precision, self._pulse),
+            identity,
+            order,
+            samples=len(corpus.training),
+            validation=corpus.validation.tolist(),
+            left_out=corpus.left_out,
+            fingerprints=data.fingerprints,
+            write_final=partial(self._write_final, model, source),
+        )
 
     def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
         files = listed([PurePath(file).name for file in data.fingerprints], at_most=3)
@@ -124,8 +104,8 @@ class LanguageRun:
             self._journal.warn(line)
         return corpus
 
-    def _compare(self, start: Start, identity: Identity, corpus: Corpus, order: SampleOrder) -> None:
-        if not start.saved:
+    def _compare(self, start: Start | None, identity: Identity, corpus: Corpus, order: SampleOrder) -> None:
+        if not start or not start.saved:
             return
         checkpoint, saved = start.saved
         refuse_changes(saved.identity, identity, checkpoint.path)
@@ -164,46 +144,9 @@ class LanguageRun:
         self._journal.heartbeat.beat()
         self._memory.check()
 
-    def _begin(
-        self,
-        timeline: Timeline,
-        start: Start,
-        corpus: Corpus,
-        order: SampleOrder,
-        workload: LanguageWorkload,
-        data: Survey,
-    ) -> None:
-        step, total_steps = 0, self._settings.training.total_steps(order.steps_per_epoch)
-        is_extension = self._journal.state.completed and start.saved and start.saved[1].step == self._journal.state.step
-        touched: list[events.SampleTouched] = []
-        if start.saved:
-            checkpoint, saved = start.saved
-            step, touched = saved.step, [entry for entry in saved.touched if entry.step]
-            timeline.restore(checkpoint, saved)
-            timeline.recall_lessons(otherwise=saved.lessons)
-            self._memory.flush()
-        self._journal.emit(
-            events.Ready(
-                step=step,
-                total_steps=total_steps,
-                steps_per_epoch=order.steps_per_epoch,
-                samples=len(corpus.training),
-                validation_samples=len(corpus.validation),
-                clamp_length=workload.clamp_length,
-                trainable_parameters=sum(weight.numel() for weight in timeline.learner.weights.values()),
-                precision=self._precision,
-                resting_mb=round(self._memory.used_mb(), 1),
-                lr_scale=timeline.lessons.lr_scale,
-                certified=[each.step for each in timeline.store.certified()],
-                fingerprints=data.fingerprints,
-            )
-        )
-        recorded = Counter(entry.step == 0 for entry in self._journal.state.data_loss.entries)
-        for entry in chain(islice(corpus.left_out(), recorded[True], None), touched[recorded[False] :]):
-            self._journal.emit(entry)  # a new journal inherits the ledger
-        if is_extension or not timeline.store.certified():  # the start counts as certified
-            timeline.save()
-            timeline.store.certify(step)
+    def _pulse(self) -> None:
+        self._health.check()
+        self._inbox.collect()
 
 
 def _differs_from_the_record(state: RunState, corpus: Corpus, order: SampleOrder) -> bool:
@@ -214,18 +157,6 @@ def _differs_from_the_record(state: RunState, corpus: Corpus, order: SampleOrder
         return False
     samples = order.at(last.step)
     return (last.tokens, last.target_tokens) != (corpus.lengths[samples].sum(), corpus.target_tokens[samples].sum())
-
-
-@contextmanager
-def _saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
-    """A stop, a bug or a shortage of memory leaves the weights of the last step good. A broken device does not."""
-    try:
-        yield
-    except Exception as error:
-        if error.weights_intact if isinstance(error, Halt) else classify(error) not in _OF_A_BROKEN_DEVICE:
-            with suppress(RuntimeError):
-                timeline.save()
-        raise
 
 
 @contextmanager

@@ -41,6 +41,9 @@ class LanguageWorkload:
             self._percentiles[percentile] = self._corpus.length_at(percentile)
         return self._percentiles[percentile]
 
+    def length(self, sample: int) -> int:
+        return int(self._corpus.lengths[sample])
+
     def look_ahead(self, samples: Sequence[int]) -> None:
         self._ahead.append((samples, self._reader.submit(self._read, samples)))
 
@@ -72,7 +75,7 @@ class LanguageWorkload:
         return [self._corpus.sample(index) for index in samples]
 
     def _entry(self, step: int, sample: int, action: Action, reason: str, length: int | None) -> SampleTouched:
-        tokens = int(self._corpus.lengths[sample])
+        tokens = self.length(sample)
         dropped = 0 if action == "window" else tokens - (length or 0)
         return self.origin(sample).touched(step, action, reason, tokens, dropped=dropped, clamp_length=length)
 

@@ -5,56 +5,47 @@ from typing import Generic
 
 import msgspec
 
-from moro_core.data.corpus import SampleOrder
 from moro_core.run import events
-from moro_core.run.faults import Diverged, GaveUp, OutOfMemory
+from moro_core.run.faults import Diverged, GaveUp, OutOfMemory, WeightsDiffer
 from moro_core.training.recovery import Recovery
 from moro_core.training.schedule import learning_rate
 from moro_core.training.steering import Steering
-from moro_core.training.step import Applied, HealedStep
-from moro_core.training.surroundings import Surroundings
+from moro_core.training.step import Applied
 from moro_core.training.timeline import Timeline
-from moro_core.training.workload import Alone, R, Workload
+from moro_core.training.trainee import Trainee
+from moro_core.training.workload import R
 
 
 class Loop(Generic[R]):
     """The journal's state says which step the run is at, so the loop and its viewers cannot disagree."""
 
-    def __init__(
-        self,
-        workload: Workload[R],
-        order: SampleOrder,
-        validation: list[int],
-        timeline: Timeline,
-        steering: Steering,
-        surroundings: Surroundings,
-    ) -> None:
-        self._workload, self._order, self._validation = workload, order, validation
-        self._timeline, self._steering, self._health = timeline, steering, surroundings.health
-        self._settings, self._journal, self._state = (
-            surroundings.settings,
-            surroundings.journal,
-            surroundings.journal.state,
-        )
-        self._step = HealedStep(workload, timeline.learner, timeline.detector, Alone(), surroundings)
-        self._recovery = Recovery(self._step, workload, timeline, self._samples_at, surroundings)
+    def __init__(self, trainee: Trainee[R], timeline: Timeline, steering: Steering) -> None:
+        around = trainee.surroundings
+        self._workload, self._order, self._validation = trainee.workload, trainee.order, trainee.validation
+        self._timeline, self._steering, self._health = timeline, steering, around.health
+        self._settings, self._journal, self._state = around.settings, around.journal, around.journal.state
+        self._step, self._peers = trainee.step, trainee.step.peers
+        self._recovery = Recovery(self._step, self._workload, timeline, self._samples_at, around)
 
     def train(self) -> None:
         while True:
-            self._steering.between_steps()
-            if self._health.too_hot:
-                self._timeline.save()
-                self._health.wait_until_cool(meanwhile=self._steering.between_steps)
-            elif self._state.step < self._state.total_steps:
-                self._advance(self._state.step + 1)
-            elif self._recovery.last_update_holds(self._state.step):
-                break
-        self._timeline.save()
-        self._validate()
+            try:
+                self._steering.between_steps()
+                if self._health.too_hot:
+                    self._timeline.save()
+                    self._health.wait_until_cool(meanwhile=self._steering.between_steps)
+                elif self._state.step < self._state.total_steps:
+                    self._advance(self._state.step + 1)
+                elif self._recovery.last_update_holds(self._state.step):
+                    self._timeline.save()
+                    self._validate()
+                    return
+            except WeightsDiffer as why:
+                self._recovery.after_weights_differed(self._state.step, str(why))
 
     def _advance(self, step: int, allow_spike: bool = False) -> None:
         rate = learning_rate(self._settings, step, self._state.total_steps) * self._timeline.lessons.lr_scale
-        self._workload.look_ahead(self._samples_at(step + 1))
+        self._workload.look_ahead(self._peers.share_of(self._samples_at(step + 1)))
         match outcome := self._step.take(step, self._samples_at(step), rate, allow_spike=allow_spike):
             case Applied():
                 self._commit(step, outcome)
@@ -67,7 +58,9 @@ class Loop(Generic[R]):
     def _commit(self, step: int, applied: Applied) -> None:
         skipped = self._timeline.lessons.skipped
         skips = [self._workload.skipped(step, each, skipped[each]) for each in self._order.at(step) if each in skipped]
-        for event in (*skips, *applied.touched, applied.report):  # the report is what moves the run to this step
+        record = [*skips, *applied.touched, applied.report]  # the report is what moves the run to this step
+        self._peers.commit(record)
+        for event in record:
             self._journal.emit(event)
         self._recovery.note_healthy(step)
         if step < self._state.total_steps:

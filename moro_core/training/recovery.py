@@ -19,6 +19,8 @@ from moro_core.training.workload import R, Workload
 _RETRIES_OF_AN_UPDATE = 3
 _HARD_SAMPLES_NAMED = 5
 _FEW_SKIPS, _LARGEST_SKIPPED_SHARE = 16, 0.05
+_NOT_THE_RATE = {"oom": "Free some memory", "mismatch": "Run `moro doctor` on each machine"}
+_Cause = Literal["nan", "spike", "oom", "mismatch"]
 
 
 class Recovery(Generic[R]):
@@ -58,6 +60,10 @@ class Recovery(Generic[R]):
             raise GaveUp(f"The update of step {step} does not fit in memory. Free some memory.", weights_intact=True)
         self._journal.emit(events.Retry(step=step))
 
+    def after_weights_differed(self, step: int, why: str) -> None:
+        """They were last the same before `step`."""
+        self._roll_back(max(1, step), "mismatch", why)
+
     def last_update_holds(self, step: int) -> bool:
         """Every update is judged by the step after it, except the last. Rolls back if that one did harm."""
         fault = None
@@ -87,11 +93,9 @@ class Recovery(Generic[R]):
         if not self._healing.enabled:
             raise Halt(f"At step {step} {fault.message}, and healing is off. Pass --auto-heal to roll back.")
 
-    def _roll_back(self, step: int, cause: Literal["nan", "spike", "oom"], why: str, injected: bool = False) -> None:
+    def _roll_back(self, step: int, cause: _Cause, why: str, injected: bool = False) -> None:
         lessons = self._timeline.lessons
-        advice = (
-            "Free some memory" if cause == "oom" else "Lower training.learning_rate, or look at that step's samples"
-        )
+        advice = _NOT_THE_RATE.get(cause, "Lower training.learning_rate, or look at that step's samples")
         found = self._timeline.last_certified(at_most=step - 1)
         if lessons.rollbacks >= self._healing.max_rollbacks:
             tried = counted(lessons.rollbacks, "rollback")
@@ -105,7 +109,7 @@ class Recovery(Generic[R]):
 
         checkpoint, state = found
         message, scale_before = f"Rolled back from step {step} to checkpoint {state.step}", lessons.lr_scale
-        lessons.note_rollback(step, None if cause == "oom" else Cut(step, self._healing.lr_backoff, injected))
+        lessons.note_rollback(step, None if cause in _NOT_THE_RATE else Cut(step, self._healing.lr_backoff, injected))
         self._timeline.keep_lessons()
         self._timeline.restore(checkpoint, state)
         scale = lessons.lr_scale

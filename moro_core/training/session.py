@@ -1,76 +1,130 @@
-"""One start of a trainer: check, take the run, train, and say how it ended. Torch is imported only after the checks."""
+"""One start of a trainer: check the job, take the run, and load it. Torch is imported only after the checks."""
 
 import os
 import socket
-import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moro_core.checkpoints.folder import Identity
-from moro_core.config.changes import apply_changes, mathematics
+from moro_core.config.changes import LIVE_KEYS, apply_changes, mathematics
 from moro_core.data.survey import Survey, checked_survey
-from moro_core.errors import BadInput, ExitCode, require
+from moro_core.errors import BadInput, require
 from moro_core.model.folder import check_model
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, StopRequested
-from moro_core.run.journal import Journal, Listener, open_journal
+from moro_core.run.journal import Journal, Listener
 from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
 from moro_core.run.tensorboard import TensorBoard
 from moro_core.text import first_line
+from moro_core.training.ending import to_the_end
 from moro_core.training.inbox import Inbox, StopFlag
 from moro_core.training.job import Job
 from moro_core.training.resume import Start, claimed_checkpoint_folder, plan_start
 from moro_core.version import __version__
 
+if TYPE_CHECKING:
+    from moro_core.data.samples import Sample
+    from moro_core.training.trainee import Trainee
+
 
 def check_job(job: Job, listener: Listener | None = None) -> None:
     """Raise what `run_job` would raise, without writing anything."""
     _, identity = _examine(job, listener)
-    if not job.supervised:
+    if job.layout and job.layout.port and job.run.has_trainer():
+        return  # whether this node may join is for `Members.node` to say, since nodes can come all at once
+    if not job.supervised and not (job.layout and job.layout.port):
         job.run.refuse_if_taken()
     plan_start(job, identity, recorded_state(job.run))
 
 
 def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> int:
     """Returns the exit code. Raises `BadInput` or `AlreadyFinished` only while the run is still untouched."""
-    data, identity = _examine(job, listener)
-    with ExitStack() as held:
+    with closing(Session(job, listener, stop or StopFlag())) as session:
         if not job.supervised:
-            held.enter_context(job.run.locked())
-        held.enter_context(claimed_checkpoint_folder(job))
-        past = recorded_state(job.run)
-        start = plan_start(job, identity, past)
-        try:
-            shelves = start.begin(job)
-            state = RunState() if start.new_record else past
-            journal = held.enter_context(open_journal(job.run, state, job.settings, listener))
-            inbox = Inbox(job.run, journal, stop or StopFlag(), keeps_waiting=job.supervised)
-        except OSError as error:
-            raise BadInput(f"Cannot write to {error.filename or job.run.path}: {error.strerror}.") from None
-        _announce(job, start, shelves, journal)
+            session.held.enter_context(job.run.locked())
+        start = session.begin(recorded_state(job.run))
 
         def train() -> None:
-            with closing(inbox), ExitStack() as cleanup:
-                with journal.heartbeat.opaque():
-                    _report_to_tensorboard(job, journal, held)
-                    Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
-                    from moro_core.training.language_run import LanguageRun
+            with session.trainee(start) as trainee:
+                from moro_core.training.leading import lead
 
-                    run = LanguageRun(job, journal, inbox, cleanup)
-                run.train(data, identity, start)
+                lead(trainee, job, session.inbox, start)
 
-        return _to_the_end(train, job, journal)
+        return to_the_end(train, job, session.journal)
 
 
-def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
-    saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
-    command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
-    return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
+class Session:
+    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
+        self.job, self._listener = job, listener
+        self._data, self._identity = _examine(job, listener)
+        self.journal, self.held = Journal(job.settings), ExitStack()
+        self.inbox = Inbox(self.journal, stop)
+        self._given = {key: value for key, value in job.settings.flat().items() if key in LIVE_KEYS}
+
+    def begin(self, past: RunState) -> Start:
+        """With the run's lock held: decide where to start from, and say so."""
+        if past.is_of(self.job.launch) and past.certified:  # the run has a start of its own by now
+            self.job = replace(self.job, resume="auto")
+        job = self.job
+        apply_changes(job.settings, self._given)  # a follower has taken on the live changes
+        self.held.enter_context(claimed_checkpoint_folder(job))
+        start = plan_start(job, self._identity, past)
+        with _writing_to(job):
+            shelves = start.begin(job)
+        self._open(RunState() if start.new_record else past)
+        _announce(job, start, shelves, self.journal)
+        self._report_to_tensorboard()
+        return start
+
+    def take_over(self, past: RunState) -> None:
+        """With the run's lock held: go on where another writer has left off."""
+        self.held.enter_context(claimed_checkpoint_folder(self.job))
+        self._open(past)
+        apply_changes(self.job.settings, past.steered)
+        self._report_to_tensorboard()
+
+    @contextmanager
+    def trainee(self, start: Start | None) -> Iterator["Trainee[Sample]"]:
+        journal, inbox = self.journal, self.inbox
+        with closing(inbox), ExitStack() as cleanup:
+            with journal.heartbeat.opaque():
+                Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
+                from moro_core.training.language_run import LanguageRun
+
+                run = LanguageRun(self.job, journal, inbox, cleanup)
+            with run.loaded(self._data, self._identity, start) as trainee:
+                yield trainee
+
+    def _report_to_tensorboard(self) -> None:
+        if "tensorboard" not in self.job.settings.training.report_to:
+            return
+        try:
+            with self.journal.heartbeat.opaque():
+                self.journal.listeners.append(self.held.enter_context(closing(TensorBoard(self.job.run.tensorboard))))
+        except Exception as error:  # no failure of a viewer stops the trainer
+            self.journal.warn(f"Nothing is reported to TensorBoard: {first_line(error)}")
+
+    def close(self) -> None:
+        self.held.close()
+
+    def _open(self, state: RunState) -> None:
+        job = self.job
+        with _writing_to(job):
+            self.held.enter_context(self.journal.writing(job.run, state, self._listener))
+            self.inbox.open(job.run, keeps_waiting=state.is_of(job.launch) if job.launch else job.supervised)
+
+
+@contextmanager
+def _writing_to(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"Cannot write to {error.filename or job.run.path}: {error.strerror}.") from None
 
 
 def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
@@ -107,6 +161,8 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
             flagged=[*job.flagged],
             steered=steered,
             supervisor_pid=os.getppid() if job.supervised else None,
+            launch=job.launch,
+            layout=asdict(job.layout) if job.layout else {},
         )
     )
     journal.inform(f"Run directory: {job.run.path}")
@@ -124,15 +180,6 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
         journal.warn(f"The run had reached step {had_trained}, but has no intact checkpoint. It starts again")
 
 
-def _report_to_tensorboard(job: Job, journal: Journal, held: ExitStack) -> None:
-    if "tensorboard" not in job.settings.training.report_to:
-        return
-    try:
-        journal.listeners.append(held.enter_context(closing(TensorBoard(job.run.tensorboard))))
-    except Exception as error:  # no failure of a viewer stops the trainer
-        journal.warn(f"Nothing is reported to TensorBoard: {first_line(error)}")
-
-
 def _still_steered(past: RunState, job: Job) -> dict[str, Any]:
     """A live change outlasts a restart, unless the user has since given that setting a new value or a new flag."""
     if not (earlier := past.started):
@@ -143,35 +190,3 @@ def _still_steered(past: RunState, job: Job) -> dict[str, Any]:
         for key, value in past.steered.items()
         if earlier.settings.get(key) == given.get(key) and key not in newly_flagged
     }
-
-
-def _to_the_end(train: Callable[[], None], job: Job, journal: Journal) -> int:
-    try:
-        train()
-    except StopRequested as reason:
-        return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, job))
-    except NeedsRestart as reason:
-        return _ask_for_a_new_process(reason, job, journal)
-    except GaveUp as reason:
-        return journal.finish("gave_up", ExitCode.GAVE_UP, str(reason))
-    except Halt as reason:
-        return journal.finish("crashed", ExitCode.CRASH, str(reason))
-    except BadInput as problem:
-        return journal.finish("crashed", ExitCode.BAD_INPUT, str(problem))
-    except Exception as error:
-        with suppress(OSError):
-            job.run.crash_report.write_text(traceback.format_exc(), errors="backslashreplace")
-        message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
-        return journal.finish("crashed", ExitCode.CRASH, message)
-    return journal.finish("done", ExitCode.DONE)
-
-
-def _ask_for_a_new_process(reason: NeedsRestart, job: Job, journal: Journal) -> int:
-    if job.supervised:
-        journal.warn(str(reason))
-        return ExitCode.RESTART
-    if isinstance(reason, HardwareFault):
-        advice = "The same command resumes on a free GPU, if there is one; `moro launch` moves by itself."
-        return journal.finish("gave_up", ExitCode.GAVE_UP, f"{reason} {advice}", restartable=True)
-    advice = "Only a new process can go on. The same command resumes; `moro launch` restarts by itself."
-    return journal.finish("crashed", ExitCode.CRASH, f"{reason} {advice}", restartable=True)

@@ -1,44 +1,35 @@
 """Carrying out commands on a running trainer."""
 
+import re
 import time
 from typing import Any
 
 from moro_core.config.changes import apply_changes, check_live
-from moro_core.config.settings import Settings
 from moro_core.config.sources import from_assignment
 from moro_core.device.budget import Budget
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS, Command
-from moro_core.run.journal import Journal
 from moro_core.text import size
-from moro_core.training.budget_watch import BudgetWatch
-from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.timeline import Timeline
-from moro_core.training.workload import Workload
+from moro_core.training.trainee import Trainee
 
 _PAUSED_POLL_SECONDS = 0.1
 
 
 class Steering:
-    def __init__(
-        self,
-        inbox: Inbox,
-        timeline: Timeline,
-        workload: Workload[Any],
-        budget: BudgetWatch,
-        health: HealthWatch,
-        settings: Settings,
-        journal: Journal,
-    ) -> None:
-        self._inbox, self._timeline, self._workload = inbox, timeline, workload
-        self._budget, self._settings, self._journal = budget, settings, journal
-        self._health, self._paused = health, False
+    def __init__(self, inbox: Inbox, timeline: Timeline, trainee: Trainee[Any]) -> None:
+        around = trainee.surroundings
+        self._inbox, self._timeline, self._workload, self._peers = inbox, timeline, trainee.workload, trainee.step.peers
+        self._budget, self._settings, self._journal = around.budget, around.settings, around.journal
+        self._health, self._paused = around.health, around.journal.state.paused_by_command
 
     def pulse(self) -> None:
-        """Within a step, only a stop or a change of settings can take effect."""
+        """Within a step, only a stop or a change of settings can take effect, and that only on a lone worker."""
         self._check_in()
+        if self._peers.world_size > 1:
+            return
         for command in [command for command in self._inbox.waiting if command.action == "set"]:
             self._inbox.waiting.remove(command)
             self._carry_out(command)
@@ -47,8 +38,10 @@ class Steering:
         """Returns when the run is not paused."""
         while True:
             self._check_in()
+            self._peers.between_steps()
             while self._inbox.waiting:
                 self._carry_out(self._inbox.waiting.popleft())
+                self._peers.between_steps()
             if not self._paused:
                 return
             time.sleep(_PAUSED_POLL_SECONDS)
@@ -67,6 +60,8 @@ class Steering:
                     self._inbox.answer(command, "applied", self._checkpoint())
                 case "rollback":
                     self._inbox.answer(command, "applied", self._roll_back(command.arguments))
+                case "drain":
+                    self._inbox.answer(command, "applied", self._peers.drain(_rank(command.arguments)))
                 case "set":
                     changes = self._change(command.arguments)
                     message = "Set " + ", ".join(f"{key} = {value}" for key, value in changes.items())
@@ -117,3 +112,9 @@ class Steering:
             raise BadInput(f"that leaves {budget.explain()}, and the run holds {size(ready.resting_mb)} at rest")
         apply_changes(self._settings, changes)
         return changes
+
+
+def _rank(arguments: list[str]) -> int:
+    if len(arguments) != 1 or not re.fullmatch("[0-9]{1,9}", arguments[0]):
+        raise BadInput("name one worker by its rank, such as 2. `moro status` lists them")
+    return int(arguments[0])

@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
 
 from moro_core.healing.detector import Detector
 from moro_core.run import events
-from moro_core.run.faults import Diverged, Halt, OutOfMemory
+from moro_core.run.faults import Diverged, GaveUp, Halt, OutOfMemory
 from moro_core.text import first_line
 from moro_core.training.attempt import Attempts
 from moro_core.training.audit import Auditor, Mismatch
 from moro_core.training.fitting import Fitted, Fitter
 from moro_core.training.learner import Learner
+from moro_core.training.peers import Alone, Peers, Task
 from moro_core.training.surroundings import Surroundings
-from moro_core.training.workload import Peers, R, Workload
+from moro_core.training.workload import R, Workload
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,25 @@ class Evaluation:
 
 
 class HealedStep(Generic[R]):
-    def __init__(
-        self, workload: Workload[R], learner: Learner, detector: Detector, peers: Peers, surroundings: Surroundings
-    ) -> None:
-        self._learner, self._detector, self._peers, self._around = learner, detector, peers, surroundings
+    def __init__(self, workload: Workload[R], learner: Learner, detector: Detector, surroundings: Surroundings) -> None:
+        self._learner, self._detector, self._around = learner, detector, surroundings
+        self.peers: Peers = Alone()
         self._memory = surroundings.budget.memory
         self._auditor, self._mismatches = Auditor(learner, surroundings), 0
         self._training = Fitter(Attempts(workload, learner, self._auditor, surroundings), surroundings)
         self._evaluating = Fitter(Attempts(workload, None, None, surroundings), surroundings)
+
+    def measured_capacity(self) -> dict[str, tuple[float, float]]:
+        return {self._conditions: self._training.capacity.measured}
+
+    def recall_capacity(self, saved: Mapping[str, tuple[float, float]]) -> None:
+        self._training.capacity.measured = saved.get(self._conditions, (0.0, 0.0))
+
+    @property
+    def _conditions(self) -> str:
+        """What the memory of a token depends on, and a resumed run may change."""
+        training = self._around.settings.training
+        return f"{self._memory.name}; fast paths {training.fast_paths}; recompute {training.gradient_checkpointing}"
 
     def take(
         self, step: int, samples: Sequence[int], rate: float, *, allow_spike: bool = False
@@ -62,6 +74,15 @@ class HealedStep(Generic[R]):
         self._auditor.earn(report.seconds)
         return Applied(report, fitted.touched)
 
+    def follow(self, report: events.Step) -> None:
+        """Apply the combined gradient, as the worker that leads has."""
+        if report.loss is not None:
+            self._learner.gradient_norm()
+            self._learner.update(report.lr, report.grad_norm)
+            self._detector.accept(report.step, report.loss)
+        self._learner.discard_gradients()
+        self._auditor.earn(report.seconds)
+
     def _measure_and_confirm(self, step: int, samples: Sequence[int]) -> tuple[Fitted, float]:
         """A suspect step is computed again, so that failing hardware is not blamed on the rate or the data."""
         scaler_before = self._learner.scaler_state
@@ -79,15 +100,18 @@ class HealedStep(Generic[R]):
                 if is_suspect and self._around.settings.health.audit_share and not fitted.plan.clamps:
                     self._auditor.confirm(fitted.totals.summed_loss, again)
             except Mismatch as mismatch:
-                if all(other.plan == fitted.plan for other, _ in measured):  # another split draws other dropout
+                plans = [(each.plan, each.others) for each, _ in measured]
+                if plans.count(plans[0]) == len(plans):  # another split draws other dropout
                     self._learner.scaler_state = scaler_before
-                    self._discard(step, mismatch)
+                    self._discard(step, mismatch, is_ours=not fitted.others)
                     continue
             return measured[-1]
 
-    def _discard(self, step: int, mismatch: Mismatch) -> None:
+    def _discard(self, step: int, mismatch: Mismatch, *, is_ours: bool = True) -> None:
         self._around.journal.emit(events.Corruption(step=step, message=str(mismatch), injected=mismatch.injected))
         self._mismatches += not mismatch.injected
+        if self._mismatches > 1 and not is_ours:
+            raise GaveUp("The workers have computed a wrong result twice. Run `moro doctor` on each machine.")
         if self._mismatches > 1:
             raise self._around.health.condemn(f"{self._memory.name} has computed a wrong result twice.")
         self._around.journal.emit(events.Retry(step=step))
@@ -96,12 +120,7 @@ class HealedStep(Generic[R]):
         """The loss and the norm of its gradient, with no weight changed."""
         scaler_before = self._learner.scaler_state
         while True:
-            try:
-                fitted = self._training.fit(step, samples)
-            except Mismatch as mismatch:
-                self._discard(step, mismatch)
-                continue
-            fitted = replace(fitted, totals=self._peers.combine(self._learner.weights.values(), fitted.totals))
+            fitted = self.peers.fit(Task(step, samples, learning=True), self.fit_here)
             grad_norm = self._learner.gradient_norm()
             if math.isfinite(grad_norm):
                 return fitted, grad_norm
@@ -110,10 +129,19 @@ class HealedStep(Generic[R]):
                 self._learner.scaler_state = scaler_before
                 return fitted, grad_norm
 
+    def fit_here(self, task: Task) -> Fitted:
+        """Levels 1 to 4, which each worker climbs alone."""
+        while True:
+            try:
+                return (self._training if task.learning else self._evaluating).fit(task.step, task.samples)
+            except Mismatch as mismatch:
+                self._discard(task.step, mismatch)
+
     def evaluate(self, step: int, samples: Sequence[int]) -> Evaluation:
         """A failure repeats one batch, not all of them."""
         size = self._around.settings.training.effective_batch
-        parts = [self._evaluating.fit(step, samples[at : at + size]) for at in range(0, len(samples), size)]
+        tasks = (Task(step, samples[at : at + size], learning=False) for at in range(0, len(samples), size))
+        parts = [self.peers.fit(task, self.fit_here) for task in tasks]
         target_tokens = sum(part.totals.target_tokens for part in parts)
         loss = sum(part.totals.summed_loss for part in parts) / target_tokens if target_tokens else None
         return Evaluation(loss, [entry for part in parts for entry in part.touched])
@@ -144,7 +172,7 @@ class HealedStep(Generic[R]):
             seconds=round(time.monotonic() - fitted.began, 6),
             memory_mb=round(self._memory.peak_mb(), 1),
             cache_mb=round(self._memory.cache_mb(), 1),
-            world_size=self._peers.world_size,
+            world_size=self.peers.world_size,
             ema=self._detector.history.ema,
             micro_batch=fitted.plan.micro_batch,
             recompute=fitted.plan.recompute,

@@ -3,36 +3,25 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from moro_core.checkpoints.folder import Checkpoint, Identity, SavedState
+from moro_core.checkpoints.folder import Checkpoint, SavedState
 from moro_core.checkpoints.store import Store
 from moro_core.checkpoints.tensors import read_tensors
 from moro_core.config.settings import TrainingSettings
 from moro_core.device.budget import MB
-from moro_core.device.memory import Memory
 from moro_core.files import write_atomically
-from moro_core.healing.detector import Detector
 from moro_core.healing.lessons import Lessons
-from moro_core.run.journal import Journal
-from moro_core.training.learner import Learner
+from moro_core.training.trainee import Trainee
 
 
 class Timeline:
-    def __init__(
-        self,
-        store: Store,
-        learner: Learner,
-        detector: Detector,
-        identity: Identity,
-        memory: Memory,
-        journal: Journal,
-        lessons_file: Path,
-    ) -> None:
-        self.store, self.learner, self.detector = store, learner, detector
-        self._identity, self._memory, self._state, self._lessons_file = identity, memory, journal.state, lessons_file
-        self._heartbeat = journal.heartbeat
+    def __init__(self, store: Store, trainee: Trainee[Any], lessons_file: Path) -> None:
+        self.store, self.learner, self.detector = store, trainee.learner, trainee.detector
+        self._trainee, self._memory, self._lessons_file = trainee, trainee.surroundings.budget.memory, lessons_file
+        self._state, self._heartbeat = trainee.surroundings.journal.state, trainee.surroundings.journal.heartbeat
         self.lessons = Lessons()
         self._saved_at = time.monotonic()
 
@@ -54,11 +43,12 @@ class Timeline:
         self.learner.discard_gradients()
         state = SavedState(
             step=step,
-            identity=self._identity,
+            identity=self._trainee.identity,
             history=self.detector.history,
             lessons=self.lessons,
             scaler=self.learner.scaler_state,
             touched=[entry for entry in self._state.data_loss.entries if entry.step],  # the data tells the rest
+            capacity=self._trainee.step.measured_capacity(),
         )
         spare_mb = 0.0 if self._state.memory_kills else self._memory.spare_ram_mb()
         with self._heartbeat.opaque():

@@ -1,14 +1,15 @@
-"""All that the healed step knows of what it trains, and of who trains beside it."""
+"""All that the healed step knows of what it trains."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
-
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from moro_core.data.rows import Origin
 from moro_core.healing.packing import Packing
 from moro_core.run.events import Recompute, SampleTouched
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Row(Protocol):
@@ -49,12 +50,15 @@ class Workload(Protocol[R]):
     def clamp_length(self) -> int:
         """What a sample that does not fit is first clamped to."""
 
+    def length(self, sample: int) -> int:
+        """In tokens, without reading it."""
+
     def look_ahead(self, samples: Sequence[int]) -> None:
         """These will be asked for after the next batch."""
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]: ...
 
-    def loss(self, rows: Sequence[R]) -> Tensor:
+    def loss(self, rows: Sequence[R]) -> "Tensor":
         """Summed over the rows' target tokens."""
 
     def set_recompute(self, mode: Recompute, layers: int) -> None: ...
@@ -73,18 +77,3 @@ class Totals:
     @property
     def loss(self) -> float | None:
         return self.summed_loss / self.target_tokens if self.target_tokens else None
-
-
-class Peers(Protocol):
-    @property
-    def world_size(self) -> int: ...
-
-    def combine(self, weights: Iterable[nn.Parameter], totals: Totals) -> Totals:
-        """Turn each gradient, a mean over this worker's target tokens, into the mean over those of all."""
-
-
-class Alone:
-    world_size = 1
-
-    def combine(self, weights: Iterable[nn.Parameter], totals: Totals) -> Totals:
-        return totals

@@ -1,4 +1,4 @@
-"""The main screen: four panes, and the keys."""
+"""The main screen: its panes, and the keys."""
 
 import time
 from functools import cached_property
@@ -21,6 +21,7 @@ from moro_tui.panes.heal_log import HealLog
 from moro_tui.panes.key_bar import KeyBar
 from moro_tui.panes.ladder import LadderPane
 from moro_tui.panes.status_bar import StatusBar
+from moro_tui.panes.workers import WorkersPane
 from moro_tui.replay import Replay
 from moro_tui.steering import Steering, complain
 
@@ -48,6 +49,7 @@ class Monitor(Screen[None]):
         self.link = link
         self._status, self._chart, self._heal_log = StatusBar(link), Chart(link), HealLog()
         self._gauge, self._ladder = MemoryGauge(link), LadderPane(link)
+        self._workers = WorkersPane(link)
         self._banner, self._finder = Static(id="banner", markup=False), Input(id="find", compact=True)
         self._is_stale, self._drawn_at, self._ending_shown, self._activity = False, 0.0, False, ""
 
@@ -61,6 +63,7 @@ class Monitor(Screen[None]):
         with Horizontal(id="top"):
             yield Vertical(self._chart, self._gauge)
             yield self._ladder
+        yield self._workers
         yield self._heal_log
         yield self._finder
         yield KeyBar(show_command_palette=False)
@@ -74,7 +77,8 @@ class Monitor(Screen[None]):
         if action == "resume":
             return self.link.can_resume
         if action in _STEERING:
-            return not self.link.read_only and not self.link.state.ended
+            applies = action != "drain" or bool(self.link.state.workers)
+            return applies and not self.link.read_only and not self.link.state.ended
         return action not in _REPLAY or isinstance(self.link, Replay)
 
     def _poll(self) -> None:
@@ -103,10 +107,13 @@ class Monitor(Screen[None]):
         for answer in news.answers:
             if answer.status == "refused":
                 complain(self.app, f"Refused {answer.action}: {answer.message}")
-        self._is_stale |= news.changed
+        self._is_stale |= news.changed or bool(self.link.state.workers)  # their heartbeats age
+        if bool(self.link.state.workers) != self._workers.display:
+            self._workers.redraw()
+            self.refresh_bindings()
         if self._is_stale and (news.urgent or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_ROUTINE_FRAMES):
             self._is_stale, self._drawn_at = False, time.monotonic()
-            for pane in (self._chart, self._gauge, self._ladder):
+            for pane in (self._chart, self._gauge, self._ladder, self._workers):
                 pane.redraw()
             self._status.redraw()
         elif self.link.stopping or self.link.pending:
@@ -143,6 +150,13 @@ class Monitor(Screen[None]):
 
     def action_thresholds(self) -> None:
         self.steering.edit_thresholds()
+
+    def action_drain(self) -> None:
+        if not self._workers.has_focus:
+            self.set_focus(self._workers)
+            self.notify(f"Choose a worker with the arrow keys, then press {self._key_of('drain')} again.", markup=False)
+        elif worker := self._workers.chosen:
+            self.steering.drain(worker)
 
     def action_stop(self) -> None:
         self.steering.stop()

@@ -121,6 +121,22 @@ def test_an_overheated_card_pauses_training_until_it_has_cooled(shop, card):
     assert run.column("cooling", "began") == [True, False]
 
 
+@pytest.mark.parametrize(("reading", "complaint"), [("corrected", "keeps rising"), ("temperature", "too hot")])
+def test_a_worn_card_asks_to_be_drained(shop, card, monkeypatch, reading, complaint):
+    watches, watching = [], health_watch.HealthWatch.watching
+    monkeypatch.setattr(health_watch.HealthWatch, "watching", lambda watch: watches.append(watch) or watching(watch))
+    monkeypatch.setattr(health_watch, "LASTING_HEAT_SECONDS", 0.2)
+
+    def wears():
+        setattr(card, reading, getattr(card, reading) + 40)
+        return complaint in watches[0].complaint
+
+    with shop.running() as run:
+        trains_on(run)
+        assert not watches[0].complaint
+        wait_until(wears)
+
+
 def test_losing_nvml_neither_stops_the_run_nor_keeps_it_paused(shop, card):
     with shop.running() as run:
         card.temperature = 99

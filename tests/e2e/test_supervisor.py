@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moro_core.cluster.supervisor import wait_before
+from moro_core.cluster.restarts import wait_before
 from moro_core.run.commands import Command, send
 from tests.e2e.conftest import MORO
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until

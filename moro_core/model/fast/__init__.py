@@ -11,7 +11,9 @@ from moro_core.run.faults import Halt
 from moro_core.text import first_line
 
 
-def switch_on(model: LanguageModel, settings: Settings, ran_out: Callable[[BaseException], bool], *, is_quantized: bool) -> list[str]:
+def switch_on(
+    model: LanguageModel, settings: Settings, ran_out: Callable[[BaseException], bool], *, is_quantized: bool
+) -> list[str]:
     """Before the first step, and before a checkpoint is restored. Returns a notice for each path that stays off."""
     paths, notices = candidates(model, settings, model.device.type)
     with Probe(model, is_quantized=is_quantized) as probe:

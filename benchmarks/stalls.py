@@ -1,0 +1,82 @@
+"""The stall from a fault to the next finished step, with real workers and a tiny model, as a Markdown table.
+
+python benchmarks/stalls.py [--repeats N] [--model NAME]
+"""
+
+import argparse
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from tests.support.cluster import Cluster
+from tests.support.models import write_model
+from tests.support.workshop import Workshop
+
+Fault = Callable[[Cluster], object]
+
+
+def kill_a_follower(cluster: Cluster) -> None:
+    os.kill(cluster.followers[0], signal.SIGKILL)
+
+
+def kill_the_leader(cluster: Cluster) -> None:
+    os.kill(cluster.leader, signal.SIGKILL)
+
+
+def drain(*, leads: bool) -> Fault:
+    def send(cluster: Cluster) -> None:
+        rank = next(each.rank for each in cluster.workers if each.leads == leads and each.rank is not None)
+        cluster.run.command("drain", str(rank))
+
+    return send
+
+
+CASES: dict[str, tuple[str, int, Fault]] = {
+    "`replace` with a spare, `kill -9` of a follower": ("replace", 1, kill_a_follower),
+    "`replace` with a spare, `kill -9` of the leader": ("replace", 1, kill_the_leader),
+    "A drain of a follower, with a spare": ("replace", 1, drain(leads=False)),
+    "A drain of the leader, with a spare": ("replace", 1, drain(leads=True)),
+    "`elastic`, `kill -9` of a follower": ("elastic", 0, kill_a_follower),
+    "`restart`, `kill -9` of a follower": ("restart", 0, kill_a_follower),
+}
+
+
+def stall(model: Path | str, recovery: str, spares: int, fault: Fault) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        cluster = Cluster(Workshop(Path(folder), model))
+        cluster.configure({"cluster.recovery": recovery})
+        try:
+            cluster.launch("--nproc-per-node", 2, "--spares", spares)
+            cluster.begins_with(training=2, spares=spares)
+            began, meetings = time.time(), len(cluster.run.events("regrouped"))
+            fault(cluster)
+            cluster.until(lambda: len(cluster.run.events("regrouped")) > meetings)
+            met = cluster.run.events("regrouped")[meetings]["time"]
+            return cluster.until(lambda: [at for at in cluster.run.column("step", "time") if at > met])[0] - began
+        finally:
+            cluster.end()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--model")
+    options = parser.parse_args()
+    print("| Fault | Seconds to the next step (range) |\n|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        model = options.model or write_model(Path(folder, "tiny"))
+        for name, case in CASES.items():
+            seconds = sorted(stall(model, *case) for _ in range(options.repeats))
+            print(f"| {name} | {statistics.median(seconds):.1f} ({seconds[0]:.1f}–{seconds[-1]:.1f}) |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

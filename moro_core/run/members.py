@@ -1,0 +1,138 @@
+"""The processes of a run that has several. Each holds a locked file, so the kernel tells who is alive.
+
+A worker's file holds its last heartbeat. A node's holds the launch that it belongs to. A rank's is empty.
+"""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+
+from moro_core.errors import BadInput
+from moro_core.files import is_locked, try_lock
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import Beat, Card, read_beat
+
+
+class Launch(msgspec.Struct):
+    """Lasts for as long as one of its nodes does."""
+
+    flags: str
+    id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+
+class Member(NamedTuple):
+    name: str
+    beat: Beat
+    card: Card
+    is_alive: bool
+
+
+class Members:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+
+    @staticmethod
+    def new_name() -> str:
+        return f"worker-{uuid.uuid4().hex[:12]}"
+
+    def path_of(self, name: str) -> Path:
+        return self._run.members / name
+
+    @contextmanager
+    def node(self, flags: str) -> Iterator[Launch]:
+        """Belong to the launch that is training the run, or begin one."""
+        path = self.path_of(f"node-{uuid.uuid4().hex[:12]}")
+        try:
+            self._run.members.mkdir(parents=True, exist_ok=True)
+            with (self._run.control / "door").open("a") as door:
+                fcntl.flock(door, fcntl.LOCK_EX)
+                launch = self._launch_to_join(flags) or self._new_launch(flags)
+                file = self._hold(path)
+                file.write(msgspec.json.encode(launch))
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self._run.path}: {error.strerror}. Choose another --run-dir.") from None
+        with file:
+            try:
+                yield launch
+            finally:
+                path.unlink(missing_ok=True)
+
+    def launch(self) -> Launch | None:
+        for path in filter(is_locked, self._run.members.glob("node-*")):
+            with suppress(OSError, msgspec.DecodeError):
+                return msgspec.json.decode(path.read_bytes(), type=Launch)
+        return None
+
+    def enlist(self, name: str) -> IO[bytes]:
+        """The worker counts as alive until it closes this, or dies."""
+        return self._hold(self.path_of(name))
+
+    def take_a_seat(self, ranks: Iterable[int]) -> tuple[int, IO[str]] | None:
+        """The first of `ranks` that nobody holds."""
+        for rank in ranks:
+            seat = self._seat(rank).open("a")
+            if try_lock(seat.fileno(), fcntl.LOCK_EX):
+                return rank, seat
+            seat.close()
+        return None
+
+    def was_ever_taken(self, rank: int) -> bool:
+        return self._seat(rank).exists()
+
+    def is_alive(self, name: str) -> bool:
+        return is_locked(self.path_of(name))
+
+    def all(self) -> list[Member]:
+        """By rank, with the spares last."""
+        beats = ((path.name, read_beat(path)) for path in self._run.members.glob("worker-*"))
+        found = [Member(name, beat, beat.card, self.is_alive(name)) for name, beat in beats if beat and beat.card]
+        return sorted(found, key=lambda each: (each.card.worker.rank is None, each.card.worker.rank or 0, each.name))
+
+    def living(self) -> list[Member]:
+        return [member for member in self.all() if member.is_alive]
+
+    def workers(self) -> list[events.Worker]:
+        return [
+            msgspec.structs.replace(
+                each.card.worker, heard=each.beat.time, state="hung" if each.beat.is_overdue else each.card.worker.state
+            )
+            for each in self.living()
+        ]
+
+    def note_ending(self, name: str, ending: events.Ending) -> None:
+        """From its supervisor, for whichever worker writes the journal."""
+        if (beat := read_beat(self.path_of(name))) and beat.card:
+            beat.card.ending = ending
+            with suppress(OSError), self.path_of(name).open("r+b") as file:
+                file.write(beat.encode())
+
+    def forget(self, name: str) -> None:
+        with suppress(OSError):
+            self.path_of(name).unlink()
+
+    def _seat(self, rank: int) -> Path:
+        return self.path_of(f"rank-{rank}")
+
+    def _launch_to_join(self, flags: str) -> Launch | None:
+        if (launch := self.launch()) and launch.flags != flags:
+            self._run.refuse_if_taken(f"It was launched with {launch.flags}, and a node joins with the same. ")
+        return launch
+
+    def _new_launch(self, flags: str) -> Launch:
+        self._run.refuse_if_taken()
+        for path in self._run.members.iterdir():
+            self.forget(path.name)
+        return Launch(flags)
+
+    def _hold(self, path: Path) -> IO[bytes]:
+        file = path.open("wb", buffering=0)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return file

@@ -1,0 +1,35 @@
+"""Several workers in words, for `moro status` and the monitor alike."""
+
+from moro_core.run.events import Link, Worker
+from moro_core.run.state import LEVEL_NAMES
+from moro_core.text import counted, size
+
+COLUMNS = ("Rank", "Host", "Pid", "Device", "State", "Heard", "Memory", "Level", "Speed", "Link")
+
+
+def headcount(workers: list[Worker]) -> str:
+    spares = sum(each.rank is None for each in workers)
+    return f"{len(workers) - spares:,} with a rank, {counted(spares, 'spare') if spares else 'no spare'}"
+
+
+def cells(worker: Worker, now: float) -> dict[str, str]:
+    degrees = "" if worker.temperature_c is None else f" {worker.temperature_c}°C"
+    texts = (
+        "-" if worker.rank is None else f"{worker.rank}{' leads' * worker.leads}",
+        worker.host,
+        str(worker.pid),
+        worker.device + degrees,
+        worker.state,
+        f"{max(0.0, now - worker.heard):.0f}s ago",
+        f"{size(worker.memory_mb)} of {size(worker.usable_mb)}" if worker.memory_mb else "",
+        f"{worker.level} {LEVEL_NAMES[worker.level]}" if worker.level in LEVEL_NAMES else "",
+        f"{worker.tokens_per_second:,.0f} tok/s" if worker.tokens_per_second else "",
+        _link(worker.link) if worker.link else "",
+    )
+    return dict(zip(COLUMNS, texts, strict=True))
+
+
+def _link(link: Link) -> str:
+    counts = ((link.drops, "dropped"), (link.retransmits, "resent"))
+    troubles = [f"{count:,} {what}" for count, what in counts if count]
+    return ", ".join([f"{link.interface} {'up' if link.up else 'DOWN'}", *troubles])

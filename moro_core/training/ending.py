@@ -1,0 +1,52 @@
+"""How a trainer's end is put on record, and the exit code that it gives."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from moro_core.errors import BadInput, ExitCode
+from moro_core.run.faults import GaveUp, Halt, HardwareFault, Leaving, NeedsRestart, StopRequested
+from moro_core.run.journal import Journal
+from moro_core.run.state import RunState
+from moro_core.text import first_line
+from moro_core.training.job import Job
+
+
+def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
+    saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
+    command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
+    return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
+
+
+def to_the_end(train: Callable[[], None], job: Job, journal: Journal) -> int:
+    try:
+        train()
+    except Leaving:
+        raise
+    except StopRequested as reason:
+        return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, job))
+    except NeedsRestart as reason:
+        return _ask_for_a_new_process(reason, job, journal)
+    except GaveUp as reason:
+        return journal.finish("gave_up", ExitCode.GAVE_UP, str(reason))
+    except Halt as reason:
+        return journal.finish("crashed", ExitCode.CRASH, str(reason))
+    except BadInput as problem:
+        return journal.finish("crashed", ExitCode.BAD_INPUT, str(problem))
+    except Exception as error:
+        with suppress(OSError):
+            job.run.crash_report.write_text(traceback.format_exc(), errors="backslashreplace")
+        message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
+        return journal.finish("crashed", ExitCode.CRASH, message)
+    return journal.finish("done", ExitCode.DONE)
+
+
+def _ask_for_a_new_process(reason: NeedsRestart, job: Job, journal: Journal) -> int:
+    if job.supervised:
+        journal.warn(str(reason))
+        return ExitCode.RESTART
+    if isinstance(reason, HardwareFault):
+        advice = "The same command resumes on a free GPU, if there is one; `moro launch` moves by itself."
+        return journal.finish("gave_up", ExitCode.GAVE_UP, f"{reason} {advice}", restartable=True)
+    advice = "Only a new process can go on. The same command resumes; `moro launch` restarts by itself."
+    return journal.finish("crashed", ExitCode.CRASH, f"{reason} {advice}", restartable=True)

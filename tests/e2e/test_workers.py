@@ -1,0 +1,237 @@
+"""Several workers on one machine, against real kills, freezes and limits. Each run must match that of one process."""
+
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.cluster import MORO
+from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
+
+FLIP_A_BIT = """
+import torch
+next(iter(trainee.learner.weights.values())).data.view(torch.int32).view(-1)[0] ^= 1 << 22
+"""
+DIE_BEFORE_THE_RECORD = """
+import os, time
+peers = trainee.step.peers
+commit = peers.commit
+peers.commit = lambda record: (commit(record), time.sleep(0.2), os.kill(os.getpid(), 9))
+"""
+DIE_IN_THE_COPY = """
+import os
+from moro_core.cluster.group import Group
+Group.copy = lambda *_, **__: os.kill(os.getpid(), 9)
+"""
+DAWDLE = """
+import time
+loss = trainee.workload.loss
+trainee.workload.loss = lambda rows: time.sleep(0.03) or loss(rows)
+"""
+
+
+def test_a_run_moves_between_worker_counts_and_ends_with_the_same_model(cluster, shop):
+    shop.write([*texts(40), {"text": 7}, *texts(3, length=90)])
+    settings = {"training.max_steps": 40, "training.lr_scheduler": "cosine", "dataset.validation_ratio": 0.2}
+    cluster.configure(settings | {"training.eval_steps": 10, "dataset.max_seq_length": 64})
+    alone = shop.train(cluster.settings, "alone", inject=["nan@22"])
+    run = shop.train(cluster.settings, stop_after=10)
+
+    node = cluster.launch("--nproc-per-node", 3, "--inject", "nan@22", "--inject", "oom@15")
+    assert node.wait() == 0, cluster.output(node)
+    assert_same_training(run, alone)
+    assert_same_weights(run, alone, tolerance=1e-4)
+    assert set(run.column("step", "world_size")[10:]) == {3}
+    assert run.state.validations[-1].loss == pytest.approx(alone.state.validations[-1].loss, abs=1e-4)
+    assert run.state.data_loss.summary() == alone.state.data_loss.summary()
+    assert (run.events("worker_lost"), run.state.workers) == ([], [])
+    assert cluster.output(node).splitlines()[-1] in run.log
+    assert cluster.output(node).count("Step 40/40") == 1
+
+
+def test_a_worker_heals_its_own_shortage_of_memory_for_longer_than_the_timeout(cluster, shop, wide_model):
+    shop.write([{"text": text_of(120, seed)} for seed in range(24)])
+    sizes = {"training.batch_size": 8, "training.gradient_accumulation_steps": 1, "training.micro_batch_tokens": 2000}
+    cluster.configure(sizes | {"model.name": str(wide_model), "training.fast_paths": False})
+    cluster.configure({"cluster.collective_timeout": 2})
+    cluster.launch("--nproc-per-node", 2)
+    cluster.begins_with(training=2)
+    [follower], pids = cluster.followers, cluster.pids
+    with cluster.paused():
+        cluster.meddle(follower, "trainee.surroundings.budget.memory.flush()")
+        slow_flush = "m = trainee.surroundings.budget.memory; f = m.flush; import time; "
+        cluster.meddle(follower, slow_flush + "m.flush = lambda: (time.sleep(3), setattr(m, 'flush', f), f())[2]")
+        cluster.meddle(follower, TIGHTEN.format(mb=60))
+    cluster.until(lambda: cluster.run.events("heal", level=2))
+    cluster.trains_with(2)
+    assert {pids[rank] for rank in cluster.run.column("oom", "rank")} == {follower}
+    assert (cluster.pids, len(cluster.run.events("regrouped"))) == (pids, 1)
+    assert "] Worker 1: Level 2" in cluster.run.log
+    cluster.stop_and_compare()
+
+
+TIGHTEN = """
+from moro_core.device.host import resident_mb
+memory = trainee.surroundings.budget.memory
+limit_mb, cap = resident_mb() + {mb}, memory._cap
+memory._cap = lambda usable_mb: cap(min(usable_mb, limit_mb))
+"""
+
+
+def test_replace_keeps_the_survivors_and_every_finished_step(cluster):
+    cluster.configure({"cluster.heartbeat_timeout": 4})
+    cluster.launch("--nproc-per-node", 2, "--spares", 1)
+    cluster.begins_with(training=2, spares=1)
+    listening = [each for child in psutil.Process(cluster.nodes[0].pid).children() for each in child.net_connections()]
+    assert {each.laddr.ip for each in listening if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    cluster.run.command("set", "healing.spike_factor=7")
+
+    def lose(victim, how):
+        survivors = {each.pid for each in cluster.workers} - {victim}
+        how(victim)
+        cluster.until(lambda: cluster.run.events("worker_lost", pid=victim))
+        cluster.trains_with(2)
+        assert set(cluster.pids.values()) == survivors
+        cluster.waits_for(training=2, spares=1)
+
+    lose(cluster.pids[1], cluster.kill)
+    lose(cluster.pids[0], cluster.kill)
+    lose(cluster.leader, lambda pid: cluster.meddle(pid, DIE_BEFORE_THE_RECORD))
+    lose(cluster.leader, lambda pid: os.kill(pid, signal.SIGSTOP))
+
+    assert cluster.run.column("worker_lost", "cause") == ["crash", "crash", "crash", "hang"]
+    assert cluster.run.state.settings["healing.spike_factor"] == 7
+    status = json.loads(subprocess.check_output([MORO, "status", "run", "--json"]))
+    assert {each["rank"]: each["pid"] for each in status["workers"]} == cluster.pids
+    assert len(status["spares"]) == 1
+    cluster.assert_no_step_was_redone()
+    cluster.stop_and_compare()
+
+
+def test_restart_starts_all_again_from_the_newest_checkpoint(cluster):
+    cluster.configure({"cluster.recovery": "restart"})
+    cluster.launch("--nproc-per-node", 2, "--resume-from-checkpoint", "never")
+    cluster.begins_with(training=2)
+    for starts, victim in enumerate((lambda: cluster.followers[0], lambda: cluster.leader), 2):
+        before, lost = set(cluster.pids.values()), victim()
+        cluster.kill(lost)
+        cluster.until(lambda starts=starts: len(cluster.run.events("ready")) == starts)
+        cluster.trains_with(2)
+        assert before.isdisjoint(cluster.pids.values())
+    assert len(cluster.run.events("worker_lost")) == 2
+    assert cluster.run.column("ready", "step")[1] > 0
+    cluster.stop_and_compare()
+
+
+def test_elastic_shrinks_and_survives_a_second_death_during_the_recovery(cluster):
+    cluster.configure({"cluster.recovery": "elastic", "cluster.heartbeat_timeout": 4})
+    cluster.launch("--nproc-per-node", 4)
+    cluster.begins_with(training=4)
+    pids = cluster.pids
+    cluster.kill(pids[3], signal.SIGSTOP)
+    cluster.trains_with(3)
+    os.kill(pids[0], signal.SIGKILL)
+    cluster.until(lambda: any(each.state == "joining" for each in cluster.workers))
+    cluster.kill(pids[1])
+    cluster.trains_with(1)
+    assert cluster.pids == {2: pids[2]}
+    assert sorted(cluster.run.column("worker_lost", "rank")) == [0, 1, 3]
+    cluster.assert_no_step_was_redone()
+    cluster.stop_and_compare()
+
+
+def test_a_source_that_dies_while_it_hands_over_its_state_leaves_a_checkpoint_to_go_on_from(cluster):
+    cluster.launch("--nproc-per-node", 2, "--spares", 1)
+    cluster.begins_with(training=2, spares=1)
+    leader = cluster.leader
+    cluster.meddle(leader, DIE_IN_THE_COPY)
+    cluster.kill(cluster.followers[0])
+    cluster.until(lambda: cluster.run.events("worker_lost", pid=leader))
+    cluster.waits_for(training=2, spares=1)
+    assert len(cluster.run.events("ready")) == 2
+    cluster.stop_and_compare()
+
+
+def test_drains_and_a_worn_card_cost_no_step(cluster):
+    cluster.launch("--nproc-per-node", 3, "--spares", 1)
+    cluster.begins_with(training=3, spares=1)
+    pids = cluster.pids
+    assert "These do train: 0, 1 and 2" in cluster.run.command("drain", "7")["message"]
+    assert "leaves after step" in subprocess.check_output([MORO, "ctl", "run", "drain", "0"], text=True)
+    cluster.until(lambda: cluster.pids.get(0) not in (None, pids[0]))
+    cluster.trains_with(3)
+
+    cluster.meddle(pids[2], "trainee.surroundings.health.complaint = 'it keeps getting too hot'")
+    cluster.trains_with(2)
+    assert cluster.run.command("drain", "0")["status"] == "applied"
+    cluster.trains_with(1)
+    assert "only worker" in cluster.run.command("drain", "1")["message"]
+
+    assert cluster.pids == {1: pids[1]}
+    assert cluster.run.column("worker_lost", "cause") == ["drained"] * 3
+    assert "Worker 2: Drained, because it keeps getting too hot" in cluster.run.log
+    cluster.assert_no_step_was_redone()
+    cluster.stop_and_compare()
+
+
+def test_wrong_weights_are_repaired_then_evicted_and_without_a_majority_rolled_back(cluster):
+    cluster.launch("--nproc-per-node", 3)
+    cluster.begins_with(training=3)
+    pids = cluster.pids
+
+    def corrupt(rank):
+        with cluster.paused():
+            cluster.meddle(pids[rank], FLIP_A_BIT)
+
+    for rank, workers_left in ((0, 3), (2, 3), (2, 2)):
+        corrupt(rank)
+        cluster.trains_with(workers_left)
+    assert [each["rank"] for each in cluster.run.events("finding", kind="weights")] == [0, 2, 2]
+    assert [(each["rank"], each["cause"]) for each in cluster.run.events("worker_lost")] == [(2, "evicted")]
+    cluster.assert_no_step_was_redone()
+
+    corrupt(1)
+    cluster.until(lambda: cluster.run.events("rollback", cause="mismatch", lr_scale=1))
+    cluster.meddle(pids[1], DAWDLE)
+    cluster.until(lambda: cluster.run.events("finding", kind="straggler", rank=1))
+    cluster.stop_and_compare()
+
+
+def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
+    node = cluster.launch("--nproc-per-node", 2, "--max-restarts", 0)
+    cluster.begins_with(training=2)
+    cluster.kill(cluster.followers[0])
+    cluster.trains_with(1)
+    os.kill(cluster.leader, signal.SIGKILL)
+    assert node.wait() == 3
+    assert "No worker is left" in cluster.run.finished["message"]
+    assert "signal 9" in cluster.run.finished["message"]
+
+
+def test_a_signal_to_the_supervisor_stops_all_with_a_checkpoint(cluster):
+    node = cluster.launch("--nproc-per-node", 2)
+    cluster.begins_with(training=2)
+    second = subprocess.run([MORO, "launch", "--nproc-per-node", "2"], capture_output=True, text=True)
+    assert (second.returncode, "being trained by another process" in second.stderr) == (2, True)
+    node.terminate()
+    assert node.wait() == 75
+    assert cluster.run.checkpoints[-1] == cluster.run.finished["step"]
+    assert cluster.run.events("worker_lost") == []
+
+
+@pytest.mark.gpu
+def test_two_gpus_survive_the_loss_of_their_leader(cluster):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    cluster.configure({"training.device": "cuda:0", "training.deterministic": True})
+    cluster.launch("--nproc-per-node", 2)
+    cluster.begins_with(training=2)
+    cluster.kill(cluster.leader)
+    cluster.waits_for(training=2)
+    cluster.assert_no_step_was_redone()
+    cluster.stop_and_compare()
