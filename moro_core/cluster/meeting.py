@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous as elastic
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
@@ -122,5 +122,10 @@ class _Roll(elastic._BackendRendezvousStateHolder):
 
 
 class _Handler(elastic.DynamicRendezvousHandler):
+    def __init__(self, node: Any, settings: Any, backend: str, store: Any, roll: _Roll) -> None:
+        super().__init__(node, settings, backend, store, roll)
+        # Or the first worker would open a second store, on every interface, and the others would wait for it.
+        self._shared_tcp_store_server, self._bootstrap_store_info = store, RendezvousStoreInfo(store.host, store.port)
+
     def _record(self, *_: Any, **__: Any) -> None:
         """Its events go nowhere, and each would inspect the whole stack."""

@@ -36,7 +36,7 @@ trainee.workload.loss = lambda rows: time.sleep(0.03) or loss(rows)
 def test_a_run_moves_between_worker_counts_and_ends_with_the_same_model(cluster, shop):
     shop.write([*texts(40), {"text": 7}, *texts(3, length=90)])
     settings = {"training.max_steps": 40, "training.lr_scheduler": "cosine", "dataset.validation_ratio": 0.2}
-    cluster.configure(settings | {"training.eval_steps": 10, "dataset.max_seq_length": 64})
+    cluster.configure(settings | {"training.eval_steps": 10, "training.save_steps": 10, "dataset.max_seq_length": 64})
     alone = shop.train(cluster.settings, "alone", inject=["nan@22"])
     run = shop.train(cluster.settings, stop_after=10)
 
