@@ -159,7 +159,7 @@ def test_drains_and_a_worn_card_cost_no_step(cluster):
     cluster.launch("--nproc-per-node", 3, "--spares", 1)
     cluster.begins_with(training=3, spares=1)
     pids = cluster.pids
-    assert "These do train: 0, 1 and 2" in cluster.run.command("drain", "7")["message"]
+    assert "These do train: 0, 1, 2" in cluster.run.command("drain", "7")["message"]
     assert "leaves after step" in subprocess.check_output([MORO, "ctl", "run", "drain", "0"], text=True)
     cluster.until(lambda: cluster.pids.get(0) not in (None, pids[0]))
     cluster.trains_with(3)

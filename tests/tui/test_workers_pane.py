@@ -21,4 +21,4 @@ async def test_the_pane_shows_each_worker_and_d_drains_the_chosen_one(cluster):
 async def test_one_worker_has_no_such_pane(monitor):
     async with monitor() as pilot:
         await pilot.press("d")
-        assert "orker" not in screen_text(pilot.app)
+        assert not any(part in screen_text(pilot.app) for part in ("Workers", "Drain", "with a rank"))
