@@ -7,6 +7,10 @@ class Broken(Exception):
     """The team has lost a worker or a link, and has to meet again."""
 
 
+class TimedOut(Broken):
+    """Nobody has been at work for the whole of the collective timeout."""
+
+
 class AllStartAgain(NeedsRestart):
     def __init__(self) -> None:
         super().__init__("A worker is lost, so all start again.", weights_intact=True)

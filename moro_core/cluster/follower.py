@@ -24,7 +24,7 @@ class Follower:
         self.standing: Standing | None = None
         self.has_trained = False  # its weights are no longer those that it loaded
         self.record: list[events.AnyEvent] = []  # of the step that it applied last
-        self._news: deque[Any] = deque(maxlen=_NEWS_KEPT)
+        self.news: deque[Any] = deque(maxlen=_NEWS_KEPT)  # that the leader has yet to hear
         self._around.journal.listeners.append(self._note)
 
     def serve(self, team: Team) -> None:
@@ -59,11 +59,11 @@ class Follower:
             raise
         except Halt as reason:
             share = Share(self._sharing.fingerprint(), Totals(0.0, 0, 0), halt=str(reason))
-        news = list(self._news)
+        news = list(self.news)
         share.news = news
         self._sharing.combine(share, team, learning=order.learning)
         for _ in news:
-            self._news.popleft()
+            self.news.popleft()
 
     def _commit(self, order: Commit) -> None:
         report, standing = order.record[-1], self.standing
@@ -88,4 +88,4 @@ class Follower:
         is_routine = isinstance(event, events.Notice) and event.level == "info" and not self.standing
         if isinstance(event, events.OfAWorker) and not is_routine and not self._around.journal.is_writing:
             event.rank = self._presence.worker.rank
-            self._news.append(event)
+            self.news.append(event)

@@ -103,7 +103,15 @@ class Group:
         return [row.tobytes() for row in table.view(self._size, -1).to(torch.uint8).numpy()]
 
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
-        work = _or_broken(lambda: collective(*arguments))
+        def from_another_thread() -> Any:
+            torch.cuda.set_device(self._device)
+            return collective(*arguments)
+
+        if self._device.type == "cuda":  # NCCL blocks while it connects, which it does on demand
+            self._wait((issuing := _in_a_thread(from_another_thread)).done)
+            work = _or_broken(issuing.result)
+        else:
+            work = _or_broken(lambda: collective(*arguments))
         self._wait(lambda: _or_broken(work.is_completed))
         _or_broken(work.wait)
 

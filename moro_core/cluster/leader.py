@@ -1,15 +1,14 @@
 """The leader's peers: it hands each task of its loop to the team, and makes one result of their shares."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from moro_core.cluster.faults import Broken
-from moro_core.cluster.messages import Commit, Copy, Hello, Share, Standing, Work
+from moro_core.cluster.messages import Commit, Copy, Hello, Share, Standing, Work, as_of_now
 from moro_core.cluster.presence import Presence
 from moro_core.cluster.roster import Roster
 from moro_core.cluster.sharing import Sharing, total_of
@@ -17,11 +16,13 @@ from moro_core.cluster.team import Team
 from moro_core.errors import BadInput
 from moro_core.healing.workers import Paces, dissenters
 from moro_core.run import events
-from moro_core.run.faults import Halt, NeedsRestart, WeightsDiffer
+from moro_core.run.faults import GaveUp, Halt, Leaving, NeedsRestart, WeightsDiffer
 from moro_core.training.fitting import Fitted
 from moro_core.training.peers import Task
 from moro_core.training.timeline import Timeline
 from moro_core.training.trainee import Trainee
+
+_REPAIRS_IN_A_ROW = 3
 
 
 class Leader:
@@ -29,6 +30,7 @@ class Leader:
         self._trainee, self._timeline, self._presence, self._roster = trainee, timeline, presence, roster
         self._journal, self._state = trainee.surroundings.journal, trainee.surroundings.journal.state
         self._sharing, self._paces = Sharing(trainee, presence), Paces()
+        self._repairs = Counter[str]()  # within one task
         timeline.keep_lessons()  # for a successor
 
     @property
@@ -39,6 +41,7 @@ class Leader:
         return self._sharing.share_of(samples, team) if (team := self._roster.present) else []
 
     def fit(self, task: Task, fit_here: Callable[[Task], Fitted]) -> Fitted:
+        self._repairs.clear()
         while True:
             team = self._ready_team()
             try:
@@ -93,6 +96,8 @@ class Leader:
 
     def _copy(self, team: Team, source: int, targets: list[int]) -> None:
         standing = Standing(self._state.rewinds, self._state.step)
+        if len({member.kind for member in team.members}) > 1:  # each kind has drifted its own way
+            targets = [place for place in range(self.world_size) if place != source]
         team.tell(order := Copy(source, targets, standing, self._trainee.detector.history))
         self._sharing.copy(order, team)
         self._roster.standings = [standing] * self.world_size
@@ -103,11 +108,13 @@ class Leader:
             team.tell(Work(task.step, list(task.samples), task.learning, scaler, self._state.steered))
             fitted, own = self._sharing.fit(task, team, fit_here)
             shares = self._sharing.combine(own, team, learning=task.learning)
-        except Exception:
+        except Exception as error:
             self._roster.drop_the_team()  # it is in the middle of a task
+            if isinstance(error, GaveUp) and task.learning and self._roster.can_lose_one:
+                raise Leaving(str(error)) from None  # another card may do better
             raise
         for event in (event for share in shares for event in share.news):
-            self._journal.emit(msgspec.structs.replace(event, time=time.time()))
+            self._journal.emit(as_of_now(event, self._state.step))
         for member, share in zip(team.members, shares, strict=True):
             if share.halt:
                 raise Halt(f"Worker {member.rank}: {share.halt}", weights_intact=True)
@@ -129,13 +136,17 @@ class Leader:
             return True
         if 0 in odd:
             self._trainee.learner.torn = True
-            self._timeline.store.discard_after(max(0, self._state.step - 1))  # it was saved from the wrong weights
+            store = self._timeline.store  # a wrong moment shows in the weights only a step later
+            store.discard_after(max(0, self._state.step - 2, *(each.step for each in store.certified())))
         self._copy(team, min(set(range(self.world_size)) - set(odd)), odd)
         for member in (team.members[place] for place in odd):
             self._accuse(member)
         return False
 
     def _accuse(self, member: Hello) -> None:
+        self._repairs[member.name] += 1
+        if self._repairs[member.name] > _REPAIRS_IN_A_ROW:
+            raise GaveUp(f"The weights of {member.title} go wrong after every repair. Have that machine checked.")
         marks = ("weights", member.rank, member.pid)
         is_a_repeat = any((each.kind, each.rank, each.pid) == marks for each in self._state.findings)
         message = f"Its weights differed from the majority's after step {self._state.step}, and were repaired."

@@ -1,5 +1,6 @@
 """What workers say to each other."""
 
+import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -75,3 +76,9 @@ class Share(msgspec.Struct, array_like=True):
     news: list[events.AnyEvent] = []
     complaint: str = ""  # about its card
     halt: str = ""  # why the run cannot go on
+
+
+def as_of_now(news: events.Event, step: int) -> events.Event:
+    """A follower does not count the steps, and its news is written some time after it has happened."""
+    news = msgspec.structs.replace(news, time=time.time())
+    return msgspec.structs.replace(news, step=step) if isinstance(news, events.Cooling) else news

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import torch
 
-from moro_core.cluster.faults import AllStartAgain, Broken
+from moro_core.cluster.faults import AllStartAgain, Broken, TimedOut
 from moro_core.cluster.follower import Follower
 from moro_core.cluster.leader import Leader
 from moro_core.cluster.meeting import Meeting, Placed, Rendezvous
-from moro_core.cluster.messages import Hello, Regroup, Standing
+from moro_core.cluster.messages import Hello, Regroup, Standing, as_of_now
 from moro_core.cluster.patience import Patience
 from moro_core.cluster.presence import Presence
 from moro_core.cluster.roster import Roster, restarts_all
@@ -86,13 +86,19 @@ class Roles:
                 won.append(True)
             return bool(won) or team.has_callers
 
-        team.wait(is_settled)
+        try:
+            team.wait(is_settled)
+        except TimedOut:
+            host, pid = self._succession.past().writer
+            raise NeedsRestart(f"Process {pid} on {host} is silent, and still holds the run's lock. End it.") from None
         if not won:
             team.tell(Regroup())
         return bool(won)
 
     def _succeed(self, follower: Follower) -> Start | None:
         if self._succession.take_over(follower.standing, follower.record):
+            for news in follower.news:
+                self._journal.emit(as_of_now(news, self._journal.state.step))
             return None
         start = self._succession.begin()
         if follower.has_trained and not start.saved:

@@ -55,6 +55,13 @@ class Roster:
     def present(self) -> Team | None:
         return self._team
 
+    @property
+    def can_lose_one(self) -> bool:
+        """With its state and its minimum intact."""
+        layout, workers = self._presence.layout, len(self.members)
+        has_a_spare = any(each.card.worker.state == "spare" for each in self._presence.others())
+        return workers > 1 and not layout.is_torchruns and (workers > layout.least_workers or has_a_spare)
+
     def note_progress(self) -> None:
         self._breaks = 0
 
@@ -84,8 +91,7 @@ class Roster:
             raise BadInput(f"worker {self._leaver[0].rank} is leaving. Drain one at a time")
         if len(ranks) == 1:
             raise BadInput("it is the only worker that holds the run's state. Stop the run instead")
-        has_a_spare = any(each.card.worker.state == "spare" for each in self._presence.others())
-        if len(ranks) <= layout.least_workers and not has_a_spare:
+        if not self.can_lose_one:
             raise BadInput(f"the run needs {counted(layout.least_workers, 'worker')}, and no spare is ready")
         self._leaver = next(each for each in self.members if each.rank == rank), ending
 
@@ -133,8 +139,10 @@ class Roster:
         machines = len({each.host for each in team.members})
         where = f" on {machines:,} machines" * (machines > 1)
         message = f"{counted(len(names), 'worker')}{where} at step {step + 1}, led by worker {own.rank}"
+        gone = {(each.host, each.pid) for each in self._journal.state.lost}
+        back = sorted(gone & {(each.host, each.pid) for each in team.members})
         self._journal.emit(
-            events.Regrouped(step=step, world_size=len(names), message=message, host=own.host, pid=own.pid)
+            events.Regrouped(step=step, world_size=len(names), message=message, host=own.host, pid=own.pid, back=back)
         )
         self._record()
 

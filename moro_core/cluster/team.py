@@ -9,7 +9,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from moro_core.cluster.faults import Broken
+from moro_core.cluster.faults import Broken, TimedOut
 from moro_core.cluster.group import Group
 from moro_core.cluster.meeting import Meeting, Round
 from moro_core.cluster.messages import Hello, Order
@@ -17,7 +17,7 @@ from moro_core.cluster.patience import Patience
 from moro_core.cluster.presence import Presence
 from moro_core.device.network import resolve
 from moro_core.errors import BadInput
-from moro_core.run.faults import NeedsRestart
+from moro_core.run.faults import Leaving, NeedsRestart
 from moro_core.text import counted, duration, first_line
 from moro_core.training.trainee import Trainee
 
@@ -66,7 +66,7 @@ class Team:
 
     def wait(self, is_done: Callable[[], object]) -> None:
         if not self._patience.until(is_done, self.check):
-            raise Broken(f"no worker answered for {duration(self._patience.seconds)} (cluster.collective_timeout)")
+            raise TimedOut(f"no worker answered for {duration(self._patience.seconds)} (cluster.collective_timeout)")
 
     def tell(self, order: Order) -> None:
         self.group.broadcast(msgspec.msgpack.encode(order))
@@ -94,13 +94,22 @@ class Team:
                     f"This node has another model, data, precision or settings than {self.members[0].title}. "
                     "Give every node the same."
                 )
-            if dead_link := max(self._exchange(round_, "links", self._dead_link(hello).encode())):
-                raise Broken(dead_link.decode())
+            if dead_link := max(self._exchange(round_, "links", self._dead_link(hello).encode())).decode():
+                raise self._after(dead_link, presence)
         device = trainee.surroundings.budget.memory.device
         floats = sum(weight.numel() for weight in trainee.learner.weights.values())
         self.group = Group(self.place, len(self.members), device, floats, self.wait)
         self.group.connect(round_.store, presence.address, presence.interface)
-        self._test_a_reduction(device)
+        if wrong := max(self._exchange(round_, "sums", self._wrong_sum(device).encode())):
+            raise Broken(wrong.decode())
+
+    def _after(self, dead_link: str, presence: Presence) -> Exception:
+        """A node that has only just come must not take down a run that can do without it."""
+        settled = [each.address for each in self.members if each.standing]
+        is_to_blame = f", {presence.address})" in dead_link and presence.address not in settled
+        if is_to_blame and len(settled) >= presence.layout.least_workers:
+            return Leaving(f"{dead_link[0].upper()}{dead_link[1:]}.")
+        return Broken(dead_link)
 
     def _exchange(self, round_: Round, topic: str, content: bytes) -> list[bytes]:
         keys = [f"{topic}/{number}" for number in range(round_.size)]
@@ -120,12 +129,13 @@ class Team:
                 )
         return ""
 
-    def _test_a_reduction(self, device: torch.device) -> None:
+    def _wrong_sum(self, device: torch.device) -> str:
         size = len(self.members)
         own = (torch.arange(size, device=device) == self.place).float()
         self.group.reduce([own], b"")
         if wrong := [self.members[place].title for place, value in enumerate(own.tolist()) if value != 1]:
-            raise Broken(f"the values of {wrong[0]} reach {self.members[self.place].title} changed")
+            return f"the values of {wrong[0]} reach {self.members[self.place].title} changed"
+        return ""
 
 
 def _in_order(members: list[Hello]) -> list[Hello]:

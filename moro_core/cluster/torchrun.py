@@ -8,6 +8,7 @@ from moro_core.config.layout import LOOPBACK, Layout
 from moro_core.errors import BadInput
 from moro_core.run.journal import Listener
 from moro_core.run.members import Members
+from moro_core.run.reader import recorded_state
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
 from moro_core.training.session import check_job
@@ -27,7 +28,15 @@ def torchruns_layout() -> Layout | None:
 
 def run_under_torchrun(job: Job, layout: Layout, listener: Listener | None, stop: StopFlag) -> int:
     job = replace(job, layout=layout, name=Members.new_name(), slot=_number("LOCAL_RANK"))
-    if _number("TORCHELASTIC_RESTART_COUNT"):
+    if job.resume != "auto" and layout.most_nodes > 1:
+        raise BadInput(
+            f"torchrun would pass --resume-from-checkpoint {job.resume} again whenever a machine comes or goes. "
+            "Leave it out and choose another --run-dir, or use `moro launch`."
+        )
+    if _number("TORCHELASTIC_RESTART_COUNT"):  # its agent takes every exit code but 0 for a failure
+        past = recorded_state(job.run)
+        if (end := past.finished) and (past.stopping or (end.status == "gave_up" and not end.restartable)):
+            return end.exit_code
         job = replace(job, resume="auto")
     check_job(job)
     with Members(job.run).node(layout.flags) as launch:

@@ -324,6 +324,7 @@ class Regrouped(Event, kw_only=True, tag="regrouped"):
     message: str
     host: str  # of the one that writes the journal
     pid: int
+    back: list[tuple[str, int]] = []  # the host and process id of each that had been given up for lost
 
 
 class Finished(Event, kw_only=True, tag="finished"):

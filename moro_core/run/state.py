@@ -120,6 +120,7 @@ class RunState:
                 self.memory_kills += [event] if event.cause == "memory" else []
             case events.Regrouped():
                 self.writer = event.host, event.pid
+                self.lost = [each for each in self.lost if (each.host, each.pid) not in event.back]
             case events.Finding():
                 self._on_finding(event)
             case events.Cooling():

@@ -17,6 +17,7 @@ class Learner:
         self.torn = False  # an update or a restore has begun and not ended
         self._optimizer = new_optimizer(weights.values(), settings)
         self._scaler = torch.amp.GradScaler(next(iter(weights.values())).device.type, enabled=scales_loss)
+        self._scaler.scale(next(iter(weights.values())).new_zeros(()))  # a worker may get a gradient before a sample
 
     @property
     def gradients_mb(self) -> float:

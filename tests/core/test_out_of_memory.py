@@ -1,6 +1,7 @@
 """Levels 1 to 4 on real models."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -73,6 +74,15 @@ def test_long_rows_are_foreseen_and_recomputed_only_as_far_as_they_need(any_shop
     recomputed = limited.events("heal", level=3)
     assert [heal["step"] for heal in recomputed] == [3, 5]
     assert all(0 < heal["layers"] < 6 for heal in recomputed)
+
+
+def test_a_resumed_run_foresees_from_what_it_had_measured(shop, wide_model):
+    with_long_rows(shop, wide_model, {1: 1000, 3: 2400})
+    train_within(shop, ROOM_MB, {"training.max_steps": 2})
+    shutil.rmtree(shop.record("limited-warm-up").path)
+    resumed = train_within(shop, ROOM_MB, {"training.max_steps": 3})
+    assert resumed.column("ready", "step") == [0, 2]
+    assert not resumed.events("oom") and resumed.events("heal", step=3, foreseen=True)
 
 
 def test_a_real_allocator_failure_heals(shop, wide_model):

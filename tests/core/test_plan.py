@@ -67,12 +67,12 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
     shop.write([*texts(63, 400), {"text": text_of(3000)}])
-    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 32, 24, 17.3)}
+    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 28, 24, 17.15)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
     assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
-    assert (plans[32]["typical"]["level"], plans[32]["recommendations"]) == (0, [])
-    assert plans[17.3]["samples_clamped"] == 1
-    assert plans[32]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+    assert (plans[28]["typical"]["level"], plans[28]["recommendations"]) == (0, [])
+    assert plans[17.15]["samples_clamped"] == 1
+    assert plans[28]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
 
 
 def test_the_longest_row_counts_even_in_a_short_last_step(shop, moro):

@@ -11,6 +11,8 @@ import psutil
 from tests.support.cluster import MORO
 from tests.support.namespaces import ip, one_machine, two_machines
 
+BLOCK_ALL_BUT_THE_STORE = "rule add to 10.9.0.1 ipproto tcp sport 32768-60999 dport 30000-60999 prohibit"
+
 
 def free_endpoint():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -92,10 +94,10 @@ def test_a_leader_that_is_cut_off_never_writes_beside_its_successor(cluster):
 def test_the_self_test_names_a_link_that_does_not_work(cluster):
     flags = ("--nnodes", "2", "--rdzv-endpoint", "10.9.0.1:29400", "--max-restarts", 0)
     with two_machines() as (first, second):
-        ip(second, "rule add to 10.9.0.1 ipproto tcp sport 32768-60999 dport 30000-60999 prohibit")
+        ip(second, BLOCK_ALL_BUT_THE_STORE)
         nodes = [cluster.launch(*flags, through=machine) for machine in (first, second)]
         assert [node.wait() for node in nodes] == [3, 3]
-    assert "10.9.0.2) cannot reach worker" in cluster.run.finished["message"]
+    assert all(part in cluster.run.finished["message"] for part in ("10.9.0.1)", "10.9.0.2)", "cannot reach"))
 
 
 def test_torchrun_trains_the_same_and_restarts(cluster, shop):
@@ -109,3 +111,27 @@ def test_torchrun_trains_the_same_and_restarts(cluster, shop):
     assert cluster.run.column("ready", "step") == [0, 20]
     assert cluster.output(agent).count("Step 40/40") == 1
     cluster.compare()
+
+
+def test_torchrun_does_not_undo_a_stop(cluster):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    with one_machine() as machine:
+        agent = cluster.launch(
+            through=machine, command=[*torchrun, "--master-addr=127.0.0.1", "-m", "moro_core", "train"]
+        )
+        cluster.until(lambda: cluster.run.events("step"))
+        cluster.run.command("stop")
+        agent.wait()
+    assert (len(cluster.run.events("started")), cluster.run.column("finished", "status")) == (1, ["stopped"])
+
+
+def test_a_newcomer_with_a_dead_link_leaves_the_run_alone(cluster):
+    flags = ("--nnodes", "1:2", "--rdzv-endpoint", "10.9.0.1:29400")
+    with two_machines() as (first, second):
+        ip(second, BLOCK_ALL_BUT_THE_STORE)
+        cluster.launch(*flags, through=first)
+        cluster.begins_with(training=1)
+        newcomer = cluster.launch(*flags, through=second)
+        assert (newcomer.wait(), "cannot reach" in cluster.output(newcomer)) == (3, True)
+        cluster.trains_with(1)
+        assert len(cluster.run.events("started")) == 1

@@ -26,6 +26,12 @@ import os
 from moro_core.cluster.group import Group
 Group.copy = lambda *_, **__: os.kill(os.getpid(), 9)
 """
+NEVER_FIT = """
+import torch
+from moro_core.healing.ladder import Ladder
+Ladder.waits = lambda *_: ()
+trainee.workload.loss = lambda rows: torch.empty(2**50)
+"""
 DAWDLE = """
 import time
 loss = trainee.workload.loss
@@ -198,6 +204,19 @@ def test_wrong_weights_are_repaired_then_evicted_and_without_a_majority_rolled_b
     cluster.meddle(pids[1], DAWDLE)
     cluster.until(lambda: cluster.run.events("finding", kind="straggler", rank=1))
     cluster.stop_and_compare()
+
+
+def test_a_leader_that_cannot_fit_its_share_leaves_it_to_one_that_has_had_no_sample(cluster):
+    one_sample = {"training.batch_size": 1, "training.gradient_accumulation_steps": 1}
+    cluster.configure(one_sample | {"training.precision": "fp16"})
+    cluster.launch("--nproc-per-node", 2)
+    cluster.begins_with(training=2)
+    leader = cluster.leader
+    cluster.meddle(leader, NEVER_FIT)
+    cluster.trains_with(1)
+    [lost] = cluster.run.events("worker_lost")
+    assert (lost["pid"], "does not fit" in lost["message"]) == (leader, True)
+    cluster.assert_no_step_was_redone()
 
 
 def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
