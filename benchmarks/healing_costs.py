@@ -62,7 +62,7 @@ def guards(options: argparse.Namespace) -> None:
     from moro_core.training.audit import Auditor
     from moro_core.training.language_run import LanguageRun
     from moro_core.training.language_workload import LanguageWorkload
-    from moro_core.training.learner import Learner
+    from moro_core.training.learner import OwnLearner
 
     seconds, marks, within = Counter[str](), list[float](), list[str]()
 
@@ -83,7 +83,7 @@ def guards(options: argparse.Namespace) -> None:
 
     for owner, name in (
         (LanguageWorkload, "loss"),
-        *((Learner, each) for each in ("backward", "gradient_norm", "update")),
+        *((OwnLearner, each) for each in ("backward", "gradient_norm", "update")),
     ):
         clock(owner, name, "work")
     clock(Auditor, "calibrate", "audits")
@@ -127,15 +127,15 @@ def soak(options: argparse.Namespace) -> None:
     from moro_core.device.host import resident_mb
     from moro_core.run import events
     from moro_core.training.drills import Drill
-    from moro_core.training.learner import Learner
+    from moro_core.training.learner import OwnLearner
     from tests.support.models import write_model
 
-    every, backward, samples, due = SOAK_STEPS // SOAK_HEALS, Learner.backward, dict[int, float](), list[int]()
+    every, backward, samples, due = SOAK_STEPS // SOAK_HEALS, OwnLearner.backward, dict[int, float](), list[int]()
 
     def fail(_: Any) -> None:
         raise torch.OutOfMemoryError("out of memory, for the soak")
 
-    def failing_backward(learner: Learner, loss: Any) -> None:
+    def failing_backward(learner: OwnLearner, loss: Any) -> None:
         with list(learner.weights.values())[5].register_hook(fail if due and due.pop() else lambda _: None):
             backward(learner, loss)
 
@@ -144,7 +144,7 @@ def soak(options: argparse.Namespace) -> None:
             samples[event.step] = resident_mb()
             due.extend([event.step] * (event.step % every == 1 and event.step % (4 * every) != 1))
 
-    Learner.backward = failing_backward
+    OwnLearner.backward = failing_backward
     drills = tuple(Drill("nan", step) for step in range(10, SOAK_STEPS, 4 * every))
     with tempfile.TemporaryDirectory() as folder:
         tiny = {"model.name": str(write_model(Path(folder, "tiny"))), "training.max_steps": SOAK_STEPS}

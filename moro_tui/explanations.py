@@ -82,6 +82,8 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
         ("Training", "; ".join([trained, *losses])),
         ("Healing", f"{faults if incidents else 'No fault'}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
     ]
+    if state.state == "done" and state.script:
+        return [*sections, ("The model", f"It is wherever {state.script} saves it.")]
     if state.state != "done":
         return [*sections, ("Why it ended", state.finished.message)] if state.finished else sections
     package, loader = ("peft", "AutoPeftModelForCausalLM")

@@ -40,7 +40,10 @@ def inherited_job(descriptor: int) -> Job:
 
 def resume_in_background(run: RunDirectory) -> None:
     """With the run's own settings. A trainer that hangs is killed first."""
-    job, state = TrainOptions(run_dir=run.path).prepare()(), RunReader(run).catch_up()
+    state = RunReader(run).catch_up()
+    if state.script and not (state.state == "hung" and state.started and state.started.supervisor_pid):
+        raise BadInput(f"{state.script} trains this run. Start that again to resume it.")
+    job = TrainOptions(run_dir=run.path).prepare()()
     host, pid = state.writer
     if state.state == "hung" and state.started:
         if host != socket.gethostname():

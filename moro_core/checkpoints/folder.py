@@ -40,6 +40,7 @@ class SavedState(msgspec.Struct):
     scaler: dict[str, Any]
     touched: list[SampleTouched]
     capacity: dict[str, tuple[float, float]] = {}  # what the ladder has measured, by the conditions that it holds for
+    outline: Any = None  # of a script's state, which names its tensors
 
 
 class _Manifest(msgspec.Struct):

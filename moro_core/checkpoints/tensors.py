@@ -15,7 +15,9 @@ _SHARD_BYTES = 256 << 20
 
 def is_finite(tensor: Tensor) -> bool:
     """The extremes tell, and need no temporary of the tensor's size."""
-    return tensor.numel() == 0 or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return True
+    return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:

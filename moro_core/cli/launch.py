@@ -2,7 +2,10 @@
 
 import faulthandler
 import shlex
+import shutil
 import sys
+import tempfile
+import uuid
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +17,15 @@ from moro_core.cli.printer import Printer
 from moro_core.cli.shell import exit_at_once, stop_on_signals
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
-from moro_core.cluster.background import detach
+from moro_core.cluster.background import detach, detach_script
 from moro_core.cluster.member import run_member
 from moro_core.cluster.node import Node
+from moro_core.cluster.script_supervisor import ScriptSupervisor
 from moro_core.cluster.supervisor import Supervisor
-from moro_core.cluster.worker import STACKS_SIGNAL
 from moro_core.config.layout import Layout
+from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import STACKS_SIGNAL
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
@@ -30,6 +35,12 @@ from moro_core.training.session import check_job
 @with_train_options
 def launch(
     options: TrainOptions,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]", help="Your own script, such as: -- python train.py", show_default=False
+        ),
+    ] = None,
     background: Annotated[bool, typer.Option("--background", help="Detach from the terminal.")] = False,
     nproc_per_node: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Workers, one for each GPU.")] = 1,
     nnodes: Annotated[str, typer.Option(metavar="MIN:MAX", help="Machines, which share the run directory.")] = "1",
@@ -45,12 +56,29 @@ def launch(
     layout = Layout.parse(nproc_per_node, nnodes, rdzv_endpoint, spares)
     if max_restarts is not None:
         options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
+    if command:
+        if layout != Layout(1):
+            raise BadInput("A script runs as one process. For several, launch torchrun: moro launch -- torchrun ...")
+        _launch_a_script(options.for_a_script(command), background)
+        return
     job = replace(options.prepare()(), layout=None if layout == Layout(1) else layout)
     with closing(Printer()) as printer:
         check_job(job, printer)
     if not background:
         raise typer.Exit(_supervise(job))
     print(background_hints(job, detach(job)))
+
+
+def _launch_a_script(job: Job, background: bool) -> None:
+    if not shutil.which(job.script[0]):
+        raise BadInput(f"{job.script[0]} is not a command. Write it as in a shell: moro launch -- python train.py")
+    job = replace(job, launch=uuid.uuid4().hex[:12], name=tempfile.mkdtemp(prefix="moro-"))
+    if not background:
+        raise typer.Exit(_supervise(job))
+    pid, run, output = detach_script(job)
+    still_loads = f"Started in the background, under supervisor {pid}. The script's output will name its run directory."
+    print(background_hints(replace(job, run=run), pid) if run else still_loads)
+    print(printable(f"  Output: tail -f {shlex.quote(str(output))}"))
 
 
 def background_hints(job: Job, pid: int) -> str:
@@ -92,4 +120,4 @@ def _supervise(job: Job) -> int:
     with closing(Printer()) as printer:
         if job.layout:
             return Node(job, job.layout, printer, stop).run()
-        return Supervisor(job, printer, stop).run()
+        return (ScriptSupervisor if job.script else Supervisor)(job, printer, stop).run()

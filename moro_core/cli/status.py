@@ -55,12 +55,12 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "incidents": [_incident_facts(incident) for incident in state.story.incidents],
         "findings": msgspec.to_builtins(state.findings),
         "message": state.finished.message if state.finished else "",
-        "final": str(run.final) if state.state == "done" else None,
+        "final": str(run.final) if state.state == "done" and not state.script else None,
     }
 
 
 def _workers(state: RunState) -> list[dict[str, Any]]:
-    if not (started := state.started) or started.launch:
+    if not (started := state.started) or started.layout:
         return [msgspec.to_builtins(each) for each in state.workers if each.rank is not None]
     has_worker = not state.ended and state.state != "restarting"
     return [{"rank": 0, "pid": started.pid, "host": started.host}] * has_worker
@@ -76,10 +76,10 @@ def _worker_lines(state: RunState) -> list[str]:
 def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     step, budget, eta = state.last_step, state.budget, state.eta_seconds
     heals = [f"{name} x{state.remedies[level]}" for level, name in LEVEL_NAMES.items() if state.remedies[level]]
-    is_of_several = state.started and state.started.launch
-    command = "the command that launched it" if is_of_several else f"`moro train --run-dir {run.path}`"
+    is_launched = state.script or (state.started and state.started.layout)
+    command = "the command that launched it" if is_launched else f"`moro train --run-dir {run.path}`"
     closing = {
-        "done": f"The model is in {run.final}",
+        "done": "" if state.script else f"The model is in {run.final}",
         "hung": "The trainer has fallen silent. Unless a supervisor does so, kill it and resume the run.",
         "dead": f"The trainer died. Resume with {command}.",
     }.get(state.state, state.finished and state.finished.message)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -13,7 +14,7 @@ from typer import Argument, Option
 
 from moro_core.config import moroai
 from moro_core.config.resolve import resolve
-from moro_core.config.settings import Settings
+from moro_core.config.settings import Settings, known_keys
 from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
 from moro_core.errors import BadInput
@@ -22,6 +23,7 @@ from moro_core.training.drills import Drill
 from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
+_FOR_SCRIPTS = ("memory.", "healing.", "health.", "cluster.", "notify.", "training.save_", "training.keep_")
 # Stand-ins, for a command that can do without.
 UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 
@@ -80,6 +82,17 @@ class TrainOptions:
         settings, notes = self.settings()
         run = RunDirectory(self._run_dir or Path(settings.training.output_dir, str(settings.project.name)))
         return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags), notes)
+
+    def for_a_script(self, command: list[str]) -> Job:
+        """Its run is the script's own, unless it is given as an absolute path here."""
+        flags = self._flags()
+        own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(_FOR_SCRIPTS)]
+        if self.config or self.demo or self.resume_from_checkpoint != "auto" or own:
+            what = own[0] if own else "--config" if self.config else "--demo" if self.demo else "where it resumes"
+            raise BadInput(f"A script decides on {what} itself. Leave that out, or leave out `{shlex.join(command)}`.")
+        settings, drills = resolve([UNNAMED_MODEL, UNNAMED_DATA, *flags]), tuple(map(Drill.parse, self.inject or ()))
+        run, flagged = RunDirectory(self._run_dir or Path()), tuple(item.key for item in flags)
+        return Job(settings, run, drills=drills, flagged=flagged, script=tuple(command))
 
     def settings(self, *fallbacks: Given) -> tuple[Settings, tuple[str, ...]]:
         """With what the user should know about them. `fallbacks` stand in for what is not given."""

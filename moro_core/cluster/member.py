@@ -16,11 +16,11 @@ from moro_core.text import duration, first_line
 from moro_core.training.ending import to_the_end
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
-from moro_core.training.session import Session
+from moro_core.training.session import LanguageSession
 
 
 def run_member(job: Job, layout: Layout, listener: Listener | None, stop: StopFlag) -> int:
-    with closing(Session(job, listener, stop)) as session:
+    with closing(LanguageSession(job, listener, stop)) as session:
         presence = Presence(job, layout, session.journal, session.held)
         try:
             return to_the_end(lambda: _take_part(session, presence), job, session.journal)
@@ -29,7 +29,7 @@ def run_member(job: Job, layout: Layout, listener: Listener | None, stop: StopFl
             return reason.exit_code
 
 
-def _take_part(session: Session, presence: Presence) -> None:
+def _take_part(session: LanguageSession, presence: Presence) -> None:
     layout, succession = presence.layout, Succession(session, presence)
     try:
         _reach_the_store(session, presence)
@@ -55,7 +55,7 @@ def _take_part(session: Session, presence: Presence) -> None:
         raise
 
 
-def _reach_the_store(session: Session, presence: Presence) -> None:
+def _reach_the_store(session: LanguageSession, presence: Presence) -> None:
     """First of all, so that a node that is cut off holds no rank, and never the run's lock."""
     layout, seconds = presence.layout, session.job.settings.cluster.collective_timeout
     deadline = time.monotonic() + seconds

@@ -17,12 +17,12 @@ import psutil
 
 from moro_core.errors import ExitCode
 from moro_core.run import events
-from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, read_beat
+from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, STACKS_SIGNAL, Beat, read_beat
 from moro_core.text import date_and_time, duration
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
 
-STACKS_SIGNAL = signal.SIGUSR2
 _POLL_SECONDS = 0.1
 _PATIENCE_WITH_THE_KILLED_SECONDS = 120
 _READINGS_OF_KILLS = 15  # a second apart: a large process takes a while to die, but not longer
@@ -62,14 +62,14 @@ class Worker:
 
         # In a session of its own, so that Ctrl-C reaches it once, through the supervisor.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "moro_core", "worker"],
-            stdin=subprocess.PIPE,
+            job.script or [sys.executable, "-m", "moro_core", "worker"],
+            stdin=None if job.script else subprocess.PIPE,
             pass_fds=locks,
             env=environment,
             start_new_session=True,
             preexec_fn=die_with_the_supervisor,
         )
-        self.pid = self._process.pid
+        self.pid = self._trainer_pid = self._process.pid  # a script may be started through a shell
         hand_over(job, self._process)
 
     def watch(self, stop: StopFlag) -> Ending:
@@ -87,11 +87,13 @@ class Worker:
         if now - self._counted_at >= 1:
             self._counted_at = now
             self._kills.append(_kills_for_memory())
+        if (beat := self._last_beat()) and beat.time != self._heard:
+            self._heard, self._patience, self._silence, self._trainer_pid = beat.time, beat.patience, 0.0, beat.pid
+        elif self._job.script and not self._heartbeat.is_symlink():
+            self._silence, self._trainer_pid = 0.0, self.pid
         if stop.reason and not self._told_to_stop:
             self._told_to_stop = True
-            self._process.terminate()
-        if (beat := read_beat(self._heartbeat)) and beat.pid == self.pid and beat.time != self._heard:
-            self._heard, self._patience, self._silence = beat.time, beat.patience, 0.0
+            self._signal(signal.SIGTERM)
         if self._silence > self._patience or (self._silence > timeout and self._is_frozen()):
             return self._kill_the_silent(self._silence)
         return None
@@ -100,19 +102,28 @@ class Worker:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
 
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._trainer_pid, number)
+
+    def _last_beat(self) -> Beat | None:
+        beat = read_beat(self._heartbeat)
+        return beat if beat and (beat.pid == self.pid or self._job.script) else None
+
     def _is_frozen(self) -> bool:
         try:
-            return psutil.Process(self.pid).status() in {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}
+            return psutil.Process(self._trainer_pid).status() in {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}
         except psutil.Error:
             return False
 
     def _kill_the_silent(self, silence: float) -> Ending:
-        stacks = self._job.run.stacks
+        stacks = (RunDirectory(self._heartbeat.resolve().parents[1]) if self._job.script else self._job.run).stacks
         with suppress(OSError), stacks.open("a") as file:
             print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
-        self._process.send_signal(STACKS_SIGNAL)
-        self._process.send_signal(signal.SIGCONT)  # a stopped process cannot write its stacks
+        self._signal(STACKS_SIGNAL)
+        self._signal(signal.SIGCONT)  # a stopped process cannot write its stacks
         time.sleep(0.5)
+        self._signal(signal.SIGKILL)
         self.kill()
         description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."
         try:
@@ -122,8 +133,7 @@ class Worker:
 
     def _explain(self, code: int) -> Ending:
         if code == -signal.SIGKILL and _kills_for_memory() > self._kills[0]:
-            beat = read_beat(self._heartbeat)
-            piece = beat.piece if beat and beat.pid == self.pid else None
+            piece = beat.piece if (beat := self._last_beat()) else None
             return Ending(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
         if code < 0:
             return Ending(code, "crash", f"The worker died of signal {-code} ({signal.strsignal(-code)}).")

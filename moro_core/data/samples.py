@@ -27,14 +27,18 @@ class Sample:
         """Rows of at most `length` tokens. A row with nothing to predict is left out."""
         if len(self) <= length:
             return [self]
-        last = len(self) - length
-        starts = [*range(0, last, max(1, length // 2)), last] if mode == "window" else [0]
-        rows, trained_up_to = [], 1
-        for start in starts:
-            end = start + length
+        rows = []
+        for start, end, first_target in windows(len(self), length, mode):
             targets = self.targets[start:end].copy()
-            targets[: trained_up_to - start] = False
-            trained_up_to = end
+            targets[: first_target - start] = False
             if targets.any():
                 rows.append(Sample(self.index, self.ids[start:end], targets))
         return rows
+
+
+def windows(tokens: int, length: int, mode: ClampMode) -> list[tuple[int, int, int]]:
+    """The start, the end and the first target of each, for a sample that is longer than `length`."""
+    last = tokens - length
+    starts = [*range(0, last, max(1, length // 2)), last] if mode == "window" else [0]
+    ends = [start + length for start in starts]
+    return list(zip(starts, ends, [1, *ends], strict=False))

@@ -65,9 +65,12 @@ class CudaMemory(Memory):
         except RuntimeError as error:
             return classify(error) == "oom"  # only a working allocator can say that
 
-    def close(self) -> None:
+    def lift(self) -> None:
         with suppress(RuntimeError):
             self._cap(self._allocator_total_mb)
+
+    def close(self) -> None:
+        self.lift()
         self._cleanup.close()
 
     def _in_use(self) -> Reading:

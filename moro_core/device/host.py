@@ -56,7 +56,7 @@ class HostMemory(Memory):
         return self._peak_mb
 
     def spare_ram_mb(self) -> float:
-        return (self._limit_mb - self.peak_mb()) / 2  # the next step may need more than the last
+        return (self.budget.usable_mb - self.peak_mb()) / 2  # the next step may need more than the last
 
     def reset_peak(self) -> None:
         self._peak_mb = 0.0
@@ -80,7 +80,7 @@ class HostMemory(Memory):
     def answers(self) -> bool:
         return True
 
-    def close(self) -> None:
+    def lift(self) -> None:
         self._limit_mb = float("inf")
 
     def _recent_peak_mb(self) -> float:

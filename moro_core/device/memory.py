@@ -33,6 +33,9 @@ class Memory(ABC):
         self._release_cache()
         return max(0.0, before - self.used_mb())
 
+    def close(self) -> None:
+        self.lift()
+
     def cache_mb(self) -> float:
         """The part of the peak that held no tensor, where the allocator tells."""
         return 0.0
@@ -69,8 +72,8 @@ class Memory(ABC):
         """Whether the device still computes."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Lift the budget."""
+    def lift(self) -> None:
+        """The budget, until the next `enforce`."""
 
     @abstractmethod
     def _read(self) -> Reading: ...

@@ -43,7 +43,7 @@ class MpsMemory(Memory):
     def answers(self) -> bool:
         return True
 
-    def close(self) -> None:
+    def lift(self) -> None:
         torch.mps.set_per_process_memory_fraction(_TORCHS_OWN_FRACTION)
 
     def _read(self) -> Reading:

@@ -39,7 +39,7 @@ class Climb:
     def __init__(self, ladder: Ladder, lengths: Sequence[int], clamp_length: int, clamps: Mapping[int, int]) -> None:
         self._ladder, self._clamp_length, self._clamps = ladder, clamp_length, dict(clamps)
         self._failed = self._retried_after_flush = False
-        self._waits_by_sample: dict[int, int] = {}
+        self._waits_by_sample: dict[int | None, int] = {}
         self.start_from_the_bottom(lengths)
 
     def fitted(self, growth_mb: float) -> None:
@@ -55,10 +55,10 @@ class Climb:
         part = self.plan.parts[fault.part]
         if not fault.injected:
             self._ladder.remember(part)
-        if fault.sample is None:
+        if fault.sample is None and self._ladder.can_apply(2):
             self._replan(half_of(fault.rows), self._needed_from)
             return Split(fault.rows, half_of(fault.rows))
-        if stronger := self._ladder.stronger_mode(part):
+        if self._ladder.can_apply(3) and (stronger := self._ladder.stronger_mode(part)):
             self._replan(self._micro_batch, {**self._needed_from, stronger: part.tokens})
             return SwitchRecompute(stronger)
         return self._wait_or_clamp(fault.sample, fault.length)
@@ -72,14 +72,14 @@ class Climb:
         self._micro_batch, self._needed_from = micro_batch, needed_from
         self.plan = replace(self._ladder.plan(self._lengths, micro_batch, needed_from), clamps=dict(self._clamps))
 
-    def _wait_or_clamp(self, sample: int, length: int) -> TryAgain | Clamp | None:
+    def _wait_or_clamp(self, sample: int | None, length: int) -> TryAgain | Clamp | None:
         waits, waited = self._ladder.waits(length), self._waits_by_sample.get(sample, 0)
         if waited < len(waits):
             self._waits_by_sample[sample] = waited + 1
             return TryAgain(waits[waited])
         if len(waits) > 1:
             self._ladder.stop_waiting()
-        if length <= SHORTEST_CLAMP:
+        if not self._ladder.can_apply(4) or sample is None or length <= SHORTEST_CLAMP:
             return None
         shorter = shorter_than(length, self._clamp_length)
         self._clamps[sample] = shorter

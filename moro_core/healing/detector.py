@@ -38,8 +38,8 @@ class Detector:
         """A loss above this is a spike. While the average rests on few steps, only a gross one counts."""
         if (ema := self.history.ema) is None:
             return math.inf
-        leeway = 2 if self.history.count < _WARM_UP_STEPS else 1
-        return leeway * max(ema * self._settings.spike_factor, ema + self._settings.spike_floor)
+        rise = max(abs(ema) * (self._settings.spike_factor - 1), self._settings.spike_floor)  # a script's may be < 0
+        return ema + (abs(ema) + 2 * rise if self.history.count < _WARM_UP_STEPS else rise)
 
     def judge(self, loss: float, grad_norm: float) -> Diverged | None:
         if not math.isfinite(loss):
@@ -57,4 +57,4 @@ class Detector:
 
     def is_usual(self, loss: float, earlier_loss: float) -> bool:
         """Whether a batch that was trained a moment ago still has about the loss that it had then."""
-        return loss <= 1.5 * earlier_loss + max(self._settings.spike_floor, 0.1)
+        return loss <= earlier_loss + abs(earlier_loss) / 2 + max(self._settings.spike_floor, 0.1)

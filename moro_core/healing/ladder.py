@@ -1,7 +1,7 @@
 """Levels 2 to 4: how to attempt a step, by what earlier ones have shown."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from moro_core.healing.capacity import Capacity
@@ -30,25 +30,35 @@ class Part:
 @dataclass(frozen=True)
 class Plan:
     micro_batch: int  # under the batch size if memory has split a piece
-    parts: Sequence[Part]  # the largest first
+    parts: Sequence[Part]
     clamps: Mapping[int, int] = field(default_factory=dict)  # sample: length
 
     @property
+    def largest(self) -> Part:
+        return max(self.parts, key=lambda part: part.tokens)
+
+    @property
     def recompute(self) -> Recompute:
-        return self.parts[0].recompute if self.parts else "off"
+        return self.largest.recompute if self.parts else "off"
 
 
 class Ladder:
     """Learns what fits, so that a remedy comes before the failure, and only the pieces that need it pay for it."""
 
     def __init__(
-        self, batch_size: int, packing: Packing, modes: Sequence[Recompute], layers: int, lethal: Sequence[Piece] = ()
+        self,
+        batch_size: int,
+        packing: Packing,
+        modes: Sequence[Recompute],
+        layers: int,
+        lethal: Sequence[Piece] = (),
+        can_apply: Callable[[int], bool] = lambda _level: True,
     ) -> None:
         """`lethal` pieces were running when the kernel killed a process. They are never forgotten."""
-        self.batch_size, self.modes, self.layers, self._packing = batch_size, modes, layers, packing
+        self.batch_size, self.modes, self.layers, self.packing = batch_size, modes, layers, packing
         self.capacity, self._too_large = Capacity(), dict[Recompute, int]()  # with every layer in that mode
         self._lethal = [piece for piece in lethal if piece.recompute in modes]
-        self._quiet_steps = 0
+        self.can_apply, self._quiet_steps = can_apply, 0
         self._longest_fitted = 0
         self._allowed_mb = self._usable_mb = self._usual_mb = self._failed_with_mb = self._room_mb = 0.0
 
@@ -66,18 +76,18 @@ class Ladder:
         this step has climbed to, the tokens from which on a piece gets it."""
 
         def tokens(piece: Sequence[int]) -> int:
-            return self._packing.tokens([lengths[row] for row in piece])
+            return self.packing.tokens([lengths[row] for row in piece])
 
-        pieces = self._packing.pieces(lengths, micro_batch)
-        if any(len(piece) > 1 and self._is_too_large(tokens(piece)) for piece in pieces):
-            pieces = self._packing.pieces(lengths, micro_batch, self._safe_load())
+        pieces = self.packing.pieces(lengths, micro_batch)
+        if any(len(piece) > 1 and self._is_too_large(tokens(piece)) for piece in pieces) and self.can_apply(2):
+            pieces = self.packing.pieces(lengths, micro_batch, self._safe_load())
             micro_batch = min(map(len, pieces))
         return Plan(micro_batch, [self._part(piece, tokens(piece), needed_from) for piece in pieces])
 
     def lethal_clamps(self, lengths: Mapping[int, int], clamp_length: int) -> dict[int, int]:
         """A length that was killed alone twice has failed alone twice, so its like are clamped without a try."""
         alone = sorted(piece.length for piece in self._lethal if (piece.rows, piece.recompute) == (1, self.modes[-1]))
-        if len(alone) < 2:
+        if len(alone) < 2 or not self.can_apply(4):
             return {}
         shorter = shorter_than(alone[1], clamp_length)
         return {sample: shorter for sample, length in lengths.items() if length >= alone[1] and length > shorter}

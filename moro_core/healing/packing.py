@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,17 @@ class Packing:
             else:
                 heapq.heappush(lightest, (tokens + lengths[row], piece))
         return full + [piece for _, piece in lightest if piece]
+
+
+@dataclass(frozen=True)
+class Batched(Packing):
+    """For rows that come in a script's micro-batches. These keep their order, and are split but never mixed."""
+
+    sizes: Sequence[int] = ()  # in rows
+
+    def pieces(self, lengths: Sequence[int], micro_batch: int, most_tokens: float = math.inf) -> list[list[int]]:
+        pieces = []
+        for start, end in pairwise(accumulate(self.sizes, initial=0)):
+            own = super().pieces(lengths[start:end], micro_batch, most_tokens)
+            pieces += [[start + row for row in piece] for piece in own]
+        return pieces

@@ -9,7 +9,7 @@ from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.choice import DTYPES
 from moro_core.model import quantization
-from moro_core.model.language_model import layers_of, modes_in_use, recompute_modes
+from moro_core.model.layers import layers_of, modes_in_use, recompute_modes
 from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
 from moro_core.planning.card import Card

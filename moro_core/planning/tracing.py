@@ -20,7 +20,8 @@ from moro_core.data.samples import Sample
 from moro_core.device.budget import MB
 from moro_core.model.adapter import with_adapter
 from moro_core.model.fast.paths import candidates
-from moro_core.model.language_model import LanguageModel, layers_of
+from moro_core.model.language_model import LanguageModel
+from moro_core.model.layers import layers_of
 from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.planning.outlook import Piece
 from moro_core.run.events import Recompute
@@ -71,7 +72,8 @@ class Tracer:
         rows = [
             Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in piece
         ]
-        self._model.set_recompute("on" if mode == "offload" else mode, self._model.layers * (mode != "off"))
+        recomputing = self._model.recomputing
+        recomputing.switch("on" if mode == "offload" else mode, recomputing.layers * (mode != "off"))
         self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
         with self._fake, self._tally:
             loss = self._model.loss(rows)

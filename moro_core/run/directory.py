@@ -107,7 +107,9 @@ class RunDirectory:
     def has_members(self) -> bool:
         return any(map(is_locked, self.members.glob("*")))
 
-    def start_over(self) -> Path | None:
-        """Move the earlier run into a run directory of its own, and say where."""
+    def start_over(self, *, with_results: bool = True) -> Path | None:
+        """Move the earlier run into a run directory of its own, and say where. A script's results are its own."""
         parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
-        return set_aside((*parts, self.checkpoints, self.tensorboard, self.final), self.path)
+        if not with_results and not self.events.exists():
+            return None
+        return set_aside((*parts, self.checkpoints, *(self.tensorboard, self.final) * with_results), self.path)

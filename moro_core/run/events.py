@@ -43,6 +43,7 @@ class Started(Event, kw_only=True, tag="started"):
     supervisor_pid: int | None = None
     launch: str = ""  # with several workers: the same until all their nodes have ended
     layout: dict[str, Any] = {}  # with several workers: how many, and where they meet
+    script: str = ""  # the name of the user's own, if that trains the run
 
 
 class Loading(Event, kw_only=True, tag="loading"):

@@ -4,6 +4,7 @@ The file has a fixed size and is written in place, so it still works when the di
 """
 
 import os
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.state import Activity
 
 OPAQUE_PATIENCE_SECONDS = 900.0
+STACKS_SIGNAL = signal.SIGUSR2  # asks a silent trainer for them
 _FILE_BYTES = 4096
 _SECONDS_BETWEEN_WRITES = 0.1
 

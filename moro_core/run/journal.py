@@ -49,6 +49,7 @@ class Journal:
         self._files: _Files | None = None
         self._lock = threading.RLock()  # the checkpoint writer and the sensors report from their own threads
         self._last_answer: events.Answer | None = None
+        self._said = set[str]()
 
     @contextmanager
     def writing(self, run: RunDirectory, state: RunState, listener: Listener | None) -> Iterator["Journal"]:
@@ -86,6 +87,11 @@ class Journal:
 
     def warn(self, message: str) -> None:
         self.emit(events.Notice(level="warning", message=message))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.warn(message)
 
     def finish(self, status: events.Status, code: ExitCode, message: str = "", *, restartable: bool = False) -> int:
         loss = self.state.data_loss

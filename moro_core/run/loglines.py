@@ -32,7 +32,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return f"[INFO] Validation loss at step {event.step}: {loss}"
         case events.Oom():
             device = "CUDA" if state.memory_label == "VRAM" else "RAM"
-            where = "in the optimizer update" if event.phase == "optimizer" else f"token length {event.length:,}"
+            piece = f"token length {event.length:,}" if event.length != 1 else counted(event.rows, "sample")
+            where = "in the optimizer update" if event.phase == "optimizer" else piece
             return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
         case events.Divergence():
             return f"[WARN] Step {event.step} rejected: {event.message}"
@@ -113,7 +114,8 @@ def _sample(event: events.SampleTouched) -> str:
         "truncate": f"cut to {event.clamp_length or 0:,}",
         "skip": "skipped",
     }[event.action]
-    return f"[DATA] {PurePath(event.file).name} line {event.line} ({event.tokens:,} tokens) {what}: {event.reason}"
+    unit, tokens = "row" if event.row == event.line else "line", f" ({event.tokens:,} tokens)" * (event.tokens != 1)
+    return f"[DATA] {PurePath(event.file).name} {unit} {event.line}{tokens} {what}: {event.reason}"
 
 
 def _closing(event: events.Finished, state: RunState) -> str:

@@ -42,7 +42,7 @@ class RunReader:
             self._recorded = self.state.state, self.state.step
         if self.state.started and not self.state.ended:
             self._judge_liveness(alive or self.run.has_trainer(), self.state.writer[1])
-            if self.state.started.launch:
+            if self.state.started.layout:
                 self.state.workers = Members(self.run).workers()
 
     def fold(self) -> Iterator[events.Event]:

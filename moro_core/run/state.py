@@ -73,7 +73,7 @@ class RunState:
             self.wall_seconds += max(0.0, event.time - self._clock)
         self._clock = event.time
         had_trainer = self.started is not None and self.state not in _WITHOUT_A_TRAINER
-        is_explained = type(event) is events.Started and self.is_of(event.launch)  # by the workers that were lost
+        is_explained = type(event) is events.Started and self.is_of(event.launch)  # by a loss or a restart
         self.story.apply(event, self.step, had_trainer and not is_explained)
         match event:
             case events.Step():
@@ -198,8 +198,13 @@ class RunState:
         self._recent.clear()
 
     def is_of(self, launch: str) -> bool:
-        """Whether the last start was one of this launch of several workers."""
+        """Whether the last start was one of this launch, of several workers or of a script."""
         return bool(launch) and self.started is not None and self.started.launch == launch
+
+    @property
+    def script(self) -> str:
+        """The name of the user's own, if that trains the run. It saves its model itself."""
+        return self.started.script if self.started else ""
 
     @property
     def ended(self) -> bool:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class Attempts(Generic[R]):
     def _begin(self, step: int) -> None:
         if self.learner:
             self.learner.discard_gradients()
-            _seed(self._around.settings.project.seed, step, self._memory.device)
+        self.workload.begin(step)
         self._memory.reset_peak()
 
     def _run_piece(self, piece: _Piece[R], target_tokens: int) -> Tensor:
@@ -90,21 +90,15 @@ class Attempts(Generic[R]):
         if learning:
             self.workload.set_recompute(part.recompute, part.layers)
         with torch.set_grad_enabled(learning):
-            loss = self.workload.loss(rows)
-        if self.learner:
-            self._phase = "backward"
-            self.learner.backward(loss / target_tokens)
+            loss = self.workload.learn(rows, target_tokens, self._backward) if learning else self.workload.loss(rows)
         self._memory.check()
         return loss.detach()
+
+    def _backward(self, loss: Tensor) -> None:
+        if self.learner:
+            self._phase = "backward"
+            self.learner.backward(loss)
 
 
 def _last_row(piece: _Piece[R]) -> _Piece[R]:
     return replace(piece, rows=piece.rows[-1:])
-
-
-def _seed(seed: int, step: int, device: torch.device) -> None:
-    """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
-    generator: Any = torch.mps if device.type == "mps" else torch.default_generator
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-    generator.manual_seed((seed * 1_000_003 + step) % 2**32)

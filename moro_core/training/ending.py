@@ -14,7 +14,7 @@ from moro_core.training.job import Job
 
 def stop_message(reason: StopRequested, state: RunState, job: Job) -> str:
     saved = f"from checkpoint {max(state.checkpoints)}" if state.checkpoints else "from the start"
-    command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto")
+    command = "The same command" + ", without --resume-from-checkpoint," * (job.resume != "auto" and not job.script)
     return f"Stopped {reason} after step {state.step}. {command} resumes {saved}."
 
 
@@ -23,22 +23,27 @@ def to_the_end(train: Callable[[], None], job: Job, journal: Journal) -> int:
         train()
     except Leaving:
         raise
-    except StopRequested as reason:
-        return journal.finish("stopped", ExitCode.STOPPED, stop_message(reason, journal.state, job))
-    except NeedsRestart as reason:
-        return _ask_for_a_new_process(reason, job, journal)
-    except GaveUp as reason:
-        return journal.finish("gave_up", ExitCode.GAVE_UP, str(reason))
-    except Halt as reason:
-        return journal.finish("crashed", ExitCode.CRASH, str(reason))
-    except BadInput as problem:
-        return journal.finish("crashed", ExitCode.BAD_INPUT, str(problem))
     except Exception as error:
-        with suppress(OSError):
-            job.run.crash_report.write_text(traceback.format_exc(), errors="backslashreplace")
-        message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
-        return journal.finish("crashed", ExitCode.CRASH, message)
+        return record_the_end(error, job, journal)
     return journal.finish("done", ExitCode.DONE)
+
+
+def record_the_end(error: BaseException, job: Job, journal: Journal) -> int:
+    match error:
+        case StopRequested():
+            return journal.finish("stopped", ExitCode.STOPPED, stop_message(error, journal.state, job))
+        case NeedsRestart():
+            return _ask_for_a_new_process(error, job, journal)
+        case GaveUp():
+            return journal.finish("gave_up", ExitCode.GAVE_UP, str(error))
+        case Halt():
+            return journal.finish("crashed", ExitCode.CRASH, str(error))
+        case BadInput():
+            return journal.finish("crashed", ExitCode.BAD_INPUT, str(error))
+    with suppress(OSError):
+        job.run.crash_report.write_text("".join(traceback.format_exception(error)), errors="backslashreplace")
+    message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
+    return journal.finish("crashed", ExitCode.CRASH, message)
 
 
 def _ask_for_a_new_process(reason: NeedsRestart, job: Job, journal: Journal) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -13,7 +13,7 @@ from moro_core.run.faults import GaveUp, Halt, NeedsRestart, OutOfMemory
 from moro_core.text import duration
 from moro_core.training.attempt import Attempts
 from moro_core.training.surroundings import Surroundings
-from moro_core.training.workload import R, Totals
+from moro_core.training.workload import Batch, R, Totals
 
 _WORTH_A_RETRY_MB = 64
 
@@ -35,16 +35,21 @@ class Fitter(Generic[R]):
         modes = [mode for mode in self._workload.recompute_modes if mode != "offload" or not kills]  # it takes RAM
         lethal = [kill.piece for kill in kills if kill.piece and kill.piece.learning == learning]
         batch_size, workload = surroundings.settings.training.batch_size, self._workload
-        self._ladder = Ladder(batch_size, workload.packing, modes if learning else modes[:1], workload.layers, lethal)
-        self.capacity = self._ladder.capacity
-        self._resting_mb = self._memory.used_mb() + (self._learner.gradients_mb if self._learner else 0)
+        modes = modes if learning else modes[:1]
+        self._ladder = Ladder(batch_size, workload.packing, modes, workload.layers, lethal, workload.can_apply)
+        self.capacity, self._rows_of_a_step = self._ladder.capacity, 0
+        self._loaded_mb = self._memory.used_mb() - (self._learner.lazy_state_mb if self._learner else 0)
+
+    @property
+    def _resting_mb(self) -> float:
+        return self._loaded_mb + (self._learner.gradients_mb + self._learner.lazy_state_mb if self._learner else 0)
 
     def fit(self, step: int, samples: Sequence[int]) -> Fitted:
         self._note_budget()
-        batch, clamp_length = self._workload.batch(step, samples, {}), self._workload.clamp_length
+        batch, clamp_length = self._batch(step, samples, {}), self._workload.clamp_length
         lengths = {row.index: len(row) for row in batch.rows}
         if clamps := self._ladder.lethal_clamps(lengths, clamp_length):
-            batch = self._workload.batch(step, samples, clamps)
+            batch = self._batch(step, samples, clamps)
         for sample, length in clamps.items():
             self._carry_out(step, Clamp(sample, length), OutOfMemory("forward", "killed", 1, lengths[sample]), 0.0)
         climb = Climb(self._ladder, [len(row) for row in batch.rows], clamp_length, clamps)
@@ -56,8 +61,16 @@ class Fitter(Generic[R]):
                 climb.fitted(self._memory.peak_mb() - self._memory.cache_mb() - self._resting_mb)
                 return Fitted(outcome, climb.plan, batch.touched, began)
             if isinstance(self._heal(step, outcome, climb, room_mb), Clamp):
-                batch = self._workload.batch(step, samples, climb.plan.clamps)
+                batch = self._batch(step, samples, climb.plan.clamps)
                 climb.start_from_the_bottom([len(row) for row in batch.rows])
+
+    def _batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]:
+        batch, training = self._workload.batch(step, samples, clamps), self._around.settings.training
+        self._rows_of_a_step = max(training.effective_batch, len(samples))  # a script's rows may hold several samples
+        if batch.packing:
+            self._ladder.packing = batch.packing
+            self._ladder.batch_size = max([training.batch_size, *batch.packing.sizes])
+        return batch
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
         def record(level: int, how: str, **details: Any) -> None:
@@ -66,7 +79,7 @@ class Fitter(Generic[R]):
 
         if not self._learner or not plan.parts:
             return
-        ladder, largest = self._ladder, plan.parts[0]
+        ladder, largest = self._ladder, plan.largest
         if plan.micro_batch < ladder.batch_size:
             record(2, f"micro-batch {plan.micro_batch}", micro_batch=(ladder.batch_size, plan.micro_batch))
         if largest.recompute != ladder.modes[0]:
@@ -81,9 +94,10 @@ class Fitter(Generic[R]):
         self._note_budget()
         remedy = climb.remedy(fault, flush_could_help=self._memory.room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
         if remedy is None:
+            even = f", even {fault.length} tokens at a time" * (fault.rows == 1 and fault.length > 1)
             raise GaveUp(
-                f"Step {step} does not fit in {self._memory.budget.explain()}, even {fault.length} tokens at a time. "
-                "Free some memory, raise --vram, lower --vram-safety-margin, or train a smaller model.",
+                f"Step {step} does not fit in {self._memory.budget.explain()}{even}. "
+                f"Free some memory, {self._around.memory_advice}, or train a smaller model.",
                 weights_intact=True,
             )
         self._carry_out(step, remedy, fault, peak_mb)
@@ -97,7 +111,7 @@ class Fitter(Generic[R]):
 
         match remedy:
             case Split(old, new):
-                before, after = (math.ceil(self._around.settings.training.effective_batch / n) for n in (old, new))
+                before, after = (math.ceil(self._rows_of_a_step / n) for n in (old, new))
                 record(2, f"Micro-batch {old} -> {new}, Accum {before} -> {after}", micro_batch=(old, new))
             case SwitchRecompute(mode):
                 what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
@@ -106,7 +120,8 @@ class Fitter(Generic[R]):
                 where, mode_name = self._workload.origin(sample).brief, self._around.settings.healing.clamp
                 record(4, f"Clamped {where}: {fault.length:,} -> {length:,} tokens ({mode_name})")
             case TryAgain(seconds) if seconds:
-                self._journal.inform(f"Waiting {duration(seconds)} before clamping, in case the shortage passes")
+                next_move = "clamping" if self._workload.clamp_length else "trying again"
+                self._journal.inform(f"Waiting {duration(seconds)} before {next_move}, in case the shortage passes")
                 self._wait(seconds)
 
     def _wait(self, seconds: float) -> None:

@@ -50,9 +50,13 @@ class Inbox:
             events.Answer(id=command.id, action=command.action, step=step, status=status, message=message, **details)
         )
 
-    def close(self) -> None:
+    def refuse_all(self, why: str) -> None:
         for command in (*self.waiting, *self._take()):
-            self.answer(command, "refused", "the trainer ended first")
+            self.answer(command, "refused", why)
+        self.waiting.clear()
+
+    def close(self) -> None:
+        self.refuse_all("the trainer ended first")
         if self._mailbox:
             self._mailbox.close()
 

@@ -21,10 +21,11 @@ class Job:
     supervised: bool = False  # a supervisor holds the run's lock, and restarts the trainer
     restarted: bool = False
     layout: Layout | None = None  # for several workers
-    launch: str = ""  # the id of theirs
-    name: str = ""  # of this one
+    launch: str = ""  # the id of theirs, or of a script's supervisor
+    name: str = ""  # of this one; for a script, the folder of its supervisor's links
     slot: int = 0  # its number on its node
     stands_by: bool = False  # it takes only a rank that has been left, or that the run cannot begin without
+    script: tuple[str, ...] = ()  # the user's own: for a supervisor its command, and within it its file
 
     @property
     def place(self) -> Place | None:
@@ -49,6 +50,6 @@ class Job:
             RunDirectory(Path(fields["run"])),
         )
         fields["drills"] = tuple(map(Drill.parse, fields["drills"]))
-        fields["flagged"], fields["notes"] = tuple(fields["flagged"]), tuple(fields["notes"])
+        fields |= {name: tuple(fields[name]) for name in ("flagged", "notes", "script")}
         fields["layout"] = fields["layout"] and Layout(**fields["layout"])
         return cls(**fields)

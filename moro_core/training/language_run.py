@@ -38,7 +38,7 @@ from moro_core.training.health_watch import HealthWatch
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
 from moro_core.training.language_workload import LanguageWorkload
-from moro_core.training.learner import Learner
+from moro_core.training.learner import Learner, OwnLearner
 from moro_core.training.resume import Start, refuse_changes
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.trainee import Trainee
@@ -124,7 +124,7 @@ class LanguageRun:
             is_quantized, notices = source.quantization(self._settings) != "none", []
             if self._settings.training.fast_paths:
                 notices = switch_on(model, self._settings, self._memory.ran_out, is_quantized=is_quantized)
-            learner = Learner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
+            learner = OwnLearner(model.trainable(), self._settings.training, scales_loss=dtype == torch.float16)
         except (RuntimeError, MemoryError) as error:
             if not self._memory.ran_out(error):
                 raise
@@ -136,7 +136,7 @@ class LanguageRun:
         _require_room(self._memory, self._memory.used_mb(), self._settings)
         for notice in notices:
             self._journal.inform(notice)
-        if self._settings.training.gradient_checkpointing and model.recompute_modes == ["off"]:
+        if self._settings.training.gradient_checkpointing and model.recomputing.modes == ["off"]:
             self._journal.warn("This model has no activation checkpointing, so it trains without")
         return model, learner, fingerprint
 

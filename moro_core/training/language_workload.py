@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from moro_core.config.settings import Settings, TrainingSettings
@@ -12,7 +14,8 @@ from moro_core.data.corpus import Corpus
 from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
 from moro_core.healing.packing import Packing
-from moro_core.model.language_model import LanguageModel, modes_in_use
+from moro_core.model.language_model import LanguageModel
+from moro_core.model.layers import modes_in_use
 from moro_core.run.events import Action, Recompute, SampleTouched
 from moro_core.training.workload import Batch
 
@@ -23,7 +26,7 @@ class LanguageWorkload:
     def __init__(self, model: LanguageModel, corpus: Corpus, settings: Settings, longest_row: int | None) -> None:
         self._model, self._corpus, self._settings, self._longest_row = model, corpus, settings, longest_row
         self._percentiles: dict[float, int] = {}
-        self.layers, self.packing = model.layers, packing_for(model, settings.training, model.device.type)
+        self.layers, self.packing = model.recomputing.layers, packing_for(model, settings.training, model.device.type)
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="moro-data")
         self._ahead: deque[tuple[Sequence[int], Future[list[Sample]]]] = deque(maxlen=2)
 
@@ -32,7 +35,7 @@ class LanguageWorkload:
 
     @property
     def recompute_modes(self) -> Sequence[Recompute]:
-        return modes_in_use(self._model.recompute_modes, self._settings.training)
+        return modes_in_use(self._model.recomputing.modes, self._settings.training)
 
     @property
     def clamp_length(self) -> int:
@@ -62,8 +65,23 @@ class LanguageWorkload:
     def loss(self, rows: Sequence[Sample]) -> Tensor:
         return self._model.loss(rows)
 
+    def begin(self, step: int) -> None:
+        """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
+        device = self._model.device
+        generator: Any = torch.mps if device.type == "mps" else torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
+
+    def learn(self, rows: Sequence[Sample], step_target_tokens: int, backward: Callable[[Tensor], None]) -> Tensor:
+        backward((loss := self.loss(rows)) / step_target_tokens)
+        return loss
+
+    def can_apply(self, level: int) -> bool:
+        return True
+
     def set_recompute(self, mode: Recompute, layers: int) -> None:
-        self._model.set_recompute(mode, layers)
+        self._model.recomputing.switch(mode, layers)
 
     def origin(self, sample: int) -> Origin:
         return self._corpus.origin(sample)

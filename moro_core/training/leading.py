@@ -32,6 +32,21 @@ def lead(
     start: Start | None,
     peers_for: Callable[[Timeline], Peers] = lambda _: Alone(),
 ) -> None:
+    with leading(trainee, job, inbox, start, peers_for) as loop:
+        with saving_on_the_way_out(loop.timeline):
+            loop.train()
+        if trainee.write_final:
+            export_patiently(trainee.write_final, job.run.final, loop.timeline, trainee.surroundings)
+
+
+@contextmanager
+def leading(
+    trainee: Trainee[Any],
+    job: Job,
+    inbox: Inbox,
+    start: Start | None,
+    peers_for: Callable[[Timeline], Peers] = lambda _: Alone(),
+) -> Iterator[Loop[Any]]:
     """Without a `start`, the trainee already holds the state of the journal's last step."""
     around, journal = trainee.surroundings, trainee.surroundings.journal
     if start:
@@ -48,9 +63,7 @@ def lead(
         around.check_in, around.finish_saves = steering.pulse, store.wait
         around.drills.arm(job.drills)
         around.health.needed_disk_mb = _CHECKPOINTS_OF_WARNING * timeline.checkpoint_mb + _LEAST_FREE_DISK_MB
-        with _saving_on_the_way_out(timeline):
-            Loop(trainee, timeline, steering).train()
-        export_patiently(trainee.write_final, job.run.final, timeline, around)
+        yield Loop(trainee, timeline, steering)
 
 
 def _accept(start: Start, trainee: Trainee[Any], job: Job) -> None:
@@ -65,7 +78,7 @@ def _accept(start: Start, trainee: Trainee[Any], job: Job) -> None:
 
 def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline) -> None:
     around, journal, steps_per_epoch = trainee.surroundings, trainee.surroundings.journal, trainee.order.steps_per_epoch
-    step = start.saved[1].step if start.saved else 0
+    step = start.saved[1].step if start.saved else trainee.first_step
     is_extension = journal.state.completed and start.saved and step == journal.state.step
     touched: list[events.SampleTouched] = []
     if start.saved:
@@ -100,7 +113,7 @@ def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline) -> None:
 
 
 @contextmanager
-def _saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
+def saving_on_the_way_out(timeline: Timeline) -> Iterator[None]:
     """A stop, a bug or a shortage of memory leaves the weights of the last step good. A broken device does not."""
     try:
         yield

@@ -11,10 +11,9 @@ from moro_core.run import events
 from moro_core.run.faults import Diverged, GaveUp, Halt, OutOfMemory
 from moro_core.text import counted
 from moro_core.training.fitting import flush_or_halt
-from moro_core.training.step import HealedStep
-from moro_core.training.surroundings import Surroundings
 from moro_core.training.timeline import Timeline
-from moro_core.training.workload import R, Workload
+from moro_core.training.trainee import Trainee
+from moro_core.training.workload import R
 
 _RETRIES_OF_AN_UPDATE = 3
 _HARD_SAMPLES_NAMED = 5
@@ -24,24 +23,24 @@ _Cause = Literal["nan", "spike", "oom", "mismatch"]
 
 
 class Recovery(Generic[R]):
-    def __init__(
-        self,
-        healed_step: HealedStep[R],
-        workload: Workload[R],
-        timeline: Timeline,
-        samples_at: Callable[[int], list[int]],
-        surroundings: Surroundings,
-    ) -> None:
-        self._step, self._workload, self._timeline, self._samples_at = healed_step, workload, timeline, samples_at
-        self._around, self._journal = surroundings, surroundings.journal
-        self._healing, self._detector = surroundings.settings.healing, timeline.detector
+    def __init__(self, trainee: Trainee[R], timeline: Timeline, samples_at: Callable[[int], list[int]]) -> None:
+        self._step, self._workload, self._timeline, self._samples_at = (
+            trainee.step,
+            trainee.workload,
+            timeline,
+            samples_at,
+        )
+        self._around, self._journal = trainee.surroundings, trainee.surroundings.journal
+        self._spikes_are_usual = trainee.spikes_are_usual
+        self._healing, self._detector = self._around.settings.healing, timeline.detector
         self._failed_updates: Counter[int] = Counter()
 
     def after_divergence(self, step: int, fault: Diverged) -> bool:
         """Returns whether the spike is the data's doing, so that the step is to be trained as it is."""
         self._report(step, fault)
         lessons, samples = self._timeline.lessons, self._samples_at(step)
-        suspect = lessons.failed_before(step) or (fault.kind == "spike" and not lessons.hard.isdisjoint(samples))
+        may_be_hard = self._spikes_are_usual or not lessons.hard.isdisjoint(samples)
+        suspect = lessons.failed_before(step) or (fault.kind == "spike" and may_be_hard)
         if suspect and not fault.injected and self._weights_are_healthy(step):
             found = self._skip_non_finite(step, samples) if fault.kind == "nan" else self._name_hard(step, samples)
             if found:
@@ -64,20 +63,24 @@ class Recovery(Generic[R]):
         """They were last the same before `step`."""
         self._roll_back(max(1, step), "mismatch", why)
 
-    def last_update_holds(self, step: int) -> bool:
+    def last_update_holds(self, step: int, *, evaluates: bool = True) -> bool:
         """Every update is judged by the step after it, except the last. Rolls back if that one did harm."""
         fault = None
         if not all(map(is_finite, self._timeline.learner.weights.values())):
             fault = Diverged("nan", "the weights are not finite after the last update")
-        for trained_at, earlier in () if fault else self._detector.history.recent[-1:]:
+        for trained_at, earlier in self._detector.history.recent[-1:] if evaluates and not fault else ():
             loss = self._step.evaluate(step, self._samples_at(trained_at)).loss
             if loss is not None and not self._detector.is_usual(loss, earlier):
                 fault = self._detector.judge(loss, 0.0)
         if fault is None or (fault.kind == "spike" and not self._healing.enabled):
             return True
+        self.roll_back_from(step, fault)
+        return False
+
+    def roll_back_from(self, step: int, fault: Diverged) -> None:
+        """For a fault that cannot be the data's."""
         self._report(step, fault)
         self._roll_back(step, fault.kind, fault.message)
-        return False
 
     def note_healthy(self, step: int) -> None:
         self._timeline.store.note_healthy(step)

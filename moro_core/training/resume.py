@@ -30,7 +30,7 @@ class Start:
 
     def begin(self, job: Job) -> list[Path]:
         """Returns the folders that earlier work was moved to. Nothing is deleted."""
-        shelf = job.run.start_over() if self.new_record else None
+        shelf = job.run.start_over(with_results=not job.script) if self.new_record else None
         for checkpoint in self.damaged:
             checkpoint.put_away()
         may_be_refused = self.saved is not None and not self.new_record
@@ -41,7 +41,7 @@ class Start:
         shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.lessons.unlink(missing_ok=True)
-            shelves.append(set_aside([job.run.final], job.run.path))
+            shelves.append(set_aside([] if job.script else [job.run.final], job.run.path))
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)
             if job.settings.training.checkpoint_dir:
@@ -78,7 +78,7 @@ def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
         start = _from_path(job, own)
     if start.saved:
         refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
-    if job.resume == "auto":
+    if job.resume == "auto" and not job.script:
         _check_past(job, start, past)
     return replace(start, config=config)
 

@@ -44,7 +44,7 @@ def check_job(job: Job, listener: Listener | None = None) -> None:
 
 def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> int:
     """Returns the exit code. Raises `BadInput` or `AlreadyFinished` only while the run is still untouched."""
-    with closing(Session(job, listener, stop or StopFlag())) as session:
+    with closing(LanguageSession(job, listener, stop or StopFlag())) as session:
         if not job.supervised:
             session.held.enter_context(job.run.locked())
         start = session.begin(recorded_state(job.run))
@@ -59,9 +59,8 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
 
 
 class Session:
-    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
-        self.job, self._listener = job, listener
-        self._data, self._identity = _examine(job, listener)
+    def __init__(self, job: Job, identity: Identity, listener: Listener | None, stop: StopFlag) -> None:
+        self.job, self._identity, self._listener = job, identity, listener
         self.journal, self.held = Journal(job.settings), ExitStack()
         self.inbox = Inbox(self.journal, stop)
         self._given = {key: value for key, value in job.settings.flat().items() if key in LIVE_KEYS}
@@ -88,18 +87,6 @@ class Session:
         apply_changes(self.job.settings, past.steered)
         self._report_to_tensorboard()
 
-    @contextmanager
-    def trainee(self, start: Start | None) -> Iterator["Trainee[Sample]"]:
-        journal, inbox = self.journal, self.inbox
-        with closing(inbox), ExitStack() as cleanup:
-            with journal.heartbeat.opaque():
-                Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
-                from moro_core.training.language_run import LanguageRun
-
-                run = LanguageRun(self.job, journal, inbox, cleanup)
-            with run.loaded(self._data, self._identity, start) as trainee:
-                yield trainee
-
     def _report_to_tensorboard(self) -> None:
         if "tensorboard" not in self.job.settings.training.report_to:
             return
@@ -117,6 +104,24 @@ class Session:
         with _writing_to(job):
             self.held.enter_context(self.journal.writing(job.run, state, self._listener))
             self.inbox.open(job.run, keeps_waiting=state.is_of(job.launch) if job.launch else job.supervised)
+
+
+class LanguageSession(Session):
+    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
+        self._data, identity = _examine(job, listener)
+        super().__init__(job, identity, listener, stop)
+
+    @contextmanager
+    def trainee(self, start: Start | None) -> Iterator["Trainee[Sample]"]:
+        journal, inbox = self.journal, self.inbox
+        with closing(inbox), ExitStack() as cleanup:
+            with journal.heartbeat.opaque():
+                Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
+                from moro_core.training.language_run import LanguageRun
+
+                run = LanguageRun(self.job, journal, inbox, cleanup)
+            with run.loaded(self._data, self._identity, start) as trainee:
+                yield trainee
 
 
 @contextmanager
@@ -163,6 +168,7 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
             supervisor_pid=os.getppid() if job.supervised else None,
             launch=job.launch,
             layout=asdict(job.layout) if job.layout else {},
+            script=Path(job.script[-1]).name if job.script else "",
         )
     )
     journal.inform(f"Run directory: {job.run.path}")

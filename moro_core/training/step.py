@@ -20,9 +20,12 @@ from moro_core.training.workload import R, Workload
 
 
 @dataclass(frozen=True)
-class Applied:
-    report: events.Step
-    touched: list[events.SampleTouched]
+class Proposal:
+    """A step that has been judged fit to be applied. Its gradient lies on the weights."""
+
+    step: int
+    fitted: Fitted
+    grad_norm: float
 
 
 @dataclass(frozen=True)
@@ -52,27 +55,48 @@ class HealedStep(Generic[R]):
         training = self._around.settings.training
         return f"{self._memory.name}; fast paths {training.fast_paths}; recompute {training.gradient_checkpointing}"
 
-    def take(
-        self, step: int, samples: Sequence[int], rate: float, *, allow_spike: bool = False
-    ) -> Applied | Diverged | OutOfMemory:
-        """`OutOfMemory` is a failure after the backward pass. The learner knows whether it has torn the weights."""
+    def propose(
+        self, step: int, samples: Sequence[int], *, allow_spike: bool = False
+    ) -> Proposal | Diverged | OutOfMemory:
+        """No weight is changed. `OutOfMemory` is a failure after the backward pass."""
         self._around.drills.strike_the_process(step)
+        outcome: Proposal | Diverged | OutOfMemory | None = None
         try:
             fitted, grad_norm = self._measure_and_confirm(step, samples)
-            if (loss := fitted.totals.loss) is not None:
-                if fault := self._judge(step, loss, grad_norm, allow_spike):
-                    return fault
-                self._learner.update(rate, grad_norm)
-                self._detector.accept(step, loss)
+            loss = fitted.totals.loss
+            fault = None if loss is None else self._judge(step, loss, grad_norm, allow_spike)
+            outcome = fault or Proposal(step, fitted, grad_norm)
         except Exception as error:
-            if isinstance(error, Halt) or not self._memory.ran_out(error):
-                raise
-            return OutOfMemory("optimizer", first_line(error))
+            outcome = self.as_shortage(error)
+        finally:
+            if not isinstance(outcome, Proposal):
+                self._learner.discard_gradients()
+        return outcome
+
+    def update(self, proposal: Proposal, rate: float) -> OutOfMemory | None:
+        """The learner knows whether a failure has torn the weights."""
+        try:
+            if proposal.fitted.totals.loss is not None:
+                self._learner.update(rate, proposal.grad_norm)
+        except Exception as error:
+            return self.as_shortage(error)
         finally:
             self._learner.discard_gradients()
-        report = self._report(step, fitted, rate, grad_norm)
+        return None
+
+    def accept(self, proposal: Proposal, rate: float) -> events.Step:
+        """Once it has been applied."""
+        if (loss := proposal.fitted.totals.loss) is not None:
+            self._detector.accept(proposal.step, loss)
+        report = self._report(proposal.step, proposal.fitted, rate, proposal.grad_norm)
         self._auditor.earn(report.seconds)
-        return Applied(report, fitted.touched)
+        return report
+
+    def as_shortage(self, error: Exception) -> OutOfMemory:
+        """Raises `error` if it is anything else."""
+        if isinstance(error, Halt) or not self._memory.ran_out(error):
+            raise error
+        return OutOfMemory("optimizer", first_line(error))
 
     def follow(self, report: events.Step) -> None:
         """Apply the combined gradient, as the worker that leads has."""

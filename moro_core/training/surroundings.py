@@ -25,6 +25,7 @@ class Surroundings:
     precision: str
     check_in: Callable[[], None]
     finish_saves: Callable[[], None] = _nothing  # a save in flight holds a copy of the weights
+    memory_advice: str = "raise --vram, lower --vram-safety-margin"
     _interruption: Callable[[], None] = _nothing
 
     def pulse(self) -> None:

@@ -49,6 +49,7 @@ class Timeline:
             scaler=self.learner.scaler_state,
             touched=[entry for entry in self._state.data_loss.entries if entry.step],  # the data tells the rest
             capacity=self._trainee.step.measured_capacity(),
+            outline=self.learner.outline(),
         )
         spare_mb = 0.0 if self._state.memory_kills else self._memory.spare_ram_mb()
         with self._heartbeat.opaque():
@@ -63,7 +64,7 @@ class Timeline:
 
     def restore(self, checkpoint: Checkpoint, state: SavedState) -> None:
         with self._heartbeat.opaque():
-            self.learner.restore(read_tensors(checkpoint))
+            self.learner.restore(read_tensors(checkpoint), state.outline)
         self.learner.scaler_state = state.scaler
         self.detector.history = state.history
         self.store.discard_after(state.step)

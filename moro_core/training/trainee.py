@@ -1,19 +1,18 @@
 """A loaded worker: all that it takes to compute steps, and to lead the run."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Generic
 
 from moro_core.checkpoints.folder import Identity
-from moro_core.data.corpus import SampleOrder
 from moro_core.healing.detector import Detector
 from moro_core.run.events import SampleTouched
 from moro_core.training.learner import Learner
 from moro_core.training.step import HealedStep
 from moro_core.training.surroundings import Surroundings
-from moro_core.training.workload import R, Workload
+from moro_core.training.workload import Order, R, Workload
 
 
 @dataclass
@@ -23,12 +22,14 @@ class Trainee(Generic[R]):
     detector: Detector
     surroundings: Surroundings
     identity: Identity
-    order: SampleOrder
+    order: Order
     samples: int
-    validation: list[int]
-    left_out: Callable[[], Iterable[SampleTouched]]  # of the data, from the start
-    fingerprints: dict[str, str]
-    write_final: Callable[[Path], None]
+    validation: Sequence[int] = ()
+    left_out: Callable[[], Iterable[SampleTouched]] = tuple  # of the data, from the start
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    write_final: Callable[[Path], None] | None = None  # a script saves its model itself
+    first_step: int = 0  # that its weights are at, if no checkpoint is loaded
+    spikes_are_usual: bool = False  # as for a classifier that is nearly always right
 
     @cached_property
     def step(self) -> HealedStep[R]:

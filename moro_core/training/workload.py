@@ -1,11 +1,11 @@
 """All that the healed step knows of what it trains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from moro_core.data.rows import Origin
-from moro_core.healing.packing import Packing
+from moro_core.healing.packing import Batched, Packing
 from moro_core.run.events import Recompute, SampleTouched
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ R = TypeVar("R", bound=Row)
 class Batch(Generic[R]):
     rows: list[R]
     touched: list[SampleTouched]  # for the ledger, if the step is applied
+    packing: Batched | None = None  # for rows that come in micro-batches
 
 
 class Workload(Protocol[R]):
@@ -61,11 +62,28 @@ class Workload(Protocol[R]):
     def loss(self, rows: Sequence[R]) -> "Tensor":
         """Summed over the rows' target tokens."""
 
+    def begin(self, step: int) -> None:
+        """Before each attempt, so that all of a step's start from the same random state."""
+
+    def learn(self, rows: Sequence[R], step_target_tokens: int, backward: Callable[["Tensor"], None]) -> "Tensor":
+        """As `loss`, and hands `backward` the rows' part of the step's mean loss."""
+
+    def can_apply(self, level: int) -> bool:
+        """Of the ladder, from 2 to 4. Asked only when it is needed, and while there is no gradient."""
+
     def set_recompute(self, mode: Recompute, layers: int) -> None: ...
 
     def origin(self, sample: int) -> Origin: ...
 
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched: ...
+
+
+class Order(Protocol):
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def at(self, step: int) -> list[int]:
+        """Its samples."""
 
 
 @dataclass(frozen=True)

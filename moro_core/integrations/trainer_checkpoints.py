@@ -1,0 +1,69 @@
+"""The Trainer's own checkpoints, which it would resume from whatever state they are in."""
+
+import json
+import math
+import re
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from moro_core.checkpoints.folder import Checkpoint, Damaged
+from moro_core.checkpoints.tensors import is_finite
+from moro_core.run.directory import RunDirectory
+from moro_core.text import first_line, printable
+
+
+def where_to_start(folder: Path, wanted: Any) -> tuple[bool | None, str | None]:
+    """Whether moro resumes its own run, or else the checkpoint that the Trainer is to resume from."""
+    if not wanted:
+        return wanted, None
+    if wanted is True:
+        for own in reversed(Checkpoint.all_in(RunDirectory(folder).checkpoints)):
+            with suppress(Damaged):
+                if own.verified().step:
+                    return True, None
+        intact = _newest_intact(folder)
+    elif (path := Path(wanted)).is_dir() and _step_of(path):
+        if not (intact := _newest_intact(path.parent, _step_of(path))):
+            raise ValueError(f"{path} is damaged, and no earlier checkpoint beside it is intact.")
+    else:
+        intact = path
+    return False, intact and str(intact)
+
+
+def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:
+    """Says which it passes over."""
+    for path in sorted(folder.glob("checkpoint-*"), key=_step_of, reverse=True):
+        if 0 < _step_of(path) <= up_to:
+            if not (damage := _damage(path)):
+                return path
+            print(printable(f"[WARN] {path} is damaged and was passed over: {damage}"), file=sys.stderr)
+    return None
+
+
+def _step_of(checkpoint: Path) -> int:
+    """0 if its name does not say."""
+    return int(number[1]) if (number := re.fullmatch(r"checkpoint-([0-9]+)", checkpoint.name)) else 0
+
+
+def _damage(checkpoint: Path) -> str:
+    file = checkpoint / "trainer_state.json"  # which is written last
+    try:
+        json.loads(file.read_bytes())
+        if not [*checkpoint.rglob("*.safetensors"), *checkpoint.rglob("*model*.bin")]:
+            return "it has no weights"
+        for file in checkpoint.rglob("*.safetensors"):
+            with safe_open(file, framework="pt") as tensors:
+                if not all(is_finite(tensors.get_tensor(name)) for name in tensors.keys()):  # noqa: SIM118 (not a dict)
+                    return f"{file.name} is not finite"
+        for file in (*checkpoint.glob("*.pt"), *checkpoint.glob("*.pth")):
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip():
+                    return f"{file.name} does not match its checksum"
+    except (OSError, ValueError, SafetensorError, zipfile.BadZipFile) as error:
+        return f"{file.name}: {getattr(error, 'strerror', None) or first_line(error)}"
+    return ""

@@ -1,0 +1,233 @@
+"""A script's model, loss and batches, as the healed step needs them."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from moro_core.data.rows import Origin
+from moro_core.healing.packing import Batched, Packing
+from moro_core.integrations.batches import ScriptBatch, Span
+from moro_core.integrations.loss import Backward, Loss, Undo
+from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.recompute import from_transformers, recomputing_for
+from moro_core.integrations.script import changing_buffers
+from moro_core.integrations.splitting import Splitting, normalises_by_batch, not_training
+from moro_core.integrations.text_batches import TextBatch
+from moro_core.integrations.weighing import Weighing
+from moro_core.model.layers import check_in_after, layers_of
+from moro_core.run.events import Action, Recompute, SampleTouched
+from moro_core.training.surroundings import Surroundings
+from moro_core.training.workload import Batch
+
+_SAMPLES_OF_A_STEP = 2**24  # a sample's number is its step's times this, plus its position in the step
+_STEPS_KEPT, _LENGTHS_KEPT, _TOKENS_QUOTED = 4, 4096, 16
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int
+    loss: Loss
+    source: ScriptBatch
+    span: Span
+
+    @property
+    def target_tokens(self) -> int:
+        return self.span.target_tokens
+
+    def __len__(self) -> int:
+        return self.span.end - self.span.start
+
+
+class ScriptWorkload:
+    """Also the order of its samples. It knows them only by their place in the last few steps."""
+
+    packing = Packing()
+
+    def __init__(
+        self,
+        model: nn.Module,
+        around: Surroundings,
+        *,
+        is_compiled: bool,
+        steps_per_epoch: int = 0,
+        learning: bool = True,
+    ) -> None:
+        """A hook or a patch would have a compiled model compiled anew."""
+        self._model, self._around, self.steps_per_epoch = model, around, steps_per_epoch
+        self._memory, self._learning = around.budget.memory, learning
+        self._splitting = Splitting(model, around, learning=learning)
+        self._recomputing = recomputing_for(nn.Module() if is_compiled else model, self._memory.device.type)
+        self.recompute_modes, self.layers = self._recomputing.modes, self._recomputing.layers
+        self._buffers, self._randomness = changing_buffers(model) if learning else {}, Randomness(self._memory.device)
+        self._watched = [] if is_compiled else _layers_to_watch(model)
+        self.reads_text = type(from_transformers(model)).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        self._steps: dict[int, list[Row]] = {}
+        self._current: list[Row] = []
+        self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
+        self._undo: Undo = lambda: None
+        self._has_run = self._recomputes = False
+
+    @contextmanager
+    def offered(self, step: int, batches: Sequence[Any], loss: Loss) -> Iterator[list[int]]:
+        """Only in here is the budget enforced, and only in here does the model carry anything of moro's."""
+        sources = [
+            (TextBatch if self.reads_text and TextBatch.can_read(each) else ScriptBatch)(each) for each in batches
+        ]
+        spans = ((source, span) for source in sources for span in source.samples)
+        self._current = [Row(step * _SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
+        self._steps = {kept: rows for kept, rows in self._steps.items() if step - _STEPS_KEPT <= kept < step}
+        self._steps[step] = self._current
+        self._lengths.extend(len(row) for row in self._current if row.source.is_text)
+        self._undo, self._has_run = self._remember(loss), False
+        with ExitStack() as hooks:
+            for hook in check_in_after(self._watched, self._check_in):
+                hooks.enter_context(hook)
+            hooks.callback(self._memory.lift)
+            hooks.callback(self.set_recompute, "off", 0)
+            yield self.at(step)
+
+    def at(self, step: int) -> list[int]:
+        return [row.index for row in self._steps.get(step, ())]
+
+    @property
+    def clamp_length(self) -> int:
+        """Of the samples so far. 0 if they are not text."""
+        return int(np.percentile(self._lengths, self._around.settings.healing.clamp_percentile)) if self._lengths else 0
+
+    def length(self, sample: int) -> int:
+        return len(self._row(sample))
+
+    def look_ahead(self, samples: Sequence[int]) -> None:
+        """The script's own loader does."""
+
+    def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Row]:
+        mode, touched, by_source = self._around.settings.healing.clamp, [], dict[ScriptBatch, list[Row]]()
+        for row in map(self._row, samples):
+            spans = [row.span]
+            if (length := clamps.get(row.index, len(row))) < len(row):
+                spans = row.source.windows(row.span, length, mode)
+                touched.append(self._entry(step, row, mode, "it does not fit in memory", length))
+            by_source.setdefault(row.source, []).extend(replace(row, span=span) for span in spans)
+        partial = [source for source, rows in by_source.items() if len(rows) < len(source.samples) and not clamps]
+        if partial and not self._can_split() and not self._splitting.takes_parts:  # then it is blamed as a whole
+            by_source |= {
+                source: [row for row in self._whole_step_of(by_source[source][0]) if row.source is source]
+                for source in partial
+            }
+        joins_up_to = float("inf") if any(source.is_joined for source in by_source) else 0
+        packing = Batched(joins_up_to, sizes=[len(rows) for rows in by_source.values()])
+        return Batch([row for rows in by_source.values() for row in rows], touched, packing)
+
+    def begin(self, step: int) -> None:
+        if self._has_run:
+            self._undo()
+        self._has_run = False
+
+    def loss(self, rows: Sequence[Row]) -> Tensor:
+        return self.learn(rows, 0, lambda _: None)
+
+    def learn(self, rows: Sequence[Row], step_target_tokens: int, backward: Backward) -> Tensor:
+        """The script's loss is already its batch's part of the step's."""
+        source, spans, self._has_run = rows[0].source, sorted(row.span for row in rows), True
+        is_whole = spans == source.samples
+        if not is_whole and self._learning and not any(span.target_tokens for span in spans):
+            return torch.zeros(())
+        share = 1.0 if is_whole else self._splitting.weighing.share(spans, source.samples)
+
+        def weighted_backward(loss: Tensor) -> None:
+            keep_the_buffers = self._remember_buffers() if self._recomputes else lambda: None
+            backward(loss if is_whole else loss * share)
+            keep_the_buffers()  # a recomputation would count the batch twice
+
+        with ExitStack() as alone:
+            if len(spans) == 1 and not is_whole:  # one sample has no statistics
+                alone.enter_context(
+                    not_training(
+                        [each for each in self._model.modules() if each.training and normalises_by_batch(each)]
+                    )
+                )
+            loss = rows[0].loss.run(source.piece(spans), weighted_backward)
+        return loss.detach().float() * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0])))
+
+    def can_apply(self, level: int) -> bool:
+        say, sources = self._around.journal.warn_once, {row.source for row in self._current}
+        if not all(source.is_divisible for source in sources):
+            say("Level 2 (split) is skipped: the tensors of a batch do not all have one row for each sample")
+        if level == 2:
+            return self._can_split()
+        if level == 3:
+            if self.recompute_modes == ["off"] and self._learning:
+                say("Level 3 (recompute) is skipped: the model is compiled, or has no layers that can be recomputed")
+            return True
+        can_clamp = all(source.is_text for source in sources) and self._can_split()
+        if not can_clamp or self._splitting.weighing is Weighing.SAMPLES:
+            say("Level 4 (clamp) is skipped: it needs a causal language model, and a loss that adds up over its tokens")
+            return False
+        return True
+
+    def set_recompute(self, mode: Recompute, layers: int) -> None:
+        self._recomputes = mode != "off" and len(self.recompute_modes) > 1
+        self._recomputing.switch(mode, layers)
+
+    def origin(self, sample: int) -> Origin:
+        step, position = divmod(sample, _SAMPLES_OF_A_STEP)
+        return Origin(f"step {step}" if self._learning else f"evaluation batch {step}", position + 1, position + 1)
+
+    def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
+        return self._entry(step, self._row(sample), "skip", reason, None)
+
+    def _row(self, sample: int) -> Row:
+        step, position = divmod(sample, _SAMPLES_OF_A_STEP)
+        return self._steps[step][position]
+
+    def _whole_step_of(self, row: Row) -> list[Row]:
+        return self._steps[row.index // _SAMPLES_OF_A_STEP]
+
+    def _can_split(self) -> bool:
+        self._has_run, sources = True, dict.fromkeys(row.source for row in self._current)
+        most_varied = max(sources, key=lambda each: (each.classes, len(each.samples)))
+        return self._splitting.is_exact(most_varied, self._current[0].loss)
+
+    def _entry(self, step: int, row: Row, action: Action, reason: str, length: int | None) -> SampleTouched:
+        if isinstance(row.source, TextBatch) and row.loss.decode:
+            reason += f". It begins {row.loss.decode(row.source.ids_of(row.span)[:_TOKENS_QUOTED])!r}"
+        dropped = 0 if action == "window" else len(row) - (length or 0)
+        return self.origin(row.index).touched(step, action, reason, len(row), dropped=dropped, clamp_length=length)
+
+    def _remember(self, loss: Loss) -> Undo:
+        """All that a pass changes beside the gradient."""
+        chance, undo_buffers, undo_the_rest = self._randomness.now(), self._remember_buffers(), loss.remember()
+
+        def undo() -> None:
+            self._randomness.return_to(chance)
+            undo_buffers()
+            undo_the_rest()
+
+        return undo
+
+    def _remember_buffers(self) -> Undo:
+        values = [(home, getattr(*home).clone()) for home in self._buffers.values()]
+
+        @torch.no_grad()
+        def undo() -> None:
+            for home, value in values:
+                getattr(*home).copy_(value)
+
+        return undo
+
+    def _check_in(self) -> None:
+        self._around.journal.heartbeat.beat()
+        self._memory.check()
+
+
+def _layers_to_watch(model: nn.Module) -> list[nn.Module]:
+    if from_transformers(model) and (layers := list(layers_of(model))):
+        return layers
+    with_weights = (each for each in model.modules() if next(each.parameters(recurse=False), None) is not None)
+    return [each for each in with_weights if not isinstance(each, torch.jit.ScriptModule)]

@@ -1,0 +1,64 @@
+"""The layers of a model from transformers: recomputing them, and checking in between them."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from moro_core.config.settings import TrainingSettings
+from moro_core.run.events import Recompute
+
+
+class Recomputing:
+    def __init__(self, model: Any, device_type: str) -> None:
+        self._model, self.modes, self._now = model, recompute_modes(model, device_type), ("off", 0)
+        self._switches = [layer for layer in layers_of(model) if hasattr(layer, "gradient_checkpointing")]
+        self.layers = max(1, len(self._switches))
+
+    def switch(self, mode: Recompute, layers: int) -> None:
+        """In the first `layers` layers: by the time that they are run again, the others have let go of their memory."""
+        if (mode, layers) == self._now:
+            return
+        if mode == "off":
+            _checkpointing(self._model, "disable")()
+        elif mode != self._now[0]:
+            options = {"offload": True} if mode == "offload" else {}
+            _checkpointing(self._model, "enable")({"use_reentrant": False}, **options)
+            self._model.disable_input_require_grads()  # each enable adds a hook that only the reentrant form needs
+        for place, layer in enumerate(self._switches):
+            layer.gradient_checkpointing = place < layers  # type: ignore[assignment]
+        self._now = mode, layers
+
+
+def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) -> list[RemovableHandle]:
+    """In the forward pass, and in the backward pass."""
+
+    def after(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+        check_in()
+        hidden = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(hidden, Tensor) and hidden.grad_fn:
+            hidden.register_hook(lambda _: check_in())
+
+    return [layer.register_forward_hook(after) for layer in layers]
+
+
+def recompute_modes(model: Any, device_type: str) -> list[Recompute]:
+    if not model.supports_gradient_checkpointing:
+        return ["off"]
+    offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
+    return ["off", "on", "offload"] if offloads and device_type == "cuda" else ["off", "on"]
+
+
+def modes_in_use(modes: list[Recompute], training: TrainingSettings) -> list[Recompute]:
+    return modes[1:] or modes if training.gradient_checkpointing else modes
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
+
+
+def _checkpointing(model: Any, verb: str) -> Any:
+    return getattr(model, f"activation_checkpointing_{verb}", None) or getattr(model, f"gradient_checkpointing_{verb}")
