@@ -90,7 +90,7 @@ class Script:
 
 def changing_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """Those that a forward pass may change, such as running means. Not quantized weights, and not masks of -inf."""
-    found = {}
+    found: dict[str, tuple[nn.Module, str]] = {}
     for prefix, module in model.named_modules():
         buffers = dict(module.named_buffers(recurse=False))
         if not any(not each.is_floating_point() and each.numel() > _MOST_OF_A_COUNTER for each in buffers.values()):

@@ -31,7 +31,7 @@ class Splitting:
         self._model, self._around, self._learning = model, surroundings, learning
         self.weighing = Weighing.TOKENS
         self.takes_parts = True  # whether the loss runs on them at all
-        self._obstacle, self._classes_checked = "", 0
+        self._obstacle, self._classes_checked, self._has_run_out = "", 0, False
 
     def is_exact(self, batch: ScriptBatch, loss: Loss) -> bool:
         """A batch with more classes is checked again, since the loss may weigh them."""
@@ -80,7 +80,9 @@ class Splitting:
             if self._learning:
                 loss.backward()
 
-        memory.flush()
+        if self._has_run_out:
+            memory.flush()
+        self._has_run_out = False
         memory.reset_peak()
         try:
             with (
@@ -93,6 +95,7 @@ class Splitting:
             raise
         except Exception as error:
             if memory.ran_out(error):
+                self._has_run_out = True
                 return None
             raise _Unweighable(f"the loss fails on a part of a batch ({first_line(error)})") from None
         finally:
@@ -110,7 +113,7 @@ class Splitting:
         """A layer is checkpointed only while it trains, and cuDNN's recurrent ones have a backward pass only then."""
         training = [each for each in self._model.modules() if each.training]
         go_on = [
-            each for each in training if isinstance(each, nn.RNNBase) or getattr(each, "gradient_checkpointing", 0)
+            each for each in training if isinstance(each, nn.RNNBase) or getattr(each, "gradient_checkpointing", False)
         ]
         with ExitStack() as held:
             held.enter_context(not_training(list(set(training) - set(go_on))))

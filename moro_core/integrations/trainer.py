@@ -39,5 +39,7 @@ class _Healing:
         evaluate = super().evaluation_loop  # type: ignore[misc]
         if obstacle_in(self, trial=None):
             return evaluate(*arguments, **keywords)
-        with healing_evaluation(self, self._moro_options, self._moro_run and self._moro_run.surroundings) as healing:
+        with healing_evaluation(
+            self, self._moro_options, self._moro_run.surroundings if self._moro_run else None
+        ) as healing:
             return healing.run(lambda: evaluate(*arguments, **keywords))

@@ -32,7 +32,7 @@ def where_to_start(folder: Path, wanted: Any) -> tuple[bool | None, str | None]:
             raise ValueError(f"{path} is damaged, and no earlier checkpoint beside it is intact.")
     else:
         intact = path
-    return False, intact and str(intact)
+    return False, str(intact) if intact else None
 
 
 def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:

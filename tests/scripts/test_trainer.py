@@ -31,7 +31,7 @@ def _short_waits(monkeypatch):
 
 @pytest.fixture
 def pair(tmp_path):
-    def train(kind, fault=None, options=None, model=lambda: None, **choices):
+    def train(kind, /, fault=None, options=None, model=lambda: None, **choices):
         healed = kind(tmp_path / "run", fault=fault, **options or {}).train(model=model(), **choices)
         return healed, kind(tmp_path / "unwrapped", heals=False).train(model=model(), **choices | {"body": None})
 
