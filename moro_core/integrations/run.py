@@ -6,9 +6,10 @@ from typing import Any
 
 from moro_core.checkpoints.tensors import is_finite
 from moro_core.healing.detector import Detector
+from moro_core.integrations.console import stopping_on_signals
 from moro_core.integrations.learner import ScriptLearner
 from moro_core.integrations.loss import Loss
-from moro_core.integrations.opening import identity_of, opened, stopping_on_signals
+from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.script import Script
@@ -23,7 +24,7 @@ from moro_core.training.trainee import Trainee
 
 @contextmanager
 def script_run(script: Script, options: Options, resumes: bool | None) -> Iterator["ScriptRun"]:
-    identity = identity_of(script)
+    identity = script.identity()
     with opened(script, identity, options, resumes) as (session, start, around), ExitStack() as held:
         held.enter_context(stopping_on_signals(session.inbox.stop))
         randomness = Randomness(script.device, script.generators)

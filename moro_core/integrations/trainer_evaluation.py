@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from transformers.trainer_pt_utils import nested_concat
 
+from moro_core.integrations.console import show
 from moro_core.integrations.loss import Backward, Loss, Undo
-from moro_core.integrations.opening import settings_of, show, surroundings
+from moro_core.integrations.opening import surroundings
 from moro_core.integrations.options import Options
 from moro_core.integrations.patching import replaced
 from moro_core.integrations.recompute import is_compiled
+from moro_core.integrations.script_job import settings_of
 from moro_core.integrations.trainer_script import remember_metrics
 from moro_core.integrations.workload import ScriptWorkload
 from moro_core.run.faults import GaveUp, Halt
@@ -34,9 +36,8 @@ def healing_evaluation(trainer: Any, options: Options, around: Surroundings | No
             journal.listeners.append(show)
             device = next(trainer.model.parameters()).device
             around = held.enter_context(surroundings(device, settings, journal, [], ""))
-        held.enter_context(
-            replaced(around, check_in=around.journal.pulse)
-        )  # a stop would lose it, and the save after it
+        # A stop has to wait, or the evaluation and the save after it would be lost.
+        held.enter_context(replaced(around, check_in=around.journal.pulse))
         evaluation = HealedEvaluation(trainer, around)
         held.enter_context(replaced(trainer, prediction_step=evaluation.prediction_step))
         yield evaluation
@@ -48,10 +49,8 @@ class HealedEvaluation:
         self._loss = Loss(self._run_a_piece, self._remember, getattr(trainer.processing_class, "decode", None))
         compiled = trainer.args.torch_compile or is_compiled(trainer.model)
         self._workload = ScriptWorkload(trainer.model, around, is_compiled=compiled, learning=False)
-        self._fitter, self._reads_text = (
-            Fitter(Attempts(self._workload, None, None, around), around),
-            self._workload.reads_text,
-        )
+        self._fitter = Fitter(Attempts(self._workload, None, None, around), around)
+        self._reads_text = self._workload.reads_text
         self._predict: Callable[[Any], Prediction]
         self._pieces: list[Prediction] = []
         self._batches = 0

@@ -186,10 +186,8 @@ class TrainerRun:
                 loss: Tensor = self._plain["training_step"](model, batch, count)
             return loss
 
-        decode, doubled = (
-            getattr(trainer.processing_class, "decode", None),
-            None if items is None else partial(run, items * 2),
-        )
+        decode = getattr(trainer.processing_class, "decode", None)
+        doubled = None if items is None else partial(run, items * 2)
         return Loss(partial(run, items), partial(remember_metrics, trainer), decode, doubled)
 
     def _go_back_if_due(self) -> None:

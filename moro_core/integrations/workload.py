@@ -81,7 +81,8 @@ class ScriptWorkload:
         ]
         spans = ((source, span) for source in sources for span in source.samples)
         self._current = [Row(step * _SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
-        self._steps = {kept: rows for kept, rows in self._steps.items() if step - _STEPS_KEPT <= kept < step}
+        oldest = step - _STEPS_KEPT * self._learning
+        self._steps = {kept: rows for kept, rows in self._steps.items() if oldest <= kept < step}
         self._steps[step] = self._current
         self._lengths.extend(len(row) for row in self._current if row.source.is_text)
         self._undo, self._has_run = self._remember(loss), False

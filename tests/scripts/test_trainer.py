@@ -206,3 +206,13 @@ def test_pairs_are_never_taken_apart(tmp_path):
     )
     script.trainer.train()
     assert (script.run.finished["samples_skipped"], script.run.log.count("Level 2 (split) is skipped")) == (8, 1)
+
+
+def test_a_run_that_a_callback_has_ended_goes_on_when_asked_to(tmp_path):
+    end = once_at(5, lambda script: setattr(script.trainer.control, "should_training_stop", True))
+    WithTrainer(tmp_path / "run").train(body=end)
+    with pytest.raises(SystemExit, match="2"):
+        WithTrainer(tmp_path / "run").train(resume=True, args={"seed": 1})
+    resumed = WithTrainer(tmp_path / "run").train(resume=True)
+    assert resumed.run.column("ready", "step") == [0, 5]
+    assert_same(resumed, WithTrainer(tmp_path / "unwrapped", heals=False).train())
