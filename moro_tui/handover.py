@@ -41,7 +41,7 @@ def inherited_job(descriptor: int) -> Job:
 def resume_in_background(run: RunDirectory) -> None:
     """With the run's own settings. A trainer that hangs is killed first."""
     state = RunReader(run).catch_up()
-    if state.script and not (state.state == "hung" and state.started and state.started.supervisor_pid):
+    if state.script:
         raise BadInput(f"{state.script} trains this run. Start that again to resume it.")
     job = TrainOptions(run_dir=run.path).prepare()()
     host, pid = state.writer

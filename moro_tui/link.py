@@ -103,7 +103,7 @@ class Link:
 
     @property
     def can_resume(self) -> bool:
-        return self.state.is_down and self.run is not None and not self.read_only
+        return self.state.is_down and self.run is not None and not self.read_only and not self.state.script
 
     @property
     def pausing(self) -> bool:

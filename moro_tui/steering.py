@@ -84,7 +84,9 @@ class Steering:
         if self._is_steerable():
             has_a_spare = any(each.state == "spare" for each in self._link.state.workers)
             after = "A spare takes its place." if has_a_spare else "No spare is ready, so the run goes on with fewer."
-            detail = printable(f"It leaves {worker.host} after this step, and no step is lost. {after}")
+            detail = printable(
+                f"It leaves {worker.host} after this step, until the run is launched again. No step is lost. {after}"
+            )
             choices = {"y": ("drain", partial(self.send, "drain", str(worker.rank)))}
             self._app.push_screen(Question(f"Drain worker {worker.rank}?", detail, choices))
 

@@ -113,7 +113,7 @@ def _story(state: RunState) -> list[str]:
         drill, redone = " (injected)" * incident.injected, counted(incident.steps_redone, "step")
         lines += ["", f"{date_and_time(incident.time)}  Step {incident.step}: {incident.fault}{drill}"]
         lines += [f"    Remedy: {remedy}" for remedy in incident.remedies]
-        lines += [f"    Data:   {each.file} line {each.line} ({each.action})" for each in incident.samples]
+        lines += [f"    Data:   {each.file} {each.position} ({each.action})" for each in incident.samples]
         lines.append(f"    Cost:   {duration(incident.seconds)}, {redone} redone")
     if findings := state.findings[-_INCIDENTS_TOLD:]:
         lines += ["", "Health:", *(f"{date_and_time(finding.time)}  {_told(finding)}" for finding in findings)]

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from moro_core.config import moroai
+from moro_core.config.changes import FOR_SCRIPTS
 from moro_core.config.resolve import resolve
 from moro_core.config.settings import Settings, known_keys
 from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
@@ -23,7 +24,6 @@ from moro_core.training.drills import Drill
 from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
-_FOR_SCRIPTS = ("memory.", "healing.", "health.", "cluster.", "notify.", "training.save_", "training.keep_")
 # Stand-ins, for a command that can do without.
 UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 
@@ -86,7 +86,7 @@ class TrainOptions:
     def for_a_script(self, command: list[str]) -> Job:
         """Its run is the script's own, unless it is given as an absolute path here."""
         flags = self._flags()
-        own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(_FOR_SCRIPTS)]
+        own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(FOR_SCRIPTS)]
         if self.config or self.demo or self.resume_from_checkpoint != "auto" or own:
             what = own[0] if own else "--config" if self.config else "--demo" if self.demo else "where it resumes"
             raise BadInput(f"A script decides on {what} itself. Leave that out, or leave out `{shlex.join(command)}`.")

@@ -40,7 +40,8 @@ class Group:
         connecting = _in_a_thread(lambda: dist.ProcessGroupGloo(own_store, self._place, self._size, options))
         self._wait(connecting.done)
         self._for_messages = self._for_tensors = _or_broken(connecting.result)
-        self._for_messages.set_timeout(_NEVER)
+        gloo = self._for_messages
+        (getattr(gloo, "set_timeout", None) or gloo._set_default_timeout)(_NEVER)  # the second is torch 2.8's
         if self._device.type == "cuda":
             self._for_tensors = _nccl(dist.PrefixStore("nccl", store.clone()), self._place, self._size, interface)
 

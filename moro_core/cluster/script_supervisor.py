@@ -14,8 +14,6 @@ from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
 from moro_core.run.supervision import Supervision
 
-_FINAL = {ExitCode.STOPPED, ExitCode.GAVE_UP, ExitCode.BAD_INPUT}
-
 
 class ScriptSupervisor(Supervisor):
     def run(self) -> int:
@@ -37,6 +35,10 @@ class ScriptSupervisor(Supervisor):
                 if began and state.state != "starting":
                     self._note_progress(state)
                 with open_journal(run, state, self._job.settings, self._listener) as journal:
+                    if not began and ending.code == ExitCode.BAD_INPUT:
+                        return journal.finish(
+                            "crashed", ExitCode.BAD_INPUT, "The restart failed: see the script's output."
+                        )
                     if (ended_with := self._recover(ending, journal, began)) is not None:
                         return ended_with
 
@@ -69,4 +71,4 @@ def _is_over(state: RunState, ending: Ending) -> bool:
     """A failure after the training would only come again."""
     if not (end := state.finished):
         return False
-    return end.status == "done" or (end.exit_code == ending.code and ending.code in _FINAL)
+    return end.status == "done" or (end.exit_code == ending.code and not end.restartable)

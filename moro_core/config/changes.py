@@ -34,6 +34,16 @@ _MATHEMATICS = (
     "training.precision",
     *(key for key in known_keys() if key.startswith("adapter.")),
 )
+# A script's flags may set the first. The others describe it, and all the rest says nothing about its run.
+FOR_SCRIPTS = (
+    *("memory.", "healing.", "health.", "notify.", "training.save_", "training.keep_"),
+    *("cluster.heartbeat_timeout", "cluster.max_restarts"),
+)
+OF_SCRIPTS = (
+    *FOR_SCRIPTS,
+    *("project.name", "model.name", "adapter.type", "training.output_dir", "training.learning_rate"),
+    *("training.batch_size", "training.gradient_", "training.max_steps", "training.logging_steps"),
+)
 IMPLIED_BY_OLDER_CHECKPOINTS = {"adapter.bias": "none"}
 _EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
 

@@ -3,7 +3,7 @@
 import os
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,12 @@ def validate(given: dict[str, Given]) -> Settings:
     return settings
 
 
-def to_toml(settings: Settings) -> bytes:
-    return tomli_w.dumps(settings.model_dump(exclude_none=True, exclude={"notify"})).encode(errors="backslashreplace")
+def to_toml(settings: Settings, applies: Callable[[str], bool] = lambda _key: True) -> bytes:
+    sections = {
+        name: {key: value for key, value in section.items() if applies(f"{name}.{key}")}
+        for name, section in settings.model_dump(exclude_none=True, exclude={"notify"}).items()
+    }
+    return tomli_w.dumps({name: each for name, each in sections.items() if each}).encode(errors="backslashreplace")
 
 
 def _misplaced(item: Given) -> str | None:

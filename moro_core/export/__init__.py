@@ -22,9 +22,9 @@ from moro_core.text import first_line
 def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Given], progress: Progress) -> str:
     """Of a finished run its final model, and of any other its newest intact checkpoint. Returns what was written."""
     _refuse_if_used(folder)
-    state, settings = recorded_state(run), resolve([*from_file(run.config), *overrides])
-    if state.script:
+    if (state := recorded_state(run)).script:
         raise BadInput(f"{state.script} trains {run.path}, and saves its model itself. There is nothing to export.")
+    settings = resolve([*from_file(run.config), *overrides])
     merge &= settings.adapter.type == "lora"
     is_final = state.completed and run.final.is_dir()
     is_a_copy = is_final and not merge and not (overrides and settings.adapter.type == "lora")

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 from moro_core.model.inputs import IGNORED
 from moro_core.run.events import ClampMode
 
-_SAMPLES_PROBED = 6
+_SAMPLES_PROBED = 8
 
 
 class Span(NamedTuple):
@@ -39,7 +38,8 @@ class ScriptBatch:
     def piece(self, spans: Sequence[Span]) -> Any:
         """`spans` are in the batch's order."""
         if spans == self.samples:
-            return copy.copy(self.content) if isinstance(self.content, Mapping) else self.content  # keys get popped
+            given, self.content = self.content, _cloned(self.content)  # a loss may change its batch in place
+            return given
         return self.cut(spans)
 
     def cut(self, spans: Sequence[Span]) -> Any:
@@ -48,30 +48,23 @@ class ScriptBatch:
     def windows(self, sample: Span, length: int, mode: ClampMode) -> list[Span]:
         return [sample]
 
-    @cached_property
-    def classes(self) -> int:
-        """How many different labels a probe of it would meet."""
-        return min(_SAMPLES_PROBED, len(self._one_of_each_kind(by_padding=False)))
-
     def probes(self) -> list[Span]:
-        """A few that differ in their class, or else in their padding."""
-        distinct = (*self._one_of_each_kind(by_padding=False), *self._one_of_each_kind(by_padding=True))
-        return [each for each in dict.fromkeys([*distinct, *self.samples]) if each.target_tokens][:_SAMPLES_PROBED]
-
-    def _one_of_each_kind(self, *, by_padding: bool) -> list[Span]:
-        arrays = [torch.as_tensor(each) for each in _arrays(self.content) if _is_integer(each)]
-        rows = [each.reshape(len(each), -1) for each in arrays if (each.ndim > 1) == by_padding and each.numel()]
-        marks = [((each == each[:, -1:]).sum(1) if by_padding else each[:, 0]).tolist() for each in rows]
-        return list({tuple(mark[sample.place] for mark in marks): sample for sample in self.samples}.values())
+        """A few that a loss is most likely to weigh differently: by a class, an ignored label, a mask or padding."""
+        arrays = sorted((each for each in _arrays(self.content) if isinstance(each, Tensor)), key=Tensor.numel)
+        marks = [_marks(each) for each in arrays if each.numel()]
+        extremes = [each.index(pick(each)) for each in marks if min(each) != max(each) for pick in (min, max)]
+        of_each_kind = {mark: place for each in marks[:1] for place, mark in enumerate(each)}.values()
+        places = dict.fromkeys([*extremes, *of_each_kind, *range(len(self.samples))])
+        return [self.samples[place] for place in places][:_SAMPLES_PROBED]
 
     def _find_samples(self, size: int) -> list[Span]:
         fields = self.content if isinstance(self.content, Mapping) else {}
-        ids, labels = fields.get("input_ids"), fields.get("labels")
+        ids, named = fields.get("input_ids"), fields.get("labels")
         length = ids.shape[1] if isinstance(ids, Tensor) and ids.ndim == 2 else 1
-        targets = [1] * size
-        if isinstance(labels, Tensor) and labels.ndim > 1 and _is_integer(labels):
-            targets = (labels != IGNORED).flatten(1).sum(1).tolist()
-        return [Span(place, 0, length, 0, count) for place, count in enumerate(targets)]
+        tensors = (each for each in _arrays(self.content) if isinstance(each, Tensor) and each.dtype == torch.long)
+        labels = next((each for each in tensors if each is named or bool((each == IGNORED).any())), None)
+        targets = [] if labels is None else (labels != IGNORED).reshape(size, -1).sum(1).tolist()
+        return [Span(place, 0, length, 0, count) for place, count in enumerate(targets if any(targets) else [1] * size)]
 
 
 def select(value: Any, rows: list[int], size: int) -> Any:
@@ -103,7 +96,17 @@ def _arrays(value: Any) -> Iterator[Any]:
             yield from _arrays(part)
 
 
-def _is_integer(array: Any) -> bool:
-    if isinstance(array, Tensor):
-        return not (array.is_floating_point() or array.is_complex())
-    return bool(array.dtype.kind == "i")
+def _cloned(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.clone() if isinstance(value, Tensor) else value.copy()
+    if isinstance(value, Mapping):
+        return like(value, {name: _cloned(part) for name, part in value.items()})
+    return getattr(value, "_make", type(value))(map(_cloned, value)) if isinstance(value, list | tuple) else value
+
+
+def _marks(tensor: Tensor) -> list[int]:
+    """For each row: its class, or how much of it is padding, or else how much is zero or missing."""
+    rows = tensor.reshape(len(tensor), -1)
+    if rows.is_floating_point() or rows.is_complex() or rows.dtype == torch.bool:
+        return ((rows == 0) | rows.isnan()).sum(1).tolist()
+    return (rows[:, 0] if rows.shape[1] == 1 else (rows == rows[:, -1:]).sum(1)).tolist()

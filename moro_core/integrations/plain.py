@@ -74,11 +74,14 @@ def healed_steps(
         optimizer,
         total_steps,
         feed.length,
-        samples=_length_of(getattr(loader, "dataset", None)),
+        samples=_length_of(getattr(loader, "dataset", None))
+        if getattr(loader, "batch_sampler", None) is not None
+        else 0,
         batch_size=getattr(loader, "batch_size", None) or 1,
         scaler=scaler,
         max_grad_norm=max_grad_norm,
         autocast="fp16" if scaler and scaler.is_enabled() else "",
+        mathematics={"the batches of an epoch": feed.length},
         is_compiled=is_compiled(model),
         parts={"data": feed, **{f"{type(each).__name__} {place}": each for place, each in enumerate(also)}},
         generators=list(filter(None, generators)),

@@ -1,7 +1,9 @@
 """A script's run: the parts of the one loop, for the script's own loop to call."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from moro_core.checkpoints.tensors import is_finite
@@ -67,6 +69,8 @@ class ScriptRun:
         self.scripts_turn = ExitStack()  # it cannot report its progress, so a silence is put up with for longer
         self.scripts_turn.enter_context(self._journal.heartbeat.opaque())
         self._is_warm = False
+        self._handed_back_at: float | None = None
+        self._scripts_seconds = 0.0  # since the last update: its loader, its callbacks, its evaluation
 
     @property
     def step(self) -> int:
@@ -84,11 +88,14 @@ class ScriptRun:
 
     def between_steps(self) -> None:
         self.randomness.mark()
+        self._take_over()
         self._loop.between_steps()
+        self._handed_back_at = time.monotonic()
         self.surroundings.budget.memory.lift()
 
     def propose(self, batches: Sequence[Any], loss: Loss) -> Proposal | None:
         """Leaves the step's gradient on the weights. None if the run has gone back instead."""
+        self._take_over()
         self.learner.note_thawed_weights()
         proposal = None
         with self._workload.offered(self.step + 1, batches, loss), self._moros_turn():
@@ -102,7 +109,8 @@ class ScriptRun:
         scale = self.surroundings.settings.learning_rate / self._given_rate
         self.learner.rate_scale = scale * self._loop.timeline.lessons.lr_scale
         self.learner.torn |= proposal is not None  # until it is committed, nothing is saved
-        return proposal
+        seconds, self._scripts_seconds = self._scripts_seconds, 0.0
+        return proposal and replace(proposal, fitted=replace(proposal.fitted, began=proposal.fitted.began - seconds))
 
     def apply(self, proposal: Proposal) -> events.Step | None:
         """None if the run has gone back instead."""
@@ -142,7 +150,14 @@ class ScriptRun:
     def _committed(self, report: events.Step | None) -> events.Step | None:
         self.learner.torn = False
         self.randomness.mark()
+        self._handed_back_at = time.monotonic()
         return report
+
+    def _take_over(self) -> None:
+        """What the script does between two updates is part of a step's time, and not lost."""
+        if self._handed_back_at is not None:
+            self._scripts_seconds += time.monotonic() - self._handed_back_at
+        self._handed_back_at = None
 
     @contextmanager
     def _moros_turn(self) -> Iterator[None]:

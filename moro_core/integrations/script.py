@@ -76,6 +76,11 @@ class Script:
         facts = {
             "the model": self.model_name,
             "the optimizer": type(self.optimizer).__name__,
+            **{
+                name: str(value)
+                for name, value in self.optimizer.defaults.items()
+                if name != "lr" and _is_a_choice(value)
+            },
             "the learning rate": self.learning_rate,
             "the batch size": self.batch_size,
             "the accumulation": self.accumulation,
@@ -97,3 +102,8 @@ def changing_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
             kept = (name for name in buffers if name not in module._non_persistent_buffers_set)
             found |= {f"{prefix}.{name}": (module, name) for name in kept if is_finite(buffers[name])}
     return found
+
+
+def _is_a_choice(value: object) -> bool:
+    """An optimizer gains flags that are off when it loads a state."""
+    return isinstance(value, int | float | tuple) and bool(value)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.loss import Loss, Run
 from moro_core.integrations.patching import replaced
-from moro_core.integrations.weighing import Trial, Weighing, find_weighing
+from moro_core.integrations.weighing import Trial, Verdict, Weighing, find_weighing
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.text import first_line
 from moro_core.training.surroundings import Surroundings
@@ -29,18 +30,25 @@ class Splitting:
 
     def __init__(self, model: nn.Module, surroundings: Surroundings, *, learning: bool) -> None:
         self._model, self._around, self._learning = model, surroundings, learning
-        self.weighing = Weighing.TOKENS
         self.takes_parts = True  # whether the loss runs on them at all
-        self._obstacle, self._classes_checked, self._has_run_out = "", 0, False
+        self._obstacle, self._has_run_out = "", False
+        self._last: Verdict | None = None
+        self._weighings = WeakKeyDictionary[ScriptBatch, Weighing]()
+
+    def weighing_of(self, batch: ScriptBatch) -> Weighing:
+        return self._weighings.get(batch) or (self._last and self._last.weighing) or Weighing.TOKENS
 
     def is_exact(self, batch: ScriptBatch, loss: Loss) -> bool:
-        """A batch with more classes is checked again, since the loss may weigh them."""
-        if not self._obstacle and batch.classes > self._classes_checked:
+        """Text is checked once. Any other batch is checked by itself, since a loss may depend on what it holds."""
+        if len(batch.samples) == 1 and not batch.is_text:
+            return True
+        is_known = self._last and (batch.is_text or not self._learning or not self._last.is_checked)
+        if not self._obstacle and not is_known and batch not in self._weighings:
             self._examine(batch, loss)
         if self._obstacle:
             where = "" if self._learning else " in evaluation"
             self._around.journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
-        return not self._obstacle and self._classes_checked > 0
+        return not self._obstacle and self._last is not None
 
     def _examine(self, batch: ScriptBatch, loss: Loss) -> None:
         def guess(span: Span, trial: Trial) -> Weighing:
@@ -57,15 +65,18 @@ class Splitting:
             self._obstacle, self.takes_parts = str(why), False
             return
         if not verdict:
-            self._around.journal.warn_once("Level 2 (split) has to wait: not even one sample can be run to check it")
+            if not self._last:
+                self._around.journal.warn_once(
+                    "Level 2 (split) has to wait: not even one sample can be run to check it"
+                )
         elif not verdict.weighing:
-            self._obstacle = "a batch's pieces do not add up to it, as when a loss compares samples or weighs classes"
+            self._obstacle = "a batch's pieces do not add up to it, as when a loss compares, weighs or masks samples"
         else:
-            self.weighing, self._classes_checked = verdict.weighing, batch.classes
+            self._last, self._weighings[batch] = verdict, verdict.weighing
             if not verdict.is_checked:
                 self._around.journal.warn_once(
                     "Two samples do not fit together, so it cannot be checked that a split is exact. "
-                    f"The loss is taken to be {'a sum' if self.weighing is Weighing.SUM else 'a mean'}"
+                    f"The loss is taken to be {'a sum' if verdict.weighing is Weighing.SUM else 'a mean'}"
                 )
 
     def _try(self, batch: ScriptBatch, run: Run, spans: list[Span]) -> Trial | None:
@@ -102,11 +113,8 @@ class Splitting:
             self._model.zero_grad()
         if not handed_over:
             raise _Unweighable("training_step does not call accelerator.backward")
-        if not (loss.isfinite() and gradient.isfinite().all()):
-            return None
-        return Trial(
-            loss, gradient, _IN_16_BITS if any(is_coarse) else _IN_FP32 if memory.label == "RAM" else _ON_A_GPU
-        )
+        tolerance = _IN_16_BITS if any(is_coarse) else _IN_FP32 if memory.label == "RAM" else _ON_A_GPU
+        return Trial(loss, gradient, tolerance)
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:

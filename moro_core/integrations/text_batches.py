@@ -19,7 +19,6 @@ _PROBE_LENGTHS = (24, 6, 15)
 
 class TextBatch(ScriptBatch):
     is_text = is_divisible = True
-    classes = 1
 
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.content, self._shape = content, content["input_ids"].shape

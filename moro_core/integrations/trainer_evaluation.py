@@ -76,7 +76,7 @@ class HealedEvaluation:
         self._pieces, self._batches, journal = [], self._batches + 1, self._around.journal
         with self._workload.offered(self._batches, [inputs], self._loss) as samples:
             try:
-                fitted = self._fitter.fit(journal.state.step, samples)
+                fitted = self._fitter.fit(self._trainer.state.global_step, samples)
             except GaveUp:
                 if not journal.is_writing:
                     raise

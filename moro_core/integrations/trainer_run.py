@@ -6,6 +6,7 @@ the update. For a rollback its loop is left, and entered again as if it resumed.
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -53,6 +54,7 @@ class TrainerRun:
         self.surroundings: Surroundings | None = None
         self._has_begun = self._is_finished = self._epoch_goes_on = False
         self._batches: list[Any] = []
+        self._saved_steps = set[int]()  # by the Trainer
         self._calls_left, self._items, self._rate = 0, None, 0.0
         self._proposal: Proposal | None = None
 
@@ -163,6 +165,7 @@ class TrainerRun:
         if not self._run.weights_hold():
             raise _GoBack
         self._plain["_save_checkpoint"](*arguments, **keywords)
+        self._saved_steps.add(self._run.step)
 
     def _load_best_model(self) -> None:
         if not self._run.finish():
@@ -199,6 +202,8 @@ class TrainerRun:
         trainer, patches = self._trainer, self._on_the_way_back
         self._run.has_gone_back()
         self._proposal, trainer.control, trainer.current_flos = None, type(trainer.control)(), 0
+        for step in (step for step in self._saved_steps if step > self._run.step):  # no longer the run's history
+            shutil.rmtree(Path(trainer.args.output_dir, f"checkpoint-{step}"), ignore_errors=True)
         patches.close()
         folder = patches.enter_context(TemporaryDirectory(prefix="moro-"))
         Path(folder, "trainer_state.json").write_text(json.dumps(self._progress.restored))

@@ -33,7 +33,7 @@ class Progress:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.restored, (self.epoch, self.batches_taken) = (state := saved["state"]), saved["place"]
         if state["best_model_checkpoint"] and not Path(state["best_model_checkpoint"]).is_dir():  # rotated away
-            state |= dict.fromkeys(("best_model_checkpoint", "best_metric", "best_global_step"))
+            state["best_model_checkpoint"] = None
         if saved["tokens"] is not None:
             self._trainer._total_train_tokens = saved["tokens"]
         for name, callback in self._callbacks().items():
@@ -75,7 +75,10 @@ def script_of(trainer: Any, progress: Progress) -> Script:
         },
         mathematics={
             "the trainer": type(trainer).__name__,
-            **{name: getattr(args, name) for name in ("seed", "data_seed", "weight_decay", "max_grad_norm")},
+            **{
+                name: getattr(args, name)
+                for name in ("seed", "data_seed", "weight_decay", "max_grad_norm", "warmup_steps")
+            },
             "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
         },
     )

@@ -3,6 +3,7 @@
 Losses alone would not tell: an untrained model has nearly the same for every sample. Their gradients differ.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -30,6 +31,10 @@ class Trial(NamedTuple):
     gradient: Tensor  # a spread of its values; empty in an evaluation
     tolerance: float
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.loss.isfinite() and self.gradient.isfinite().all())
+
 
 class Verdict(NamedTuple):
     weighing: Weighing | None  # None: the samples depend on each other
@@ -39,29 +44,39 @@ class Verdict(NamedTuple):
 def find_weighing(
     spans: list[Span], run: Callable[[list[Span]], Trial | None], guess: Callable[[Span, Trial], Weighing]
 ) -> Verdict | None:
-    """`run` returns None for a piece that does not fit in memory, or is not finite. So does this if one is left."""
-    tried = [(span, trial) for span in spans if (trial := run([span]))]
-    if len(tried) < 2:
-        return None
-    spans, alone = [span for span, _ in tried], [trial for _, trial in tried]
-    for count in dict.fromkeys((len(spans), 2)):
-        if together := run(spans[:count]):
-            errors = {each: _error(each, spans[:count], alone[:count], together) for each in Weighing}
+    """`run` returns None for a piece that does not fit in memory. So does this, if it cannot tell."""
+    alone = {span: trial for span in spans if (trial := run([span]))}
+    finite = [span for span in alone if alone[span].is_finite]
+    group = list(alone)
+    while len(group) > 1:
+        if not (together := run(group)):
+            group = group[: len(group) // 2] if len(group) != 3 else group[:2]
+        elif together.is_finite:  # then one that is not finite alone has no label
+            errors = {each: _error(each, {span: alone[span] for span in group}, together) for each in Weighing}
             best = min(errors, key=errors.__getitem__)
             return Verdict(best if errors[best] <= together.tolerance else None)
-    compares_samples = all(float(trial.loss) == 0 for trial in alone)  # as a contrastive loss is for one alone
-    return Verdict(None) if compares_samples else Verdict(guess(*tried[0]), is_checked=False)
+        elif set(group) <= set(finite):
+            return None
+        else:
+            group = finite
+    if len(finite) < 2:
+        return None
+    compares_samples = all(float(alone[span].loss) == 0 for span in finite)  # as a contrastive loss is for one alone
+    return Verdict(None) if compares_samples else Verdict(guess(finite[0], alone[finite[0]]), is_checked=False)
 
 
-def _error(weighing: Weighing, spans: list[Span], alone: list[Trial], together: Trial) -> float:
-    shares = [weighing.share([span], spans) for span in spans]
+def _error(weighing: Weighing, alone: dict[Span, Trial], together: Trial) -> float:
+    counted = {span: share for span in alone if (share := weighing.share([span], list(alone)))}
+    shares, trials = counted.values(), [alone[span] for span in counted]
+    if not all(trial.is_finite for trial in trials):
+        return math.inf
 
     def distance(whole: Tensor, parts: list[Tensor]) -> float:
         weighted = [part * share for part, share in zip(parts, shares, strict=True)]
-        size = max(float(whole.norm()), *(float(part.norm()) for part in weighted), 1e-30)
+        size = max(1e-30, float(whole.norm()), *(float(part.norm()) for part in weighted))
         return float((whole - sum(weighted)).norm()) / size
 
     return max(
-        distance(together.loss, [trial.loss for trial in alone]),
-        distance(together.gradient, [trial.gradient for trial in alone]),
+        distance(together.loss, [trial.loss for trial in trials]),
+        distance(together.gradient, [trial.gradient for trial in trials]),
     )

@@ -137,24 +137,26 @@ class ScriptWorkload:
         """The script's loss is already its batch's part of the step's."""
         source, spans, self._has_run = rows[0].source, sorted(row.span for row in rows), True
         is_whole = spans == source.samples
-        if not is_whole and self._learning and not any(span.target_tokens for span in spans):
+        share = 1.0 if is_whole else self._splitting.weighing_of(source).share(spans, source.samples)
+        if not share and self._learning:  # a mean over no label is not finite
             return torch.zeros(())
-        share = 1.0 if is_whole else self._splitting.weighing.share(spans, source.samples)
 
         def weighted_backward(loss: Tensor) -> None:
             keep_the_buffers = self._remember_buffers() if self._recomputes else lambda: None
             backward(loss if is_whole else loss * share)
             keep_the_buffers()  # a recomputation would count the batch twice
 
-        with ExitStack() as alone:
-            if len(spans) == 1 and not is_whole:  # one sample has no statistics
-                alone.enter_context(
-                    not_training(
-                        [each for each in self._model.modules() if each.training and normalises_by_batch(each)]
-                    )
-                )
-            loss = rows[0].loss.run(source.piece(spans), weighted_backward)
-        return loss.detach().float() * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0])))
+        is_alone = len(spans) == 1 and not is_whole  # one sample has no statistics
+        norms = (
+            [each for each in self._model.modules() if each.training and normalises_by_batch(each)] if is_alone else []
+        )
+        with not_training(norms):
+            loss = rows[0].loss.run(source.piece(spans), weighted_backward).detach().float()
+        return (
+            loss * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0])))
+            if share
+            else loss.new_zeros(())
+        )
 
     def can_apply(self, level: int) -> bool:
         say, sources = self._around.journal.warn_once, {row.source for row in self._current}
@@ -167,7 +169,7 @@ class ScriptWorkload:
                 say("Level 3 (recompute) is skipped: the model is compiled, or has no layers that can be recomputed")
             return True
         can_clamp = all(source.is_text for source in sources) and self._can_split()
-        if not can_clamp or self._splitting.weighing is Weighing.SAMPLES:
+        if not can_clamp or Weighing.SAMPLES in map(self._splitting.weighing_of, sources):
             say("Level 4 (clamp) is skipped: it needs a causal language model, and a loss that adds up over its tokens")
             return False
         return True
@@ -191,9 +193,8 @@ class ScriptWorkload:
         return self._steps[row.index // _SAMPLES_OF_A_STEP]
 
     def _can_split(self) -> bool:
-        self._has_run, sources = True, dict.fromkeys(row.source for row in self._current)
-        most_varied = max(sources, key=lambda each: (each.classes, len(each.samples)))
-        return self._splitting.is_exact(most_varied, self._current[0].loss)
+        self._has_run, sources = True, dict.fromkeys(row.source for row in self._current if row.target_tokens)
+        return all(self._splitting.is_exact(each, self._current[0].loss) for each in sources)
 
     def _entry(self, step: int, row: Row, action: Action, reason: str, length: int | None) -> SampleTouched:
         if isinstance(row.source, TextBatch) and row.loss.decode:

@@ -172,6 +172,10 @@ class SampleTouched(Event, kw_only=True, tag="sample"):
     def place(self) -> tuple[str, int, int | None]:
         return self.file, self.line, self.row
 
+    @property
+    def position(self) -> str:
+        return f"{'row' if self.row == self.line else 'line'} {self.line}"
+
 
 class Drill(Event, kw_only=True, tag="drill"):
     step: int

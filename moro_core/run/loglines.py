@@ -100,10 +100,11 @@ def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:
 
 def _ready(event: events.Ready, state: RunState) -> str:
     held_out = f" ({event.validation_samples:,} more held out for validation)" if event.validation_samples else ""
+    samples = f", {counted(event.samples, 'sample')}" if event.samples else ""  # a script may not say
     device = f" on {state.budget.device} with {size(state.budget.usable_mb)} usable" if state.budget else ""
     line = (
         f"[INFO] Training {event.trainable_parameters:,} parameters in {event.precision}{device}: "
-        f"{counted(event.total_steps, 'step')}, {counted(event.samples, 'sample')}{held_out}"
+        f"{counted(event.total_steps, 'step')}{samples}{held_out}"
     )
     return f"{line}\n[RESUME] Checkpoint {event.step} reloaded" if event.step else line
 
@@ -114,8 +115,8 @@ def _sample(event: events.SampleTouched) -> str:
         "truncate": f"cut to {event.clamp_length or 0:,}",
         "skip": "skipped",
     }[event.action]
-    unit, tokens = "row" if event.row == event.line else "line", f" ({event.tokens:,} tokens)" * (event.tokens != 1)
-    return f"[DATA] {PurePath(event.file).name} {unit} {event.line}{tokens} {what}: {event.reason}"
+    tokens = f" ({event.tokens:,} tokens)" * (event.tokens != 1)
+    return f"[DATA] {PurePath(event.file).name} {event.position}{tokens} {what}: {event.reason}"
 
 
 def _closing(event: events.Finished, state: RunState) -> str:

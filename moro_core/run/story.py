@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from moro_core.run import events
+from moro_core.text import counted
 
 _PROGRESS = (events.Step, events.Ready, events.Validation, events.Answer, events.Started)
 _FAULTS = (
@@ -97,7 +98,8 @@ class Story:
 def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None:
     match event:
         case events.Oom():
-            where = "in the optimizer update" if event.phase == "optimizer" else f"at {event.length:,} tokens"
+            piece = f"at {event.length:,} tokens" if event.length != 1 else f"with {counted(event.rows, 'sample')}"
+            where = "in the optimizer update" if event.phase == "optimizer" else piece
             return Incident(
                 event.time,
                 event.step,

@@ -9,7 +9,9 @@ COLUMNS = ("Rank", "Host", "Pid", "Device", "State", "Heard", "Memory", "Level",
 
 def headcount(workers: list[Worker]) -> str:
     spares = sum(each.rank is None for each in workers)
-    return f"{len(workers) - spares:,} with a rank, {counted(spares, 'spare') if spares else 'no spare'}"
+    loading = sum(each.rank is None and each.state == "loading" for each in workers)
+    ready = counted(spares - loading, "spare") if spares > loading else "no spare"
+    return f"{len(workers) - spares:,} with a rank, {ready}" + f", {loading:,} loading" * bool(loading)
 
 
 def cells(worker: Worker, now: float) -> dict[str, str]:

@@ -43,7 +43,7 @@ def record_the_end(error: BaseException, job: Job, journal: Journal) -> int:
     with suppress(OSError):
         job.run.crash_report.write_text("".join(traceback.format_exception(error)), errors="backslashreplace")
     message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"
-    return journal.finish("crashed", ExitCode.CRASH, message)
+    return journal.finish("crashed", ExitCode.CRASH, message, restartable=bool(job.script))
 
 
 def _ask_for_a_new_process(reason: NeedsRestart, job: Job, journal: Journal) -> int:

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from moro_core.config.changes import OF_SCRIPTS
 from moro_core.config.layout import Layout, Place
 from moro_core.config.settings import Settings
 from moro_core.run.directory import RunDirectory
@@ -34,6 +35,11 @@ class Job:
     @property
     def checkpoint_folder(self) -> Path:
         return Path(self.settings.training.checkpoint_dir or self.run.checkpoints)
+
+    def applies(self, key: str) -> bool:
+        """Whether a setting says anything about this run."""
+        is_a_rank = key == "adapter.r" and self.settings.adapter.type == "lora"
+        return not self.script or is_a_rank or key.startswith(OF_SCRIPTS)
 
     def encode(self) -> bytes:
         """For another process, through a pipe: this holds the secrets of `notify.urls`."""

@@ -68,7 +68,7 @@ def claimed_checkpoint_folder(job: Job) -> Iterator[None]:
 
 
 def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
-    own, config = Checkpoint.all_in(job.checkpoint_folder), to_toml(job.settings)
+    own, config = Checkpoint.all_in(job.checkpoint_folder), to_toml(job.settings, job.applies)
     if job.resume == "never":
         return Start(superseded=own, new_record=True, config=config)
     if job.resume == "auto":

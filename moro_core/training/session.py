@@ -162,7 +162,7 @@ def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> 
             version=__version__,
             pid=os.getpid(),
             host=socket.gethostname(),
-            settings=job.settings.flat(),
+            settings={key: value for key, value in job.settings.flat().items() if job.applies(key)},
             flagged=[*job.flagged],
             steered=steered,
             supervisor_pid=os.getppid() if job.supervised else None,

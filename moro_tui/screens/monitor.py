@@ -10,7 +10,7 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 from textual.widgets import Input, Static
 
-from moro_core.text import date_and_time
+from moro_core.text import date_and_time, printable
 from moro_tui import actions
 from moro_tui.dialogs.message import Message
 from moro_tui.explanations import explain, summary
@@ -124,6 +124,8 @@ class Monitor(Screen[None]):
             self._activity = activity
             self.refresh_bindings()
             resume = f" Press {self._key_of('resume')} to resume it." if self.link.can_resume else ""
+            if (state := self.link.state).script and state.ended and state.is_down:
+                resume = printable(f" Run {state.script} again to resume it.")
             self._banner.update(_BANNERS.get(activity, "") + resume)
             self._banner.display = activity in _BANNERS and self.link.run is not None
 

@@ -155,3 +155,33 @@ def test_the_next_fold_does_not_resume_the_last(tmp_path):
             if done.step == 3:
                 break
     assert Record(tmp_path).column("step", "step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("ignored", "levels"), [(-100, {1, 2}), (0, {1, 3})])
+def test_labels_that_are_ignored_only_later_never_make_a_split_inexact(tmp_path, ignored, levels):
+    def train(name, fails):
+        torch.manual_seed(0)
+        model, labels = nn.Sequential(nn.Linear(4, 3)), torch.randint(1, 3, (6, 8))
+        labels[3:, 5:] = ignored
+        batches, calls = list(zip(torch.randn(6, 8, 4), labels, strict=True)), set()
+
+        def loss_of(batch):
+            first = float(batch[0][0, 0])
+            batch[0].div_(2)  # in place
+            if fails and len(batch[1]) == 8 and first not in calls:
+                out_of_memory(calls.add(first))
+            return cross_entropy(model(batch[0]), batch[1], ignore_index=ignored)
+
+        list(
+            healed_steps(model, torch.optim.SGD(model.parameters(), lr=0.1), batches, loss_of, run_dir=tmp_path / name)
+        )
+        return model.state_dict()
+
+    torch.testing.assert_close(train("run", True), train("clean", False), rtol=0, atol=1e-6)
+    assert levels <= Record(tmp_path / "run").levels
+    assert ("Level 2 (split) is skipped" in Record(tmp_path / "run").log) == (ignored == 0)
+
+
+def test_only_the_settings_that_apply_are_recorded(tmp_path):
+    run = Classifier(tmp_path).train().run
+    assert "cosine" not in run.run.config.read_text() + run.run.events.read_text()

@@ -78,6 +78,11 @@ def test_a_supervised_script_survives_a_crash_and_a_hang_and_prints_the_same(sho
     assert "strike_the_process" in record.run.stacks.read_text()
 
 
+def test_what_moro_itself_ends_is_not_restarted(shop):
+    result = run(MORO, "launch", "--no-auto-heal", "--inject", "nan@5", "--", sys.executable, PLAIN)
+    assert (result.returncode, shop.record("bars").events("restart")) == (1, [])
+
+
 def test_in_the_background_it_is_restarted_steered_and_stopped(shop):
     started, record = run(MORO, "launch", "--background", "--", sys.executable, "-c", ENDLESS), Record(Path("out"))
     assert f"attach {shop.folder}/out" in started.stdout, started.stderr

@@ -156,12 +156,14 @@ def test_it_resumes_from_the_unwrapped_trainers_newest_intact_checkpoint(tmp_pat
     assert_same(resumed, unwrapped)
 
 
-@pytest.mark.parametrize(("resume", "args"), [(False, {}), (None, {"learning_rate": 0.01})])
+@pytest.mark.parametrize(
+    ("resume", "args"), [(False, {}), (None, {"learning_rate": 0.01}), (None, {"warmup_steps": 2})]
+)
 def test_it_starts_anew_when_asked_to_or_when_the_script_has_changed(tmp_path, resume, args):
     with pytest.raises(SystemExit):
         WithTrainer(tmp_path).train(body=once_at(3, lambda script: script.send("stop")))
     run = WithTrainer(tmp_path).train(resume=resume, args=args).run
-    assert (run.column("ready", "step"), "the learning rate was 0.05" in run.log) == ([0], bool(args))
+    assert (run.column("ready", "step"), "starts anew, because" in run.log) == ([0], bool(args))
 
 
 def test_a_mean_is_not_taken_for_a_sum_when_no_two_samples_fit(pair):
@@ -216,3 +218,13 @@ def test_a_run_that_a_callback_has_ended_goes_on_when_asked_to(tmp_path):
     resumed = WithTrainer(tmp_path / "run").train(resume=True)
     assert resumed.run.column("ready", "step") == [0, 5]
     assert_same(resumed, WithTrainer(tmp_path / "unwrapped", heals=False).train())
+
+
+def test_a_rollback_removes_the_trainers_later_checkpoints(tmp_path):
+    def body(script):
+        if script.step in (9, 5) and (script.step == 9) != bool(script.run.events("rollback")):
+            script.send(*["rollback", "4"] if script.step == 9 else ["stop"])
+
+    with pytest.raises(SystemExit):
+        WithTrainer(tmp_path, certify_after=1).train(args=SAVES, body=body)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
