@@ -8,7 +8,7 @@ from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Joiner
 from moro_core.model.language_model import LanguageModel
 from moro_core.run.events import Ready
-from tests.support.models import FAMILIES, write_model
+from tests.support.models import FAMILIES, build_model, write_model
 from tests.support.workshop import assert_same_training, text_of
 
 SLOW = {"training.fast_paths": False}
@@ -37,7 +37,7 @@ def test_each_family_gets_the_gradient_that_it_would_without_them(shop, monkeypa
     assert_same_gradients(fast, shop.train(SLOW | {"adapter.type": adapter}, "slow"))
     assert "differs" not in fast.log
     assert not any("moro_" in file.read_text() for file in fast.run.final.glob("*config.json") if adapter == "none")
-    assert ("padded" in fast.log) == (family == "gemma2")
+    assert ("padded" in fast.log) == (build_model(family, **options).config._attn_implementation != "sdpa")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -128,6 +128,7 @@ def test_rows_that_cannot_be_joined_are_padded_without_a_look_at_their_values(sh
 
 def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypatch):
     """The kernel needs a GPU, so its contract stands in for it."""
+    pytest.importorskip("torch.nn.attention.varlen")
 
     def kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
         lengths = cu_seq_q.diff().tolist()

@@ -66,6 +66,7 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
 
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
+    pytest.importorskip("torch.nn.attention.varlen", reason="the cards are sized for joined rows")
     shop.write([*texts(63, 400), {"text": text_of(3000)}])
     plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 28, 24, 17.15)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
