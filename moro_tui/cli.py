@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moro_core.cli.launch import background_hints
-from moro_core.cli.shell import new_app, run_app, show_version, stop_on_signals
+from moro_core.cli.shell import Run, new_app, run_app, run_argument, show_version, stop_on_signals
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.cluster.background import detach
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at the default of 700, collections take a tenth of the start-up
 app = new_app()
-Run = Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")]
 Ascii = Annotated[bool, typer.Option("--ascii", help="Draw without Unicode. Automatic outside a UTF-8 locale.")]
 
 
@@ -63,7 +62,7 @@ def train(
 @app.command()
 def attach(
     context: typer.Context,
-    run: Annotated[str | None, typer.Argument(help="A run's directory or name. Default: the latest here.")] = None,
+    run: Annotated[str | None, run_argument("Default: the latest here.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Watch without steering.")] = False,
     ascii_only: Ascii = False,
     job: Annotated[int | None, typer.Option(hidden=True)] = None,

@@ -1,5 +1,8 @@
 import os
+import signal
+import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -7,11 +10,12 @@ from hypothesis import settings
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
+from moro_core.cli import main
 from tests.support.cluster import Cluster
 from tests.support.models import write_model
 from tests.support.workshop import Workshop
 
-collect_ignore = [] if find_spec("textual") else ["tui"]
+collect_ignore = [] if find_spec("textual") else ["releases", "tui"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -59,3 +63,19 @@ def any_shop(request, shop):
 def cluster(shop):
     yield (cluster := Cluster(shop))
     cluster.end()
+
+
+@pytest.fixture
+def moro(monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["moro", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr()
+        return SimpleNamespace(code=ending.value.code, out=printed.out, err=printed.err)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

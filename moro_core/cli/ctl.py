@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from moro_core.cli.shell import Run
+from moro_core.config.changes import LIVE_KEYS
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS, Command, send
@@ -19,11 +21,16 @@ _SECONDS_TO_READ_THE_MAILBOX = 60
 _SAY_WAITING_AFTER_SECONDS = 3
 
 
+def _keys_to_set(context: typer.Context) -> tuple[str, ...]:
+    return LIVE_KEYS if context.params.get("action") == "set" else ()
+
+
 def ctl(
-    run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
-    action: Annotated[str, typer.Argument(help="pause, resume, checkpoint, rollback, set, drain or stop.")],
+    run: Run,
+    action: Annotated[str, typer.Argument(help=f"One of: {', '.join(ACTIONS)}.", autocompletion=lambda: ACTIONS)],
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="rollback: a step. set: KEY=VALUE. drain: a rank.")
+        list[str] | None,
+        typer.Argument(help="rollback: a step. set: KEY=VALUE. drain: a rank.", autocompletion=_keys_to_set),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the answer.")] = 600,
 ) -> None:

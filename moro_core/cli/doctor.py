@@ -1,6 +1,5 @@
 """`moro doctor`"""
 
-import json
 from collections import Counter
 from contextlib import closing
 from itertools import chain
@@ -11,7 +10,7 @@ import msgspec
 import typer
 
 from moro_core.charsets import encoding_of
-from moro_core.cli.shell import AsJson
+from moro_core.cli.shell import AsJson, print_json
 from moro_core.errors import BadInput
 from moro_core.healing.health import disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
@@ -42,7 +41,7 @@ def doctor(
     findings = _counted([*_findings_in(health), *(logged or ())])
     if as_json:
         readings = {key: value for key, value in msgspec.to_builtins(health).items() if key != "type"}
-        print(json.dumps(readings | {"findings": findings, "unchecked": unchecked}))
+        print_json(readings | {"findings": findings, "unchecked": unchecked})
         return
     lines = [*(f"{label:<10} {text}" for gpu in health.gpus for label, text in describe_gpu(gpu))]
     lines += [*(f"{label:<10} {text}" for label, text in describe_host(health)), "", *unchecked]

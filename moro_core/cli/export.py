@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from moro_core.cli.printer import Printer
+from moro_core.cli.shell import Run
 from moro_core.config.sources import from_mapping
 from moro_core.export import export_run
 from moro_core.run.directory import RunDirectory
@@ -14,7 +15,7 @@ from moro_core.text import printable
 
 
 def export(
-    run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
+    run: Run,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.", metavar="DIR")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
     model: Annotated[

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -12,6 +13,7 @@ import msgspec
 import typer
 
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
+from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
 from moro_core.training.inbox import StopFlag
 from moro_core.version import __version__
@@ -20,12 +22,21 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
+def _runs_here() -> list[str]:
+    return [run.path.name if run.path.parent == Path("runs") else str(run.path) for run in RunDirectory.all_here()]
+
+
+def run_argument(more: str = "") -> Any:
+    return typer.Argument(help=f"The run's directory, or its name under ./runs. {more}", autocompletion=_runs_here)
+
+
+Run = Annotated[str, run_argument()]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def new_app(**options: Any) -> typer.Typer:
     context = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda name: name.replace("_", "-")}
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings=context, **options)
+    return typer.Typer(pretty_exceptions_enable=False, context_settings=context, **options)
 
 
 def run_app(app: typer.Typer, name: str) -> None:

@@ -1,33 +1,25 @@
 """`moro status`"""
 
-import json
 import time
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
-import typer
-
-from moro_core.cli.shell import AsJson
+from moro_core.cli.shell import AsJson, Run, print_json
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Finding
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
-from moro_core.run.story import Incident
 from moro_core.run.worker_table import COLUMNS, cells, headcount
 from moro_core.text import counted, date_and_time, duration, printable, size
 
 _INCIDENTS_TOLD = 30
 
 
-def status(
-    run: Annotated[str, typer.Argument(help="The run's directory, or its name under ./runs.")],
-    as_json: AsJson = False,
-) -> None:
+def status(run: Run, as_json: AsJson = False) -> None:
     """Say where a run stands, and tell its story: each fault, its remedy and its cost."""
     directory = RunDirectory.find(run)
     state = RunReader(directory).catch_up()
     if as_json:
-        print(json.dumps(_facts(state, directory)))
+        print_json(_facts(state, directory))
     else:
         lines = [f"{label:<12} {text}" for label, text in _lines(state, directory) if text]
         print(printable("\n".join(lines + _worker_lines(state) + _story(state))))
@@ -45,23 +37,23 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "eta_seconds": state.eta_seconds,
         "goodput": state.goodput,
         "workers": _workers(state),
-        "spares": msgspec.to_builtins([each for each in state.workers if each.rank is None]),
+        "spares": [each for each in state.workers if each.rank is None],
         "supervisor_pid": started.supervisor_pid if started and not state.ended else None,
         "heals": {str(level): state.remedies[level] for level in LEVEL_NAMES},
         "certified": state.certified,
         "samples_clamped": loss.samples_clamped,
         "samples_skipped": loss.samples_skipped,
         "tokens_dropped": loss.tokens_dropped,
-        "incidents": [_incident_facts(incident) for incident in state.story.incidents],
-        "findings": msgspec.to_builtins(state.findings),
+        "incidents": state.story.incidents,
+        "findings": state.findings,
         "message": state.finished.message if state.finished else "",
         "final": str(run.final) if state.state == "done" and not state.script else None,
     }
 
 
-def _workers(state: RunState) -> list[dict[str, Any]]:
+def _workers(state: RunState) -> list[Any]:
     if not (started := state.started) or started.layout:
-        return [msgspec.to_builtins(each) for each in state.workers if each.rank is not None]
+        return [each for each in state.workers if each.rank is not None]
     has_worker = not state.ended and state.state != "restarting"
     return [{"rank": 0, "pid": started.pid, "host": started.host}] * has_worker
 
@@ -96,10 +88,6 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)} went into steps that were kept"),
         ("Note", closing),
     ]
-
-
-def _incident_facts(incident: Incident) -> dict[str, Any]:
-    return vars(incident) | {"samples": msgspec.to_builtins(incident.samples)}
 
 
 def _story(state: RunState) -> list[str]:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -16,14 +16,15 @@ from moro_core.config import moroai
 from moro_core.config.changes import FOR_SCRIPTS
 from moro_core.config.resolve import resolve
 from moro_core.config.settings import Settings, known_keys
-from moro_core.config.sources import Given, from_assignment, from_file, from_mapping
+from moro_core.config.sources import SECTIONS, Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
-from moro_core.training.drills import Drill
+from moro_core.training.drills import KINDS, Drill
 from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
+_DEVICES = ("auto", "cpu", "mps", "cuda")
 # Stand-ins, for a command that can do without.
 UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 
@@ -43,8 +44,13 @@ MODELS = {
 DataPaths = Annotated[list[str] | None, Argument(help="The same as --data.", metavar="PATH...", show_default=False)]
 
 
-def _flag(help_text: str, *names: str, metavar: str | None = None) -> Any:
-    return Option(*names, help=help_text, metavar=metavar, show_default=False)
+def _flag(help_text: str, *names: str, metavar: str | None = None, offers: Sequence[str] = ()) -> Any:
+    """`offers` are for the shell's completion."""
+    completion = (lambda: offers) if offers else None
+    return Option(*names, help=help_text, metavar=metavar, show_default=False, autocompletion=completion)
+
+
+_KEYS = [key for key in known_keys() if key not in SECTIONS]
 
 
 @dataclass(frozen=True)
@@ -56,18 +62,18 @@ class TrainOptions:
     data: Annotated[list[str] | None, _flag("A file, a glob or hf:OWNER/NAME. May be repeated.", metavar="PATH")] = None
     data_dir: Annotated[str | None, _flag("A folder of data files.", metavar="PATH")] = None
     run_dir: Annotated[Path | None, _flag("Where the run is kept. Default: runs/NAME.", metavar="DIR")] = None
-    assignments: Annotated[list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE")] = (
-        None
-    )
+    assignments: Annotated[
+        list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE", offers=_KEYS)
+    ] = None
     auto_heal: Annotated[bool | None, _flag("Healing is on by default.", "--auto-heal/--no-auto-heal")] = None
-    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME")] = None
+    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME", offers=_DEVICES)] = None
     vram: Annotated[str | None, _flag("The memory to use at most, margin included.", metavar="GB")] = None
     vram_auto: Annotated[bool, _flag("Use all that other processes leave free.", "--vram-auto")] = False
     vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
     checkpoint_dir: Annotated[str | None, _flag("Keep the checkpoints outside the run.", metavar="DIR")] = None
     resume_from_checkpoint: Annotated[str, _flag("auto (the default), never, or a path.", metavar="FROM")] = "auto"
     inject: Annotated[
-        list[str] | None, _flag("A fire drill: oom, nan, spike, hang, crash or corrupt.", metavar="KIND@STEP")
+        list[str] | None, _flag(f"A fire drill: {', '.join(KINDS)}.", metavar="KIND@STEP", offers=KINDS)
     ] = None
 
     def prepare(self) -> Callable[[], Job]:

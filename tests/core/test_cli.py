@@ -144,3 +144,24 @@ def test_a_new_flag_undoes_a_live_change(shop, moro):
     step = run.finished["step"]
     shop.config(ENDLESS | {"training.max_steps": step + 2})
     assert moro(f"train --auto-heal --inject oom@{step + 1}").code == 0
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("st", "status"),
+        ("status ", "run"),
+        ("ctl run pa", "pause"),
+        ("ctl run set healing.spike", "healing.spike_factor healing.spike_floor"),
+        ("train --vram-", "--vram-auto --vram-safety-margin"),
+        ("launch --set training.le", "training.learning_rate"),
+        ("train --data ", ""),  # left to the shell, which offers files
+    ],
+)
+def test_shell_completion(shop, moro, monkeypatch, typed, offered):
+    (run := shop.record().run).control.mkdir(parents=True)
+    run.events.touch()
+    monkeypatch.setenv("_MORO_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"moro {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(typed.count(" ") + 1))
+    assert moro("").out.split() == offered.split()
