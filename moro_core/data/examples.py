@@ -61,7 +61,10 @@ class UnknownColumns(BadInput):
 
 
 def _can_be_read(records: Sequence[Record], dataset: DatasetSettings, columns: dict[str, str]) -> bool:
-    finder = ColumnFinder(dataset.model_copy(update={"columns": Columns(**columns)}))
+    try:
+        finder = ColumnFinder(dataset.model_copy(update={"columns": Columns(**columns)}))
+    except ValueError:  # a name that no setting can hold
+        return False
     for record in records:
         with suppress(Unusable):
             return bool(_Row(record, finder, Remarks()).example(reads_label=False))

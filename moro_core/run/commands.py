@@ -30,10 +30,10 @@ def send(run: RunDirectory, command: Command) -> None:
         line = msgspec.json.encode(command) + b"\n"
         with run.mailbox.open("r+b", buffering=0) as mailbox:
             fcntl.flock(mailbox, fcntl.LOCK_EX)
-            end = len(mailbox.readall().rstrip(_BLANK))
-            if end + len(line) > _MAILBOX_BYTES:
+            content = (mailbox.readall().strip() + b"\n" + line).lstrip()  # a sender may have died in mid-line
+            if len(content) > _MAILBOX_BYTES:
                 raise BadInput("Too many commands are waiting for the trainer. Try again when it has answered them.")
-            os.pwrite(mailbox.fileno(), line, end)
+            os.pwrite(mailbox.fileno(), content.ljust(_MAILBOX_BYTES, _BLANK), 0)
     except (OSError, UnicodeError) as error:
         raise BadInput(f"Cannot send a command to {run.path}: {error}") from None
 

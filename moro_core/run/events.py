@@ -4,7 +4,7 @@ Scripts read these: a field may be added, with a default, but never renamed or r
 """
 
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -20,10 +20,13 @@ NoticeLevel = Literal["info", "warning"]
 RestartCause = Literal["crash", "hang", "memory", "device"]
 LossCause = RestartCause | Literal["stopped", "silent", "drained", "evicted"]
 WorkerState = Literal["loading", "spare", "joining", "training", "healing", "cooling", "hung"]
+# A line with a value beyond these is damaged, and is passed over.
+Moment = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="type"):
-    time: float = msgspec.field(default_factory=time.time)
+    time: Moment = msgspec.field(default_factory=time.time)
 
 
 class OfAWorker(Event, kw_only=True):
@@ -82,11 +85,11 @@ class Budget(Event, kw_only=True, tag="budget"):
 
 
 class Step(Event, kw_only=True, tag="step", gc=False):
-    step: int
+    step: Count
     loss: float | None  # None: the step had no target token
     lr: float
     grad_norm: float
-    tokens: int
+    tokens: Count
     target_tokens: int
     seconds: float  # of the attempt that was kept
     memory_mb: float

@@ -48,7 +48,7 @@ class GaveUp(Halt):
 
 
 class NeedsRestart(Halt):
-    """This process can no longer use its device, but a new one may."""
+    """This process cannot go on, but a new one may."""
 
 
 class HardwareFault(NeedsRestart):

@@ -31,7 +31,7 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
             return f"[INFO] Validation loss at step {event.step}: {loss}"
         case events.Oom():
-            device = "CUDA" if state.memory_label == "VRAM" else "RAM"
+            device = _kind_of_memory(state.budget)
             piece = f"token length {event.length:,}" if event.length != 1 else counted(event.rows, "sample")
             where = "in the optimizer update" if event.phase == "optimizer" else piece
             return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
@@ -73,8 +73,14 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
     return None
 
 
+def _kind_of_memory(budget: events.Budget | None) -> str:
+    if not budget or budget.label == "RAM":
+        return "RAM"
+    return "MPS" if budget.device.startswith("Apple") else "CUDA"
+
+
 def _step(event: events.Step, state: RunState) -> str | None:
-    due = event.step % state.settings.get("training.logging_steps", 1) == 0 or event.step == state.total_steps
+    due = event.step % (state.number("training.logging_steps") or 1) == 0 or event.step == state.total_steps
     if not due and not state.just_healed:
         return None
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"

@@ -51,9 +51,7 @@ class RunState:
     health: events.Health | None = None
     findings: list[events.Finding] = field(default_factory=list)
     retired_gpus: dict[str, str] = field(default_factory=dict)  # UUID: why
-    memory_kills: list[events.Restart | events.WorkerLost] = field(
-        default_factory=list
-    )  # since the user last started the run
+    memory_kills: list[events.Restart | events.WorkerLost] = field(default_factory=list)  # since the user's last start
     last_drill: str | None = None  # fired since the last step
     paused_by_command: bool = False
     stopping: bool = False
@@ -196,6 +194,11 @@ class RunState:
         self.validations = [validation for validation in self.validations if validation.step <= step]
         self.checkpoints = {saved: certified for saved, certified in self.checkpoints.items() if saved <= step}
         self._recent.clear()
+
+    def number(self, key: str) -> float:
+        """A setting to compute with. 0 where a damaged journal has none."""
+        value = self.settings.get(key)
+        return value if isinstance(value, int | float) and 0 <= value <= 1e12 else 0
 
     def is_of(self, launch: str) -> bool:
         """Whether the last start was one of this launch, of several workers or of a script."""

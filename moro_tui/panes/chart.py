@@ -148,10 +148,8 @@ class Chart(Pane):
         ]
 
     def _threshold(self, emas: Floats) -> Floats:
-        settings = self.state.settings
-        limits: Floats = np.maximum(
-            emas * settings.get("healing.spike_factor", 3), emas + settings.get("healing.spike_floor", 0)
-        )
+        factor, floor = map(self.state.number, ("healing.spike_factor", "healing.spike_floor"))
+        limits: Floats = np.maximum(emas * factor, emas + floor)
         return limits
 
     @property

@@ -37,24 +37,24 @@ class LadderPane(Pane):
             return {heal.level for heal in state.heals[-1:]}
         if step is None or state.ended:
             return set()
-        split = step.micro_batch < state.settings["training.batch_size"]
-        recomputed = step.recompute != ("on" if state.settings["training.gradient_checkpointing"] else "off")
+        split = step.micro_batch < state.number("training.batch_size")
+        recomputed = step.recompute != ("on" if state.settings.get("training.gradient_checkpointing") else "off")
         return {level for level, in_use in ((2, split), (3, recomputed)) if in_use}
 
     def _details(self) -> dict[int, str]:
-        state, settings = self.state, self.state.settings
-        if not settings:
+        state, number = self.state, self.state.number
+        if not state.settings:
             return dict.fromkeys(LEVEL_NAMES, "")
         flush: events.Heal | None = next((heal for heal in reversed(state.heals) if heal.level == 1), None)
-        batch, accumulation = settings["training.batch_size"], settings["training.gradient_accumulation_steps"]
+        batch, accumulation = number("training.batch_size"), number("training.gradient_accumulation_steps")
         micro = next((heal.micro_batch[1] for heal in reversed(state.heals[-200:]) if heal.micro_batch), batch)
         split = f"→{micro}×{math.ceil(batch * accumulation / micro)}" if 0 < micro < batch else ""
         return {
             1: f"{size(flush.freed_mb or 0)} freed" if flush else "",
             2: f"{batch}×{accumulation}{split}",
             3: state.last_step.recompute if state.last_step else "",
-            4: f"p{settings['healing.clamp_percentile']:g} = {state.clamp_length:,}" if state.clamp_length else "",
-            5: f"at {settings['healing.spike_factor']:g} × ema",
+            4: f"p{number('healing.clamp_percentile'):g} = {state.clamp_length:,}" if state.clamp_length else "",
+            5: f"at {number('healing.spike_factor'):g} × ema",
         }
 
     def _summary(self) -> list[Content]:

@@ -118,13 +118,15 @@ class Monitor(Screen[None]):
             self._status.redraw()
         elif self.link.stopping or self.link.pending:
             self._status.redraw()
-        if (
-            activity := self.link.state.state if self.link.state.state in (*_BANNERS, "done") else ""
-        ) != self._activity:
+        self._update_banner()
+
+    def _update_banner(self) -> None:
+        state = self.link.state
+        if (activity := state.state if state.state in (*_BANNERS, "done") else "") != self._activity:
             self._activity = activity
             self.refresh_bindings()
             resume = f" Press {self._key_of('resume')} to resume it." if self.link.can_resume else ""
-            if (state := self.link.state).script and state.ended and state.is_down:
+            if state.script and state.ended and state.is_down:
                 resume = printable(f" Run {state.script} again to resume it.")
             self._banner.update(_BANNERS.get(activity, "") + resume)
             self._banner.display = activity in _BANNERS and self.link.run is not None
