@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint soak bench install
 
 demo: install
 	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
@@ -15,6 +15,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/python benchmarks/soak.py $(FLAGS)
 
 bench: install
 	$(if $(DATA),,$(error Name a data file: make bench DATA=chats.jsonl [FLAGS='--device cuda:0']))

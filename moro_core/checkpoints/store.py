@@ -90,7 +90,7 @@ class Store:
 
     def make_room(self) -> None:
         """On a full disk, keep only what a resume and a rollback need."""
-        self._submit(partial(self._prune, 1))
+        self._submit(self._prune_to_the_least)
         self.wait()
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class Store:
             self._journal.emit(events.Checkpoint(step=step, status="failed", message=first_line(error)))
             self.failures += 1
             if classify(error) == "disk":
-                self._prune(keep=1)
+                self._prune_to_the_least()
         else:
             self.failures = 0
             self._journal.emit(events.Checkpoint(step=step, status="saved"))
@@ -127,12 +127,23 @@ class Store:
         except OSError as error:
             self._journal.warn(f"Checkpoint {step} could not be certified: {first_line(error)}")
 
-    def _prune(self, keep: int | None = None) -> None:
+    def _prune(self) -> None:
+        for checkpoint in self._beyond(self._settings.training.keep_checkpoints):
+            self._remove(checkpoint)
+
+    def _prune_to_the_least(self) -> None:
+        """The one certified checkpoint that stays has to be intact."""
+        for checkpoint in reversed(Checkpoint.all_in(self._folder)) if self._beyond(1) else ():
+            if checkpoint.certified and self.verified(checkpoint):
+                break
+        for checkpoint in self._beyond(1):
+            self._remove(checkpoint)
+
+    def _beyond(self, keep: int) -> list[Checkpoint]:
+        """Never the last certified one, nor the next in line, which must live to be certified."""
         saved = Checkpoint.all_in(self._folder)
         last_certified = max((place for place, each in enumerate(saved) if each.certified), default=-1)
-        for place, checkpoint in enumerate(saved[: -(keep or self._settings.training.keep_checkpoints)]):
-            if place not in (last_certified, last_certified + 1):  # the next in line must live to be certified
-                self._remove(checkpoint)
+        return [each for place, each in enumerate(saved[:-keep]) if place not in (last_certified, last_certified + 1)]
 
     def _remove(self, checkpoint: Checkpoint) -> None:
         try:

@@ -72,7 +72,7 @@ def launch(
 def _launch_a_script(job: Job, background: bool) -> None:
     if not shutil.which(job.script[0]):
         raise BadInput(f"{job.script[0]} is not a command. Write it as in a shell: moro launch -- python train.py")
-    job = replace(job, launch=uuid.uuid4().hex[:12], name=tempfile.mkdtemp(prefix="moro-"))
+    job = replace(job, launch=uuid.uuid4().hex[:12], links=tempfile.mkdtemp(prefix="moro-"))
     if not background:
         raise typer.Exit(_supervise(job))
     pid, run, output = detach_script(job)

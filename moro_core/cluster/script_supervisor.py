@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from moro_core.cluster.supervisor import Supervisor
-from moro_core.cluster.worker import Ending, Worker
+from moro_core.cluster.worker import Exit, Worker
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run import events
 from moro_core.run.journal import open_journal
@@ -47,9 +47,9 @@ class ScriptSupervisor(Supervisor):
         given = job.settings.flat() | {"notify.urls": job.settings.notify.urls}
         drills = [f"{drill.kind}@{drill.step}" for drill in job.drills]
         run_dir = str(job.run.path) if job.run.path.is_absolute() else ""
-        return Supervision(job.name, job.launch, {key: given[key] for key in job.flagged}, drills, run_dir)
+        return Supervision(job.links, job.launch, {key: given[key] for key in job.flagged}, drills, run_dir)
 
-    def _run_once(self, supervision: Supervision) -> Ending:
+    def _run_once(self, supervision: Supervision) -> Exit:
         try:
             worker = Worker(self._job, supervision.heartbeat, environment=supervision.environment())
         except OSError as error:
@@ -59,7 +59,7 @@ class ScriptSupervisor(Supervisor):
         supervision.withdraw()
         return ending
 
-    def _exit_code(self, ending: Ending, *, has_trained: bool) -> int:
+    def _exit_code(self, ending: Exit, *, has_trained: bool) -> int:
         if not has_trained and self._listener and not self._stop.reason:
             message = "The script opened no run with `with_healing` or `healed_steps`, so it is not started again"
             self._listener(events.Notice(level="warning", message=message), f"[WARN] {message}")
@@ -67,7 +67,7 @@ class ScriptSupervisor(Supervisor):
         return code if code >= 0 else ExitCode.STOPPED if self._stop.reason else 128 - code
 
 
-def _is_over(state: RunState, ending: Ending) -> bool:
+def _is_over(state: RunState, ending: Exit) -> bool:
     """A failure after the training would only come again."""
     if not (end := state.finished):
         return False

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from moro_core.cluster.restarts import Restarts
-from moro_core.cluster.worker import Ending, Worker
+from moro_core.cluster.worker import Exit, Worker
 from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.heartbeat import read_beat
@@ -29,10 +29,6 @@ class Slot:
         self.why = ""
 
     @property
-    def is_running(self) -> bool:
-        return self._worker is not None
-
-    @property
     def is_retired(self) -> bool:
         return self._worker is None and self._due_at is None
 
@@ -55,7 +51,7 @@ class Slot:
     def _is_due(self) -> bool:
         return self._due_at is not None and time.monotonic() >= self._due_at
 
-    def _after(self, ending: Ending, state: RunState) -> None:
+    def _after(self, ending: Exit, state: RunState) -> None:
         job, beat = self._job, read_beat(self._members.path_of(self._job.name))
         card = beat.card if beat else None
         spoke = card.last_words if card and ending.cause in {"crash", "device"} and (ending.code or 0) > 0 else ""

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from moro_core.cluster.restarts import Restarts
-from moro_core.cluster.worker import Ending, Worker
+from moro_core.cluster.worker import Exit, Worker
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.run import events
 from moro_core.run.commands import Command, Mailbox, send
@@ -68,7 +68,7 @@ class Supervisor:
         if state.certified:  # the run has a start of its own now
             self._job = replace(self._job, resume="auto")
 
-    def _recover(self, ending: Ending, journal: Journal, began: bool) -> int | None:
+    def _recover(self, ending: Exit, journal: Journal, began: bool) -> int | None:
         """Returns an exit code if the run ends here."""
         try:
             with closing(Inbox(journal, self._stop).open(self._job.run, keeps_waiting=True)) as inbox:
@@ -89,7 +89,7 @@ class Supervisor:
             send(self._job.run, command)
         return None
 
-    def _restart(self, ending: Ending, journal: Journal, inbox: Inbox) -> None:
+    def _restart(self, ending: Exit, journal: Journal, inbox: Inbox) -> None:
         self._job, seconds, state = replace(self._job, restarted=True), self._restarts.take_one(), journal.state
         journal.emit(
             events.Restart(
@@ -107,7 +107,7 @@ class Supervisor:
             time.sleep(0.1)
             inbox.collect()
 
-    def _last_words(self, ending: Ending) -> str:
+    def _last_words(self, ending: Exit) -> str:
         advice = {
             "memory": "Free some RAM, raise --vram-safety-margin, or lower dataset.max_seq_length",
             "hang": "If its work is only slow, raise cluster.heartbeat_timeout",

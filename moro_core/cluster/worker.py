@@ -31,7 +31,7 @@ _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Linux only
 
 
 @dataclass(frozen=True)
-class Ending:
+class Exit:
     code: int | None  # negative for a signal; None if the process cannot be killed
     cause: events.RestartCause
     description: str
@@ -72,13 +72,13 @@ class Worker:
         self.pid = self._trainer_pid = self._process.pid  # a script may be started through a shell
         hand_over(job, self._process)
 
-    def watch(self, stop: StopFlag) -> Ending:
+    def watch(self, stop: StopFlag) -> Exit:
         """Until it has ended, by itself or because it hung."""
         while not (ending := self.poll(stop)):
             time.sleep(_POLL_SECONDS)
         return ending
 
-    def poll(self, stop: StopFlag) -> Ending | None:
+    def poll(self, stop: StopFlag) -> Exit | None:
         if (code := self._process.poll()) is not None:
             return self._explain(code)
         now, timeout = time.monotonic(), self._job.settings.cluster.heartbeat_timeout
@@ -116,7 +116,7 @@ class Worker:
         except psutil.Error:
             return False
 
-    def _kill_the_silent(self, silence: float) -> Ending:
+    def _kill_the_silent(self, silence: float) -> Exit:
         stacks = (RunDirectory(self._heartbeat.resolve().parents[1]) if self._job.script else self._job.run).stacks
         with suppress(OSError), stacks.open("a") as file:
             print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
@@ -127,19 +127,19 @@ class Worker:
         self.kill()
         description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."
         try:
-            return Ending(self._process.wait(_PATIENCE_WITH_THE_KILLED_SECONDS), "hang", description)
+            return Exit(self._process.wait(_PATIENCE_WITH_THE_KILLED_SECONDS), "hang", description)
         except subprocess.TimeoutExpired:
-            return Ending(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
+            return Exit(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
 
-    def _explain(self, code: int) -> Ending:
+    def _explain(self, code: int) -> Exit:
         if code == -signal.SIGKILL and _kills_for_memory() > self._kills[0]:
             piece = beat.piece if (beat := self._last_beat()) else None
-            return Ending(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
+            return Exit(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
         if code < 0:
-            return Ending(code, "crash", f"The worker died of signal {-code} ({signal.strsignal(-code)}).")
+            return Exit(code, "crash", f"The worker died of signal {-code} ({signal.strsignal(-code)}).")
         if code == ExitCode.RESTART:
-            return Ending(code, "device", "The worker can no longer use its device.")
-        return Ending(code, "crash", f"The worker exited with code {code}.")
+            return Exit(code, "device", "The worker has asked for a new process.")
+        return Exit(code, "crash", f"The worker exited with code {code}.")
 
 
 def _kills_for_memory() -> int:

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from moro_core.device.errors import classify
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, Leaving, NeedsRestart, StopRequested
 from moro_core.run.journal import Journal
@@ -40,6 +41,9 @@ def record_the_end(error: BaseException, job: Job, journal: Journal) -> int:
             return journal.finish("crashed", ExitCode.CRASH, str(error))
         case BadInput():
             return journal.finish("crashed", ExitCode.BAD_INPUT, str(error))
+        case _ if classify(error) in {"oom", "host_oom"} and not job.script:
+            reason = NeedsRestart(f"Memory ran out between two passes: {first_line(error).rstrip('.')}.")
+            return _ask_for_a_new_process(reason, job, journal)
     with suppress(OSError):
         job.run.crash_report.write_text("".join(traceback.format_exception(error)), errors="backslashreplace")
     message = f"{type(error).__name__}: {first_line(error)} (the traceback is in {job.run.crash_report})"

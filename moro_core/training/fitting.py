@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic
 
 from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchRecompute, TryAgain
@@ -51,7 +52,7 @@ class Fitter(Generic[R]):
         if clamps := self._ladder.lethal_clamps(lengths, clamp_length):
             batch = self._batch(step, samples, clamps)
         for sample, length in clamps.items():
-            self._carry_out(step, Clamp(sample, length), OutOfMemory("forward", "killed", 1, lengths[sample]), 0.0)
+            self._record(step, 4, self._clamped(sample, lengths[sample], length))
         climb = Climb(self._ladder, [len(row) for row in batch.rows], clamp_length, clamps)
         self._report_foresight(step, climb.plan)
         while True:
@@ -74,8 +75,7 @@ class Fitter(Generic[R]):
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
         def record(level: int, how: str, **details: Any) -> None:
-            message = f"Step {step} is long, and starts with {how}"
-            self._journal.emit(events.Heal(step=step, level=level, message=message, foreseen=True, **details))
+            self._record(step, level, f"Step {step} is long, and starts with {how}", foreseen=True, **details)
 
         if not self._learner or not plan.parts:
             return
@@ -105,10 +105,7 @@ class Fitter(Generic[R]):
         return remedy
 
     def _carry_out(self, step: int, remedy: Remedy, fault: OutOfMemory, peak_mb: float) -> None:
-        def record(level: int, message: str, **details: Any) -> None:
-            message += "" if self._learner else " (evaluation only)"
-            self._journal.emit(events.Heal(step=step, level=level, message=message, injected=fault.injected, **details))
-
+        record = partial(self._record, step, injected=fault.injected)
         match remedy:
             case Split(old, new):
                 before, after = (math.ceil(self._rows_of_a_step / n) for n in (old, new))
@@ -117,12 +114,19 @@ class Fitter(Generic[R]):
                 what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
                 record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
             case Clamp(sample, length):
-                where, mode_name = self._workload.origin(sample).brief, self._around.settings.healing.clamp
-                record(4, f"Clamped {where}: {fault.length:,} -> {length:,} tokens ({mode_name})")
+                record(4, self._clamped(sample, fault.length, length))
             case TryAgain(seconds) if seconds:
                 next_move = "clamping" if self._workload.clamp_length else "trying again"
                 self._journal.inform(f"Waiting {duration(seconds)} before {next_move}, in case the shortage passes")
                 self._wait(seconds)
+
+    def _record(self, step: int, level: int, message: str, **details: Any) -> None:
+        message += "" if self._learner else " (evaluation only)"
+        self._journal.emit(events.Heal(step=step, level=level, message=message, **details))
+
+    def _clamped(self, sample: int, old: int, new: int) -> str:
+        where, mode = self._workload.origin(sample).brief, self._around.settings.healing.clamp
+        return f"Clamped {where}: {old:,} -> {new:,} tokens ({mode})"
 
     def _wait(self, seconds: float) -> None:
         """Ends early when memory comes free."""
@@ -171,6 +175,6 @@ def flush_or_halt(step: int, fault: OutOfMemory, around: Surroundings) -> None:
         freed_mb = 0.0
     if not memory.answers():
         raise NeedsRestart(f"{memory.name} no longer answers after: {fault.message.rstrip('.')}.")
-    pool = "CUDA memory pool" if memory.label == "VRAM" else "the heap"
+    pool = {"cuda": "CUDA memory pool", "mps": "MPS memory pool"}.get(memory.device.type, "the heap")
     message = f"Flushed {pool} (Freed {freed_mb:,.0f}MB)"
     journal.emit(events.Heal(step=step, level=1, message=message, freed_mb=round(freed_mb, 1), injected=injected))

@@ -23,10 +23,11 @@ class Job:
     restarted: bool = False
     layout: Layout | None = None  # for several workers
     launch: str = ""  # the id of theirs, or of a script's supervisor
-    name: str = ""  # of this one; for a script, the folder of its supervisor's links
+    name: str = ""  # of this one
     slot: int = 0  # its number on its node
     stands_by: bool = False  # it takes only a rank that has been left, or that the run cannot begin without
     script: tuple[str, ...] = ()  # the user's own: for a supervisor its command, and within it its file
+    links: str = ""  # the folder in which a script tells its supervisor of its run
 
     @property
     def place(self) -> Place | None:
@@ -51,10 +52,8 @@ class Job:
     @classmethod
     def decode(cls, content: bytes) -> "Job":
         fields = json.loads(content)
-        fields["settings"], fields["run"] = (
-            Settings.model_validate(fields["settings"]),
-            RunDirectory(Path(fields["run"])),
-        )
+        fields["settings"] = Settings.model_validate(fields["settings"])
+        fields["run"] = RunDirectory(Path(fields["run"]))
         fields["drills"] = tuple(map(Drill.parse, fields["drills"]))
         fields |= {name: tuple(fields[name]) for name in ("flagged", "notes", "script")}
         fields["layout"] = fields["layout"] and Layout(**fields["layout"])

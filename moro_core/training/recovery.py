@@ -24,12 +24,8 @@ _Cause = Literal["nan", "spike", "oom", "mismatch"]
 
 class Recovery(Generic[R]):
     def __init__(self, trainee: Trainee[R], timeline: Timeline, samples_at: Callable[[int], list[int]]) -> None:
-        self._step, self._workload, self._timeline, self._samples_at = (
-            trainee.step,
-            trainee.workload,
-            timeline,
-            samples_at,
-        )
+        self._step, self._workload = trainee.step, trainee.workload
+        self._timeline, self._samples_at = timeline, samples_at
         self._around, self._journal = trainee.surroundings, trainee.surroundings.journal
         self._spikes_are_usual = trainee.spikes_are_usual
         self._healing, self._detector = self._around.settings.healing, timeline.detector

@@ -10,7 +10,7 @@ from moro_core.device.budget import Budget
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS, Command
-from moro_core.text import size
+from moro_core.text import first_line, size
 from moro_core.training.inbox import Inbox
 from moro_core.training.timeline import Timeline
 from moro_core.training.trainee import Trainee
@@ -53,25 +53,31 @@ class Steering:
 
     def _carry_out(self, command: Command) -> None:
         try:
-            match command.action:
-                case "pause" | "resume":
-                    self._inbox.answer(command, "applied", self._set_paused(command.action == "pause"))
-                case "checkpoint":
-                    self._inbox.answer(command, "applied", self._checkpoint())
-                case "rollback":
-                    self._inbox.answer(command, "applied", self._roll_back(command.arguments))
-                case "drain":
-                    self._inbox.answer(command, "applied", self._peers.drain(_rank(command.arguments)))
-                case "set":
-                    changes = self._change(command.arguments)
-                    message = "Set " + ", ".join(f"{key} = {value}" for key, value in changes.items())
-                    clamp_length = self._workload.clamp_length
-                    self._inbox.answer(command, "applied", message, changes=changes, clamp_length=clamp_length)
-                    self._budget.refresh()
-                case _:
-                    raise BadInput(f"the commands are {', '.join(ACTIONS)}")
+            message, details = self._obey(command)
         except BadInput as refusal:
             self._inbox.answer(command, "refused", str(refusal).removeprefix("set: "))
+        except Exception as error:
+            self._inbox.answer(command, "refused", f"it was cut short: {first_line(error)}")
+            raise
+        else:
+            self._inbox.answer(command, "applied", message, **details)
+            self._budget.refresh()
+
+    def _obey(self, command: Command) -> tuple[str, dict[str, Any]]:
+        match command.action:
+            case "pause" | "resume":
+                return self._set_paused(command.action == "pause"), {}
+            case "checkpoint":
+                return self._checkpoint(), {}
+            case "rollback":
+                return self._roll_back(command.arguments), {}
+            case "drain":
+                return self._peers.drain(_rank(command.arguments)), {}
+            case "set":
+                changes = self._change(command.arguments)
+                message = "Set " + ", ".join(f"{key} = {value}" for key, value in changes.items())
+                return message, {"changes": changes, "clamp_length": self._workload.clamp_length}
+        raise BadInput(f"the commands are {', '.join(ACTIONS)}")
 
     def _set_paused(self, paused: bool) -> str:
         if paused == self._paused:

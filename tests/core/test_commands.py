@@ -94,3 +94,13 @@ def test_a_command_for_an_earlier_trainer_does_not_stop_the_next(shop):
         send(run.run, Command("stop"))
     assert shop.train(ENDLESS, stop_after=3).finished["step"] == 3
     assert run.column("command", "status") == ["refused"]
+
+
+def test_a_command_that_runs_out_of_memory_is_answered_too(shop, monkeypatch):
+    def run_out(*_):
+        raise RuntimeError("unable to mmap 1996344 bytes from file: Cannot allocate memory (12)")
+
+    monkeypatch.setattr("moro_core.training.timeline.read_tensors", run_out)
+    with shop.running() as run:
+        assert run.command("rollback")["message"].startswith("it was cut short")
+    assert run.finished["restartable"]

@@ -234,3 +234,14 @@ def test_a_clamped_validation_sample_is_in_the_ledger_once(shop):
     run = shop.train({"dataset.max_seq_length": 64, "dataset.validation_ratio": 0.2, "training.eval_steps": 1})
     assert sum("validation" in entry["reason"] for entry in run.ledger) == 2
     assert run.finished["samples_clamped"] == 10
+
+
+def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_bug(shop, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("moro_core.training.recovery.Recovery.note_healthy", run_out)
+        run = shop.train()
+    assert run.finished["restartable"] and run.finished["message"].startswith("Memory ran out")
+    assert shop.train().losses == shop.train(name="calm").losses

@@ -1,31 +1,18 @@
 """A small disk of the test's own really fills, and is then freed."""
 
 import subprocess
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.e2e.conftest import MORO
+from tests.support.disk import fill, free, small_disk
 from tests.support.workshop import Record, assert_same_weights, wait_until
 
 
 @pytest.fixture
 def disk(tmp_path):
-    """A tmpfs in a private namespace, reached through the process that holds it."""
-    (mount := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=12m disk "$0" && echo mounted && read -r _'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, mount]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("needs user namespaces")
-        yield Path(f"/proc/{holder.pid}/root{mount}")
-
-
-def fill(disk):
-    with (disk / "ballast").open("ab", buffering=0) as ballast, suppress(OSError):
-        while True:
-            ballast.write(bytes(4096))
+    with small_disk(tmp_path / "disk", 12) as path:
+        yield path
 
 
 def test_a_run_whose_disk_fills_and_is_freed_finishes(shop, disk, start):
@@ -48,7 +35,7 @@ def test_a_run_whose_disk_fills_and_is_freed_finishes(shop, disk, start):
     assert run.checkpoints[-1] >= good and run.state.certified
     assert (run.state.step, run.state.ended) == (300, False)
     assert run.command("set", "healing.spike_factor=4")["status"] == "applied"
-    (disk / "ballast").unlink()
+    free(disk)
     assert supervisor.wait() == 0
     assert (run.checkpoints[-1], run.events("restart")) == (300, [])
     assert_same_weights(run, unbroken)
@@ -67,3 +54,19 @@ def test_status_and_commands_work_when_not_even_the_journal_can_grow(shop, start
     wait_until(lambda: run.events("command"))
     assert run.column("step", "step") == list(range(1, run.state.step + 1))
     assert "The journal cannot be written" in run.log
+
+
+def test_pruning_on_a_full_disk_keeps_a_certified_checkpoint_that_is_intact(shop, disk, start):
+    shop.config({"training.max_steps": 10**6, "training.save_steps": 10, "training.keep_checkpoints": 4})
+    run = Record(disk / "run")
+    start("train", "--run-dir", run.path)
+    wait_until(lambda: len(run.losses) > 50)
+    run.command("pause")
+    run.command("checkpoint")
+    *_, intact, damaged = run.state.certified
+    (run.run.checkpoints / f"step-{damaged:06}" / "state.json").write_text("{}")
+    run.command("set", "healing.certify_after=1000000")
+    fill(disk)
+    run.command("resume")
+    wait_until(lambda: run.events("checkpoint", status="failed"))
+    assert run.command("rollback")["message"].endswith(f"to checkpoint {intact}, rate unchanged")
