@@ -1,0 +1,58 @@
+"""Runs that earlier releases have stored open whole, and resume. These files are never written again.
+
+Each was stopped after step 6 of 10, and has met an OOM, a NaN and a clamp. `ending.json` holds what its own release
+made of it: its status, and the losses with which it went on.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from moro_core.run import events
+from moro_tui.app import MoroApp
+from moro_tui.link import Link
+from tests.support.workshop import Record
+from tests.tui.conftest import screen_text, until
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture(params=sorted(path.name for path in (STORED / "runs").iterdir()))
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "moved"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    return Record(Path("runs", request.param).absolute())
+
+
+def ending_of(run):
+    return json.loads((run.path / "ending.json").read_text())
+
+
+def test_every_event_is_understood_and_the_status_is_what_it_was(run, moro):
+    assert all(map(events.decode, run.run.events.read_bytes().splitlines()))
+    status, then = json.loads(moro(f"status {run.path} --json").out), ending_of(run)["status"]
+    incidents = then.pop("incidents")
+    assert status.items() >= then.items()
+    assert all(now.items() >= was.items() for now, was in zip(status["incidents"], incidents, strict=True))
+
+
+def test_it_resumes_with_the_losses_that_its_release_gave(run, moro):
+    assert moro(f"train --config moro.yaml --run-dir {run.path}").code == 0
+    assert run.column("ready", "step")[-1] == 6 and "differently" not in run.log
+    assert list(run.state.curve.losses) == pytest.approx(ending_of(run)["losses"], abs=1e-5)
+    assert (run.state.lr_scale, run.finished["samples_clamped"]) == (0.8, ending_of(run)["samples_clamped"])
+
+
+def test_its_weights_can_be_exported(run, moro):
+    assert moro(f"export {run.path} exported --model model").code == 0
+    saved = load_file(run.run.checkpoints / "step-000006" / "tensors-001.safetensors")
+    weights = [tensor.tolist() for name, tensor in saved.items() if name.startswith("weight/")]
+    assert sorted(each.tolist() for each in load_file("exported/adapter_model.safetensors").values()) == sorted(weights)
+
+
+async def test_the_monitor_shows_it(run):
+    async with (app := MoroApp(Link(run.run))).run_test(size=(120, 40)):
+        assert await until(lambda: "6/10" in screen_text(app) and "STOPPED" in screen_text(app))
