@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint soak bench install
@@ -8,7 +9,7 @@ demo: install
 	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .
