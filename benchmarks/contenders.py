@@ -117,8 +117,8 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
     from moro_core.model.loading import ModelSource
     from moro_core.run.progress import Progress
 
-    source = ModelSource(settings.model)
-    corpus = tokenize(checked_survey(settings.dataset, Progress(lambda _: None)), source, settings, lambda _: None)
+    source, unheard = ModelSource(settings.model), Progress(lambda _: None)
+    corpus = tokenize(checked_survey(settings.dataset, unheard), source, settings, unheard)
     order, samples = SampleOrder(corpus.training, settings.project.seed, EFFECTIVE_BATCH), []
     for step in range(1, settings.training.max_steps + 1):
         samples += sorted(map(corpus.sample, order.at(step)), key=lambda sample: -len(sample) * by_length)

@@ -18,11 +18,21 @@ def without_urls(text: str) -> str:
     return re.sub(r"\b(\w{1,30}://)\S+", r"\1...", text)
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known word, with a leading space; empty if none is near."""
+def nearest(word: str, known: Iterable[str]) -> str | None:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+    return next((by_lower_case[each] for each in difflib.get_close_matches(word.lower(), by_lower_case, n=1)), None)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence with a leading space; empty if no known word is near."""
+    return f" Did you mean {near}?" if (near := nearest(word, known)) else ""
+
+
+def position(line: int, row: int | None) -> str:
+    """Of a sample in its file. The rows of a JSON array may share a line, and a Parquet file has only rows."""
+    if row is None:
+        return f"line {line}"
+    return f"row {row}" if row == line else f"line {line}, row {row}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -61,4 +61,6 @@ SCREENS = [
 GROUPS = {"Steering": STEERING, "Replay": REPLAY, "Chart": CHART, "Heal log": LOG, "Screens": SCREENS}
 ALL = [binding for group in GROUPS.values() for binding in group]
 NAMES = [str(binding.id) for binding in ALL]
-QUIT = Binding("q", "app.quit", "quit", id="quit")  # on the screens other than the monitor
+# For the screens other than the monitor. With the same id, a key follows the user's map.
+QUIT = Binding("q", "app.quit", "quit", id="quit")
+BACK = Binding("escape", "app.pop_screen", "back", id="back")

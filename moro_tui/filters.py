@@ -1,4 +1,4 @@
-"""For terminals without Unicode or without colour: applied to every line on its way out."""
+"""For terminals without Unicode: applied to every line on its way out."""
 
 import locale
 

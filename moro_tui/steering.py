@@ -50,11 +50,13 @@ class Steering:
     def __init__(self, app: App[Any], link: Link) -> None:
         self._app, self._link = app, link
 
-    def send(self, action: str, *arguments: str) -> None:
+    def send(self, action: str, *arguments: str) -> bool:
         try:
             self._link.send(action, *arguments)
         except BadInput as problem:
             complain(self._app, str(problem))
+            return False
+        return True
 
     def move_margin(self, direction: int) -> None:
         margin = int(float(self._link.setting("memory.safety_margin_mb") or 0))
@@ -76,9 +78,12 @@ class Steering:
     def edit_thresholds(self) -> None:
         from moro_tui.dialogs.thresholds import Thresholds
 
+        def apply(edits: list[str] | None) -> None:
+            if edits:
+                self.send("set", *edits)
+
         if self._is_steerable():
-            dialog = Thresholds(self._link.state.settings, self._link.state.steered)
-            self._app.push_screen(dialog, lambda edits: self.send("set", *edits) if edits else None)
+            self._app.push_screen(Thresholds(self._link.state.settings, self._link.state.steered), apply)
 
     def drain(self, worker: Worker) -> None:
         if self._is_steerable():
@@ -123,8 +128,7 @@ class Steering:
         elif reason == TO_THE_BACKGROUND:
             self._app.exit()
         else:
-            link.stopping = True
-            self.send("stop")
+            link.stopping = self.send("stop")
 
     def _is_steerable(self) -> bool:
         try:

@@ -7,7 +7,8 @@ import typer
 
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import AsJson, print_json
-from moro_core.cli.train_options import UNNAMED_MODEL, DataPaths, TrainOptions, with_train_options
+from moro_core.cli.train_options import DataPaths, TrainOptions, with_train_options
+from moro_core.config.resolve import UNNAMED_MODEL
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
 from moro_core.model.folder import check_model
@@ -43,21 +44,17 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
 
     check_model(settings)
     rows = checked_survey(settings.dataset, progress)
-
-    def on_row(done: int) -> None:
-        progress.advance(done, rows.usable)
-
     progress.begin("Tokenizing")
     if has_model:
         from moro_core.model.language_data import longest_row, tokenize
         from moro_core.model.loading import ModelSource
 
-        corpus = tokenize(rows, source := ModelSource(settings.model), settings, on_row)
+        corpus = tokenize(rows, source := ModelSource(settings.model), settings, progress)
         return profile(rows, corpus, source.tokenizer, settings.model.name, longest_row(settings, source), sample)
 
     from moro_core.data.byte_tokens import ByteTokens
     from moro_core.data.corpus import Corpus
     from moro_core.data.tokens import Encoder
 
-    corpus = Corpus.read(rows, settings.dataset, Encoder(in_bytes := ByteTokens()), settings.project.seed, on_row)
+    corpus = Corpus.read(rows, settings.dataset, Encoder(in_bytes := ByteTokens()), settings.project.seed, progress)
     return profile(rows, corpus, in_bytes, None, None, sample)

@@ -5,7 +5,8 @@ from contextlib import closing
 from moro_core.cli.plan_report import print_outlook
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import AsJson, print_json
-from moro_core.cli.train_options import UNNAMED_DATA, UNNAMED_MODEL, TrainOptions, with_train_options
+from moro_core.cli.train_options import TrainOptions, with_train_options
+from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
 from moro_core.model.folder import check_model

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from moro_core.config import moroai
 from moro_core.config.changes import FOR_SCRIPTS
-from moro_core.config.resolve import resolve
+from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL, resolve
 from moro_core.config.settings import Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
@@ -25,8 +25,6 @@ from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
 _DEVICES = ("auto", "cpu", "mps", "cuda")
-# Stand-ins, for a command that can do without.
-UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 
 
 class ModelSize(StrEnum):
@@ -78,7 +76,7 @@ class TrainOptions:
 
     def prepare(self) -> Callable[[], Job]:
         """Check the flags and the config now. The rest may be slow, and is left to whoever runs the job."""
-        drills, flags = tuple(map(Drill.parse, self.inject or ())), self._flags()
+        drills, flags = tuple(map(Drill.parse, self.inject or ())), self._flags
         if self.demo:
             if self.config or any(item.key in {"model.name", "dataset.source"} for item in flags):
                 raise BadInput("--demo brings its own model, data and settings. Leave out --demo to train yours.")
@@ -91,7 +89,7 @@ class TrainOptions:
 
     def for_a_script(self, command: list[str]) -> Job:
         """Its run is the script's own, unless it is given as an absolute path here."""
-        flags = self._flags()
+        flags = self._flags
         own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(FOR_SCRIPTS)]
         if self.config or self.demo or self.resume_from_checkpoint != "auto" or own:
             what = own[0] if own else "--config" if self.config else "--demo" if self.demo else "where it resumes"
@@ -102,10 +100,10 @@ class TrainOptions:
 
     def settings(self, *fallbacks: Given) -> tuple[Settings, tuple[str, ...]]:
         """With what the user should know about them. `fallbacks` stand in for what is not given."""
-        flags, (written, unused) = self._flags(), self._written()
+        flags, (written, unused) = self._flags, self._written
         fallbacks = tuple(item for item in fallbacks if not self.gives(item.key))
         settings, notes = resolve([*written, *flags, *fallbacks]), [unused]
-        if saved := saved_thresholds(settings.training.output_dir):
+        if not self._own_config and (saved := saved_thresholds(settings.training.output_dir)):
             settings = resolve([*(written or flags), *saved, *flags, *fallbacks])
             values = ", ".join(f"{item.key} = {settings.flat().get(item.key)}" for item in saved)
             notes.append(f"With the thresholds saved in {thresholds_file(settings.training.output_dir)}: {values}")
@@ -115,7 +113,7 @@ class TrainOptions:
         return replace(self, data=[*(paths or ()), *(self.data or ())])
 
     def given_keys(self) -> set[str]:
-        return {item.key for item in (*self._written()[0], *self._flags()) if item.value is not None}
+        return {item.key for item in (*self._written[0], *self._flags) if item.value is not None}
 
     def gives(self, key: str) -> bool:
         return key in self.given_keys()
@@ -128,17 +126,21 @@ class TrainOptions:
     def _run_dir(self) -> Path | None:
         return self.run_dir and self.run_dir.expanduser().absolute()
 
+    @functools.cached_property
     def _written(self) -> tuple[list[Given], str]:
-        return moroai.adopt(self._file(self._flags()))
+        """Read once, since it may be a pipe."""
+        path = self.config.expanduser() if self.config else self._own_config
+        path = path or next(filter(Path.is_file, map(Path, _DEFAULT_CONFIGS)), None)
+        return moroai.adopt(from_file(path) if path else [])
 
-    def _file(self, flags: list[Given]) -> list[Given]:
-        if self.config:
-            return from_file(self.config.expanduser())
-        named = {"model.name", "dataset.source"} & {item.key for item in flags}
-        earlier = [RunDirectory(self._run_dir).config] if self._run_dir and not named else []
-        found = next((path for path in (*earlier, *map(Path, _DEFAULT_CONFIGS)) if path.is_file()), None)
-        return from_file(found) if found else []
+    @property
+    def _own_config(self) -> Path | None:
+        """Of a run that is resumed by its directory alone."""
+        if self.config or not self._run_dir or {"model.name", "dataset.source"} & {item.key for item in self._flags}:
+            return None
+        return path if (path := RunDirectory(self._run_dir).config).is_file() else None
 
+    @functools.cached_property
     def _flags(self) -> list[Given]:
         for one, other in (("model", "model_size"), ("data", "data_dir"), ("vram", "vram_auto")):
             if getattr(self, one) and getattr(self, other):

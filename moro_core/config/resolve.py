@@ -14,9 +14,11 @@ from pydantic_core import ErrorDetails
 from moro_core.config.settings import HUB_PREFIXES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
 from moro_core.errors import BadInput
-from moro_core.text import did_you_mean, without_urls
+from moro_core.text import did_you_mean, nearest, without_urls
 
 _KEYS = known_keys()
+# Stand-ins, for whatever can do without.
+UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 _REQUIRED = {
     "model.name": "No model is named. Set model.name in the config file, or pass --model or --model-size.",
     "dataset.source": "No data is named. Set dataset.source in the config file, or pass --data or --data-dir.",
@@ -92,6 +94,11 @@ def validate(given: dict[str, Given]) -> Settings:
     return settings
 
 
+def validate_alone(given: Iterable[Given]) -> Settings:
+    """Values that come without a model or data."""
+    return validate({item.key: item for item in (UNNAMED_MODEL, UNNAMED_DATA, *given)})
+
+
 def to_toml(settings: Settings, applies: Callable[[str], bool] = lambda _key: True) -> bytes:
     sections = {
         name: {key: value for key, value in section.items() if applies(f"{name}.{key}")}
@@ -116,8 +123,8 @@ def _suggestion(key: str) -> str:
     if name in anywhere:
         return f" Did you mean {anywhere[name]}?"
     for names in (siblings, anywhere):
-        if sentence := did_you_mean(name, names):
-            return f" Did you mean {names[sentence.split()[-1].rstrip('?')]}?"
+        if near := nearest(name, names):
+            return f" Did you mean {names[near]}?"
     return f" {section or 'The file'} takes: {', '.join(siblings)}." if siblings else did_you_mean(key, _KEYS)
 
 

@@ -35,7 +35,7 @@ def config_text(settings: Settings, given: Collection[str], comments: Mapping[st
         if key in comments or any(f"{each}.".startswith(f"{key}.") for each in given):
             section, name = key.split(".")
             lines += [f"{section}:"] * (f"{section}:" not in lines)
-            line = f"  {name}: {_as_yaml(_relative(value, home) if key in _PATHS else value)}"
+            line = f"  {name}: {as_yaml(_relative(value, home) if key in _PATHS else value)}"
             lines.append(f"{line:<{_COMMENT_COLUMN}}  {comment(comments[key])}" if comments.get(key) else line)
     return "".join(f"{line}\n" for line in lines)
 
@@ -52,7 +52,7 @@ def _relative(value: Any, home: Path) -> Any:
     return value
 
 
-def _as_yaml(value: Any) -> str:
+def as_yaml(value: Any) -> str:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)
     return text.strip()[1:-1]

@@ -1,6 +1,5 @@
 """Which of a row's columns plays which part."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,7 +50,7 @@ def plain_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMap:
     """Of the rows that have one set of columns."""
 
     columns: Mapping[str, str]  # by part
@@ -72,7 +71,7 @@ class ColumnFinder:
         """How many of these names it takes to make a shape; 0 if they make none."""
         return max((len(SHAPES[shape]) for shape in self.layout(tuple(names)).shapes), default=0)
 
-    def _layout(self, names: tuple[str, ...]) -> Layout:
+    def _layout(self, names: tuple[str, ...]) -> ColumnMap:
         names = tuple(name for name in names if plain_name(name) not in self._ignored)
         by_plain_name = {plain_name(name): name for name in reversed(names)} | {name: name for name in names}
         named = {
@@ -86,7 +85,7 @@ class ColumnFinder:
         unused = {shape: listed(_unused(names, columns, shape)) for shape in shapes}
         if "pair" in unused and "input" not in columns and by_plain_name.get("input") not in (None, *columns.values()):
             unused["pair"] += " (dataset.columns.input adds one to the prompt)"
-        return Layout(columns, shapes, unused)
+        return ColumnMap(columns, shapes, unused)
 
     def _by_convention(self, part: str, present: Mapping[str, str], taken: Mapping[str, str]) -> str | None:
         candidates: Iterable[str] = _NAMES[part]
@@ -133,12 +132,3 @@ def guess_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         [name for name in longest if name not in (prompt, answer)][: 2 - bool(prompt or answer)], key=content.index
     )
     return {"prompt": prompt or rest.pop(0), "completion": answer or rest.pop(0)}
-
-
-def columns_line(columns: Mapping[str, str]) -> str:
-    """As YAML."""
-    quoted = {
-        part: name if re.fullmatch(r"[^\W\d]\w*( \w+)*", name) and name.lower() != "null" else json.dumps(name)
-        for part, name in columns.items()
-    }
-    return "{" + ", ".join(f"{part}: {name}" for part, name in quoted.items()) + "}"

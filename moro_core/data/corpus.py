@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from importlib.metadata import version
 
@@ -16,6 +16,7 @@ from moro_core.data.survey import Survey
 from moro_core.data.token_store import TokenStore
 from moro_core.data.tokens import Encoded, Encoder
 from moro_core.run.events import SampleTouched
+from moro_core.run.progress import Progress
 from moro_core.text import counted
 
 _SPLIT_STREAM = 2**32 - 1  # no epoch has this number
@@ -44,11 +45,11 @@ class Corpus:
 
     @classmethod
     def read(
-        cls, survey: Survey, dataset: DatasetSettings, encoder: Encoder, seed: int, on_row: Callable[[int], None]
+        cls, survey: Survey, dataset: DatasetSettings, encoder: Encoder, seed: int, progress: Progress
     ) -> "Corpus":
         def encoding(remarks: Remarks) -> Iterator[Encoded | Skip]:
             for done, row in enumerate(encoder.encode(survey.examples(dataset), remarks)):
-                on_row(done)
+                progress.advance(done, survey.usable)
                 yield row
 
         key = survey.key(dataset), encoder.fingerprint, version("transformers"), version("tokenizers")

@@ -9,7 +9,8 @@ from itertools import chain, islice
 from typing import Any
 
 from moro_core.config.settings import Columns, DatasetSettings
-from moro_core.data.columns import SHAPES, ColumnFinder, Layout, columns_line, guess_columns, plain_name
+from moro_core.config.template import as_yaml
+from moro_core.data.columns import SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_name
 from moro_core.data.json_values import embedded
 from moro_core.data.rows import Origin, Record, Remarks, Skip, Unusable, Unwanted
 from moro_core.data.turns import Turn, as_text, read_tools, read_turns, truth
@@ -51,7 +52,7 @@ class UnknownColumns(BadInput):
         if not self.guess:
             lines.append("A row needs text, or messages, or a prompt and a completion. dataset.columns can name them.")
         else:
-            line = columns_line(self.guess)
+            line = as_yaml(self.guess)
             lines += [
                 "Say which to train. In a table, a header must name them. This may be it:",
                 f"  dataset.columns: {line}",
@@ -101,7 +102,7 @@ class _BadAnswer(Unwanted):
     pass
 
 
-def _label_is_a_class(records: Sequence[Record], layouts: Sequence[Layout]) -> bool:
+def _label_is_a_class(records: Sequence[Record], layouts: Sequence[ColumnMap]) -> bool:
     """A label of 0 is no verdict beside a label of 2, or where each number always comes with the same answer."""
     if any(map(_has_a_class_number, records, layouts)):
         return True
@@ -113,18 +114,18 @@ def _label_is_a_class(records: Sequence[Record], layouts: Sequence[Layout]) -> b
     return all(label.isdigit() and answer for label, answer in pairs) and len(set(pairs)) == len(labels) < len(pairs)
 
 
-def _has_a_class_number(record: Record, layout: Layout) -> bool:
+def _has_a_class_number(record: Record, layout: ColumnMap) -> bool:
     return (label := _cell(record, layout, "label")).isdigit() and truth(label) is None
 
 
-def _cell(record: Record, layout: Layout, part: str) -> str:
+def _cell(record: Record, layout: ColumnMap, part: str) -> str:
     return str(record.fields[layout.columns[part]]) if part in layout.columns else ""
 
 
 class _Row:
     def __init__(self, record: Record, finder: ColumnFinder, remarks: Remarks) -> None:
         self._origin, self._fields, self._finder, self._remarks = record.origin, record.fields, finder, remarks
-        self._layout: Layout = finder.layout(tuple(record.fields))
+        self._layout: ColumnMap = finder.layout(tuple(record.fields))
         self._columns = self._layout.columns
 
     def example(self, *, reads_label: bool) -> Example:

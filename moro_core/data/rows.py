@@ -8,6 +8,7 @@ import msgspec
 
 from moro_core.errors import BadInput
 from moro_core.run.events import Action, SampleTouched
+from moro_core.text import position
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_NESTING = 64
@@ -19,11 +20,11 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
     row: int | None = None  # in a JSON array, whose rows may share a line, or in a file without lines
 
     def __str__(self) -> str:
-        return f"{self.file}, {self._position}"
+        return f"{self.file}, {position(self.line, self.row)}"
 
     @property
     def brief(self) -> str:
-        return f"{PurePath(self.file).name} {self._position}"
+        return f"{PurePath(self.file).name} {position(self.line, self.row)}"
 
     def touched(
         self, step: int, action: Action, reason: str, tokens: int, *, dropped: int, clamp_length: int | None = None
@@ -40,12 +41,6 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
             clamp_length=clamp_length,
             tokens_dropped=dropped,
         )
-
-    @property
-    def _position(self) -> str:
-        if self.row is None:
-            return f"line {self.line}"
-        return f"row {self.row}" if self.row == self.line else f"line {self.line}, row {self.row}"
 
 
 class Record(msgspec.Struct):

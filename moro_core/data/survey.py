@@ -51,7 +51,7 @@ def reading_settings(dataset: DatasetSettings) -> dict[str, object]:
     return dataset.model_dump(include=_READING, exclude_defaults=True)
 
 
-def survey(dataset: DatasetSettings, progress: Progress) -> Survey:
+def checked_survey(dataset: DatasetSettings, progress: Progress) -> Survey:
     files, notes = data_files(dataset)
     found = Survey({str(path): _checksum(path) for path in files})
     entry = cache.entry("survey", found.key(dataset))
@@ -63,11 +63,6 @@ def survey(dataset: DatasetSettings, progress: Progress) -> Survey:
         with suppress(OSError), cache.filling(entry) as draft:
             (draft / "survey.json").write_bytes(msgspec.json.encode(found))
     found.remarks[:0] = notes
-    return found
-
-
-def checked_survey(dataset: DatasetSettings, progress: Progress) -> Survey:
-    found = survey(dataset, progress)
     require_enough(found.rows, found.skips, dataset)
     return found
 

@@ -2,12 +2,11 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
+from moro_core.checkpoints.folder import Checkpoint
 from moro_core.config.resolve import resolve
-from moro_core.config.settings import Settings
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
 from moro_core.files import PARTIAL_SUFFIX
@@ -17,6 +16,7 @@ from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
 from moro_core.text import first_line
+from moro_core.training.resume import newest_trusted
 
 
 def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Given], progress: Progress) -> str:
@@ -28,7 +28,8 @@ def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Giv
     merge &= settings.adapter.type == "lora"
     is_final = state.completed and run.final.is_dir()
     is_a_copy = is_final and not merge and not (overrides and settings.adapter.type == "lora")
-    saved = None if is_a_copy else _newest_intact(run, settings)
+    checkpoints = Checkpoint.all_in(Path(settings.training.checkpoint_dir or run.checkpoints))
+    saved = None if is_a_copy else newest_trusted(checkpoints, state).saved
     if not state.ready or not (is_final or (saved and saved[1].step)):
         raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
     weights, step = (saved[0], saved[1].step) if saved and not is_final else (run.final, state.step)
@@ -76,10 +77,3 @@ def _filling(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
-
-
-def _newest_intact(run: RunDirectory, settings: Settings) -> tuple[Checkpoint, SavedState] | None:
-    for checkpoint in reversed(Checkpoint.all_in(Path(settings.training.checkpoint_dir or run.checkpoints))):
-        with suppress(Damaged):
-            return checkpoint, checkpoint.verified()
-    return None

@@ -1,1 +1,1 @@
-"""The ladder and the divergence detector: pure decisions, fault in, remedy out. Internal."""
+"""Pure decisions, fault in, remedy out: the ladder, the divergence detector, health and workers. Internal."""

@@ -14,6 +14,7 @@ class Cut(msgspec.Struct, frozen=True):
 class Lessons(msgspec.Struct):
     cuts: list[Cut] = []
     rollbacks: int = 0  # since the last progress
+    without_a_cut: int = 0  # of those
     furthest_failure: int = 0
     skipped: dict[int, str] = {}  # sample: reason
     hard: set[int] = set()
@@ -30,6 +31,8 @@ class Lessons(msgspec.Struct):
         self.furthest_failure = max(self.furthest_failure, step)
         if cut:
             self.cuts.append(cut)
+        else:
+            self.without_a_cut += 1
 
     def blame_data(self, step: int) -> None:
         """The rate was not at fault: undo its cuts, and do not hold their rollbacks against the run."""
@@ -39,12 +42,12 @@ class Lessons(msgspec.Struct):
 
     def give_up(self) -> None:
         """The cuts that did not help are taken back, so that a start with better settings has a fresh chance."""
-        self.cuts = self.cuts[: max(0, len(self.cuts) - self.rollbacks)]
-        self.rollbacks = self.furthest_failure = 0
+        self.cuts = self.cuts[: max(0, len(self.cuts) - self.rollbacks + self.without_a_cut)]
+        self.rollbacks = self.without_a_cut = self.furthest_failure = 0
 
     def made_progress(self, step: int, healthy_steps: int) -> bool:
         """Scraping past a failure is no progress: the run has to stay healthy for a while beyond it."""
         if self.rollbacks and step >= self.furthest_failure + healthy_steps:
-            self.rollbacks = self.furthest_failure = 0
+            self.rollbacks = self.without_a_cut = self.furthest_failure = 0
             return True
         return False

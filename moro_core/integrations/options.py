@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-from moro_core.config.resolve import validate
+from moro_core.config.resolve import validate_alone
 from moro_core.config.settings import known_keys
 from moro_core.config.sources import Given, from_mapping
 from moro_core.errors import BadInput
@@ -44,7 +44,6 @@ class Options:
         self.given: list[Given] = from_mapping({KEYS[name]: value for name, value in values.items()}, f"{function}()")
         try:
             self.drills = tuple(map(Drill.parse, [drills] if isinstance(drills, str) else drills))
-            stand_ins = from_mapping({"model.name": "any", "dataset.source": "any"}, "")
-            validate({item.key: item for item in (*stand_ins, *self.given)})
+            validate_alone(self.given)
         except BadInput as problem:
             raise ValueError(str(problem).removeprefix("--")) from None

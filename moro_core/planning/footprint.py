@@ -13,7 +13,8 @@ from moro_core.model.layers import layers_of, modes_in_use, recompute_modes
 from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
 from moro_core.planning.card import Card
-from moro_core.planning.outlook import Parts, Piece
+from moro_core.planning.outlook import Parts
+from moro_core.planning.steps import RowSizes
 from moro_core.planning.tracing import Tracer, Transient
 from moro_core.run.events import Recompute
 from moro_core.training.language_workload import packing_for
@@ -41,10 +42,10 @@ class Footprint:
     def is_rough(self) -> bool:
         return self._tracer is None
 
-    def tokens(self, piece: Piece) -> int:
+    def tokens(self, piece: RowSizes) -> int:
         return self.packing.tokens([length for length, _ in piece])
 
-    def parts(self, piece: Piece, mode: Recompute) -> Parts:
+    def parts(self, piece: RowSizes, mode: Recompute) -> Parts:
         sizes, held = self.sizes, self._transient(piece, mode)
         activations_mb = held.activations_mb + self._unpacked_weight_mb()
         slack_mb = _SLACK[self._card.type] * (activations_mb + held.logits_mb)
@@ -52,17 +53,17 @@ class Footprint:
         parts = sizes.weights_mb, sizes.gradients_mb, sizes.optimizer_mb, activations_mb, held.logits_mb, overhead_mb
         return Parts(*(round(part, 1) for part in parts))
 
-    def fits(self, piece: Piece, mode: Recompute) -> bool:
+    def fits(self, piece: RowSizes, mode: Recompute) -> bool:
         return self.parts(piece, mode).total <= self._card.budget.usable_mb
 
-    def _trace_or_guess(self, piece: Piece, mode: Recompute) -> Transient:
+    def _trace_or_guess(self, piece: RowSizes, mode: Recompute) -> Transient:
         with suppress(Exception):
             if self._tracer:
                 return self._tracer.trace(piece, mode)
         self._tracer = None
         return self._guess(piece, mode)
 
-    def _guess(self, piece: Piece, mode: Recompute) -> Transient:
+    def _guess(self, piece: RowSizes, mode: Recompute) -> Transient:
         """A layer keeps about the input and the output of each of its matrices."""
         layers, tokens = layers_of(self._source.outline), self.tokens(piece)
         experts = getattr(self._source.config.get_text_config(), "num_experts_per_tok", None) or 1

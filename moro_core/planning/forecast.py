@@ -7,14 +7,14 @@ from moro_core.config.settings import Settings
 from moro_core.healing.climb import half_of
 from moro_core.healing.ladder import SHORTEST_CLAMP
 from moro_core.planning.footprint import Footprint
-from moro_core.planning.outlook import Batch, Piece
-from moro_core.planning.steps import Step
+from moro_core.planning.outlook import Batch
+from moro_core.planning.steps import Candidates, RowSizes
 from moro_core.run.events import Recompute
 
 _LENGTHS_TRIED = 64
 
 
-def forecast(step: Step, footprint: Footprint, settings: Settings) -> Batch:
+def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batch:
     batch_size, first_mode = settings.training.batch_size, footprint.modes[0]
     whole = step.largest_piece(footprint.packing, batch_size)
     level: int | None
@@ -50,5 +50,5 @@ def _rungs(micro_batch: int, modes: Sequence[Recompute]) -> Iterator[tuple[int, 
     yield from ((1, mode) for mode in modes)
 
 
-def _alone(length: int) -> Piece:
+def _alone(length: int) -> RowSizes:
     return ((length, length - 1),)

@@ -9,10 +9,6 @@ from moro_core.run.events import Recompute
 NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 
 
-Piece = tuple[tuple[int, int], ...]
-"""A micro-batch: each row's length and target tokens, the longest first."""
-
-
 class Parts(msgspec.Struct):
     """In MB."""
 

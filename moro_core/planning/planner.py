@@ -26,7 +26,7 @@ class Planner:
         self._limit = limit = longest_row(settings, self._source)
         if data:
             progress.begin("Tokenizing")
-            corpus = tokenize(data, self._source, settings, lambda done: progress.advance(done, data.usable))
+            corpus = tokenize(data, self._source, settings, progress)
             self.steps = Steps.of(corpus, settings, limit)
             self._samples: int | None = len(corpus.training)
         else:

@@ -9,20 +9,22 @@ from numpy.typing import NDArray
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.healing.packing import Packing
-from moro_core.planning.outlook import Piece
 
 _STEPS_SEARCHED = 20_000  # and a whole epoch at least
 _CANDIDATES = 100
 
+RowSizes = tuple[tuple[int, int], ...]
+"""A micro-batch: each row's length and target tokens, the longest first."""
+
 
 @dataclass(frozen=True)
-class Step:
+class Candidates:
     """It may stand for several: one step can hold the longest row, and another the largest piece."""
 
     candidates: list[list[tuple[int, int]]]  # each row's length and target tokens
 
-    def largest_piece(self, packing: Packing, micro_batch: int) -> Piece:
-        def of(rows: list[tuple[int, int]]) -> Piece:
+    def largest_piece(self, packing: Packing, micro_batch: int) -> RowSizes:
+        def of(rows: list[tuple[int, int]]) -> RowSizes:
             return tuple(rows[row] for row in packing.pieces([length for length, _ in rows], micro_batch)[0])
 
         return max(map(of, self.candidates), key=lambda piece: packing.tokens([length for length, _ in piece]))
@@ -34,8 +36,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Steps:
-    typical: Step
-    worst: Step
+    typical: Candidates
+    worst: Candidates
     count: int | None
     lengths: NDArray[np.int64]  # of every sample that is trained, before any clamp
 
@@ -52,10 +54,10 @@ class Steps:
             target_tokens = np.minimum(corpus.target_tokens[batch], lengths[batch] - 1)
             return list(zip(lengths[batch].tolist(), target_tokens.tolist(), strict=True))
 
-        typical, worst = Step([rows(batches[len(batches) // 2])]), Step([*map(rows, largest)])
+        typical, worst = Candidates([rows(batches[len(batches) // 2])]), Candidates([*map(rows, largest)])
         return cls(typical, worst, count, corpus.lengths[np.unique(np.concatenate(batches))])
 
     @classmethod
     def assumed(cls, length: int, settings: Settings) -> "Steps":
-        step = Step([[(length, length - 1)] * settings.training.batch_size])
+        step = Candidates([[(length, length - 1)] * settings.training.batch_size])
         return cls(step, step, None, np.zeros(0, np.int64))

@@ -23,7 +23,7 @@ from moro_core.model.fast.paths import candidates
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
 from moro_core.model.loading import ModelSource, frozen_dtype
-from moro_core.planning.outlook import Piece
+from moro_core.planning.steps import RowSizes
 from moro_core.run.events import Recompute
 from moro_core.training.language_workload import packing_for
 
@@ -68,7 +68,7 @@ class Tracer:
         self._after_layers: list[int] = []
         self._peak_of_the_head = 0
 
-    def trace(self, piece: Piece, mode: Recompute) -> Transient:
+    def trace(self, piece: RowSizes, mode: Recompute) -> Transient:
         rows = [
             Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in piece
         ]

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from moro_core.text import position
+
 FORMAT_VERSION = 1
 
 Status = Literal["done", "stopped", "gave_up", "crashed"]
@@ -177,7 +179,7 @@ class SampleTouched(Event, kw_only=True, tag="sample"):
 
     @property
     def position(self) -> str:
-        return f"{'row' if self.row == self.line else 'line'} {self.line}"
+        return position(self.line, self.row)
 
 
 class Drill(Event, kw_only=True, tag="drill"):

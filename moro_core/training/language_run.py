@@ -99,7 +99,7 @@ class LanguageRun:
     def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
         files = listed([PurePath(file).name for file in data.fingerprints], at_most=3)
         self._progress.begin(f"Tokenizing {counted(data.rows, 'row')} of {files} ({listed(list(data.shapes))})")
-        corpus = tokenize(data, source, self._settings, lambda done: self._progress.advance(done, data.usable))
+        corpus = tokenize(data, source, self._settings, self._progress)
         for line in [*corpus.remarks, *(f"Skipped {line}" for line in first_few(corpus.skips))]:
             self._journal.warn(line)
         return corpus

@@ -71,11 +71,7 @@ def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
     own, config = Checkpoint.all_in(job.checkpoint_folder), to_toml(job.settings, job.applies)
     if job.resume == "never":
         return Start(superseded=own, new_record=True, config=config)
-    if job.resume == "auto":
-        suspect = _saved_by_a_failing_gpu(own, past)
-        start = replace(_newest_intact([each for each in own if each not in suspect]), superseded=suspect)
-    else:
-        start = _from_path(job, own)
+    start = newest_trusted(own, past) if job.resume == "auto" else _from_path(job, own)
     if start.saved:
         refuse_changes(start.saved[1].identity, identity, start.saved[0].path)
     if job.resume == "auto" and not job.script:
@@ -102,6 +98,11 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
         )
     if changes:
         raise BadInput("\n".join([f"Cannot resume from {checkpoint}:", *(f"  {each}" for each in changes), _WAYS_OUT]))
+
+
+def newest_trusted(checkpoints: list[Checkpoint], past: RunState) -> Start:
+    suspect = _saved_by_a_failing_gpu(checkpoints, past)
+    return replace(_newest_intact([each for each in checkpoints if each not in suspect]), superseded=suspect)
 
 
 def _saved_by_a_failing_gpu(checkpoints: list[Checkpoint], past: RunState) -> list[Checkpoint]:

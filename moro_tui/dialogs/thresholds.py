@@ -7,7 +7,7 @@ from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.widgets import Input, Label, Static
 
-from moro_core.config.resolve import resolve
+from moro_core.config.resolve import validate_alone
 from moro_core.config.sources import from_mapping
 from moro_core.config.thresholds import save_thresholds
 from moro_core.errors import BadInput
@@ -80,8 +80,7 @@ class Thresholds(Dialog[list[str]]):
             key, text, count = str(field.name), field.value.strip(), len(problems)
             try:
                 if text != self._shown[key]:
-                    given = from_mapping({"model.name": "any", "dataset.source": "any", key: text}, "here")
-                    changes[key] = resolve(given).flat()[key]
+                    changes[key] = validate_alone(from_mapping({key: text}, "here")).flat()[key]
             except BadInput as problem:
                 problems.append(printable(str(problem).replace(f"here: {key}", _FIELDS[key][0])))
             field.set_class(len(problems) > count, "-wrong")

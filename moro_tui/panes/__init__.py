@@ -1,1 +1,1 @@
-"""The parts of the monitor. Each is drawn from a `RunState` alone."""
+"""The parts of the monitor. They draw what their `Link` holds, and change nothing."""

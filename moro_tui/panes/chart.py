@@ -149,7 +149,7 @@ class Chart(Pane):
 
     def _threshold(self, emas: Floats) -> Floats:
         factor, floor = map(self.state.number, ("healing.spike_factor", "healing.spike_floor"))
-        limits: Floats = np.maximum(emas * factor, emas + floor)
+        limits: Floats = emas + np.maximum(np.abs(emas) * (factor - 1), floor)
         return limits
 
     @property

@@ -10,6 +10,7 @@ from textual.content import Content
 from moro_core.run.events import SampleTouched
 from moro_core.run.readings import describe_gpu, describe_host
 from moro_core.text import time_of_day
+from moro_tui.actions import BACK
 from moro_tui.dialogs.message import Message
 from moro_tui.explanations import explain_sample
 from moro_tui.link import Link
@@ -20,7 +21,7 @@ _MOST_ROWS = 1000
 
 
 class Details(TableScreen):
-    BINDINGS: ClassVar[list[BindingType]] = [("escape", "app.pop_screen", "back")]
+    BINDINGS: ClassVar[list[BindingType]] = [BACK]
 
     def __init__(self, link: Link, steering: Steering) -> None:
         super().__init__()
@@ -30,7 +31,10 @@ class Details(TableScreen):
 class Checkpoints(Details):
     HEADING, IF_EMPTY = "Checkpoints", "None has been saved yet."
     COLUMNS = ("Step", "State", "Loss", "Going back undoes")
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,r", "roll_back", "roll back", priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "roll_back", "roll back", priority=True),
+        Binding("r", "roll_back", show=False, id="roll_back"),
+    ]
 
     def rows(self) -> list[Row]:
         state, rows = self._link.state, list[Row]()
@@ -63,7 +67,7 @@ class Ledger(Details):
         return [
             (
                 f"{e.step:,}",
-                f"{PurePath(e.file).name}:{e.line}",
+                f"{PurePath(e.file).name}:{e.line}" + f" row {e.row}" * (e.row not in (None, e.line)),
                 e.action,
                 f"{e.tokens:,}",
                 f"{e.tokens_dropped:,}",

@@ -29,7 +29,7 @@ class Home(TableScreen):
     COLUMNS = (" ", "Run", "State", "Step", "Loss", "Curve", "Last seen")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "attach", "attach", priority=True),
-        ("R", "resume", "resume"),
+        Binding("R", "resume", "resume", id="resume"),
         ("y", "replay", "replay"),
         ("space", "mark", "mark"),
         ("o", "overlay", "overlay"),

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 import numpy as np
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Footer
 
 from moro_core.errors import BadInput
 from moro_core.run.reader import RunReader
-from moro_tui.actions import QUIT
+from moro_tui.actions import BACK, QUIT
 from moro_tui.panes.chart import column
 from moro_tui.panes.pane import FAINT, Framed, one_line
 from moro_tui.panes.plot import AXIS_WIDTH, Axes, Series, number
@@ -46,11 +46,7 @@ class _Curves(Framed):
 
 
 class Overlay(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        ("l", "log", "log scale"),
-        ("escape", "app.pop_screen", "back"),
-        QUIT,
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("l", "log", "log scale", id="log_scale"), BACK, QUIT]
 
     def __init__(self, readers: list[RunReader]) -> None:
         super().__init__()

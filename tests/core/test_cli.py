@@ -1,12 +1,17 @@
 """Every flag of `moro train`, and the commands beside it."""
 
 import json
+import os
+import shlex
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from moro_core.cli.train_options import ModelSize, TrainOptions
+from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL
+from moro_core.config.thresholds import save_thresholds
 from tests.support.workshop import ENDLESS, assert_same_weights, texts
 
 
@@ -165,3 +170,25 @@ def test_shell_completion(shop, moro, monkeypatch, typed, offered):
     monkeypatch.setenv("COMP_WORDS", f"moro {typed}")
     monkeypatch.setenv("COMP_CWORD", str(typed.count(" ") + 1))
     assert moro("").out.split() == offered.split()
+
+
+def test_a_run_that_is_resumed_by_its_directory_keeps_its_own_thresholds(shop):
+    run = shop.train(stop_after=1, settings={"training.output_dir": str(shop.folder / "runs")})
+    save_thresholds(str(shop.folder / "runs"), {"training.learning_rate": 0.5})
+    assert TrainOptions(run_dir=run.path).settings()[0].learning_rate == 1e-3
+
+
+def test_a_config_may_come_through_a_pipe(shop):
+    shop.config()
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
+        pipe.write((shop.folder / "moro.yaml").read_text())
+        pipe.close()
+        options = TrainOptions(config=Path(f"/dev/fd/{reading}"))
+        assert options.gives("model.name") and options.settings()[0].training.batch_size == 2
+
+
+def test_the_suggested_columns_can_be_pasted_whatever_their_names(shop, moro):
+    shop.write([{"😀": "plum and pear"}])
+    assignment = shlex.split(moro("data data.jsonl").err.rpartition("--set ")[2])
+    assert TrainOptions(assignments=assignment).settings(UNNAMED_MODEL, UNNAMED_DATA)[0].dataset.columns.text == "😀"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moro_core.data.corpus import SampleOrder
+from moro_core.healing.lessons import Cut, Lessons
 from moro_core.model.language_model import LanguageModel
 from tests.support.models import build_model, byte_tokenizer, write_model
 from tests.support.workshop import assert_same_weights, texts
@@ -150,3 +151,13 @@ def test_a_run_that_gave_up_is_rescued_by_a_lower_rate(shop):
     shop.settings |= MEMORISING | {"training.save_steps": 1}
     assert shop.train({"training.learning_rate": 50.0}).finished["status"] == "gave_up"
     assert_same_weights(shop.train(), shop.train(name="clean"))
+
+
+def test_giving_up_takes_back_only_the_cuts_since_the_last_progress():
+    lessons = Lessons()
+    lessons.note_rollback(10, Cut(10, 0.8))
+    assert lessons.made_progress(15, healthy_steps=5)
+    lessons.note_rollback(20, None)
+    lessons.note_rollback(20, Cut(20, 0.5))
+    lessons.give_up()
+    assert lessons.lr_scale == 0.8

@@ -89,12 +89,13 @@ def test_a_hardware_fault_takes_the_card_out_and_saves_nothing_from_it(shop, car
     assert "reset or service" in run.finished["message"]
 
 
-def test_a_resume_passes_over_what_a_failing_card_saved_last(shop, card):
+def test_a_resume_and_an_export_pass_over_what_a_failing_card_saved_last(shop, card, moro):
     with shop.running({"training.save_steps": 10**6}) as run:
         run.command("pause")
         run.command("checkpoint")
         card.uncorrected = 1
         wait_until(lambda: run.events("finished"))
+    assert "no trained checkpoint" in moro("export run out").err
     with shop.running() as run:
         assert run.column("ready", "step") == [0, 0]
 

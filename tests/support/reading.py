@@ -41,7 +41,7 @@ class Reading:
         self.tokenizer = tokenizer or byte_tokenizer()
         dataset = DatasetSettings(**{"source": str(source), "validation_ratio": 0} | options)
         self.survey = checked_survey(dataset, Progress(lambda _: None))
-        self.corpus = Corpus.read(self.survey, dataset, Encoder(self.tokenizer), 42, lambda _: None)
+        self.corpus = Corpus.read(self.survey, dataset, Encoder(self.tokenizer), 42, Progress(lambda _: None))
         self.skips = [f"{skip.origin.brief}: {skip.reason}" for skip in self.corpus.skips]
         self.remarks = "\n".join(self.corpus.remarks)
 

@@ -127,11 +127,12 @@ async def test_own_themes_and_keys_are_used_and_the_theme_is_remembered(shop, he
     (folder := shop.folder / "config/moro/themes").mkdir(parents=True)
     (folder / "mine.toml").write_text('primary = "#123456"')
     (folder / "broken.toml").write_text('primry = "red"')
-    (folder.parent / "keys.toml").write_text('ledger = "L"')
+    (folder.parent / "keys.toml").write_text('ledger = "L"\nback = "B"')
     async with MoroApp(Link(healed.run)).run_test(size=(120, 30), notifications=True) as pilot:
         await until(lambda: "primary?" in screen_text(pilot.app))  # one word, wherever the long path wraps
         assert "Dropped" in await shows(pilot, "L")
-        await pilot.press("escape", "ctrl+p", *"mine")
+        assert "Dropped" not in await shows(pilot, "B")
+        await pilot.press("ctrl+p", *"mine")
         await until(lambda: "Theme: mine" in screen_text(pilot.app))
         await pilot.pause(0.3)
         await pilot.press("enter")

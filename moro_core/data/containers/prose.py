@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from moro_core.data.rows import MAX_ROW_CHARACTERS, Origin, Record, too_large
 
-Marked = Iterator[tuple[bool, str]]
+Divided = Iterator[tuple[bool, str]]
 """Each line, and whether a passage begins with it."""
 
 _MOST_LINES_IN_A_PARAGRAPH = 30  # on average; a list with a stray blank line has more
 
 
-def division(start: str, *, is_markdown: bool) -> tuple[str, Callable[[Iterable[str]], Marked]]:
+def division(start: str, *, is_markdown: bool) -> tuple[str, Callable[[Iterable[str]], Divided]]:
     """What a passage is in this file, in words and as a rule."""
     if is_markdown:
         return "Markdown, by section", _by_section
@@ -22,7 +22,7 @@ def division(start: str, *, is_markdown: bool) -> tuple[str, Callable[[Iterable[
     return "text, by line", lambda lines: ((True, line) for line in lines)
 
 
-def read(lines: Marked, file: str) -> Iterator[Record]:
+def read(lines: Divided, file: str) -> Iterator[Record]:
     passage: list[str] = []
     origin, characters = Origin(file, 1), 0
     for number, (begins, line) in enumerate(lines, start=1):
@@ -39,11 +39,11 @@ def read(lines: Marked, file: str) -> Iterator[Record]:
         yield Record(origin, {"text": "".join(passage).rstrip()})
 
 
-def _by_paragraph(lines: Iterable[str]) -> Marked:
+def _by_paragraph(lines: Iterable[str]) -> Divided:
     return ((not line.strip(), line) for line in lines)
 
 
-def _by_section(lines: Iterable[str]) -> Marked:
+def _by_section(lines: Iterable[str]) -> Divided:
     """A heading without text of its own stays with the next one, and a comment in a code block is no heading."""
     fence, has_text = "", False
     for line in lines:
