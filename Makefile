@@ -18,7 +18,7 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: install
-	$(BIN)/python benchmarks/soak.py $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/soak.py $(FLAGS)
 
 bench: install
 	$(if $(DATA),,$(error Name a data file: make bench DATA=chats.jsonl [FLAGS='--device cuda:0']))

@@ -27,6 +27,8 @@ class Store:
     def __init__(self, folder: Path, settings: Settings, journal: Journal) -> None:
         self._folder, self._settings, self._journal = folder, settings, journal
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="moro-checkpoints")
+        # Short of memory, Python can wait for ever for a thread to start. In a save, that would pass for a slow disk.
+        self._writer.submit(lambda: None)
         self._jobs: list[Future[None]] = []
         self._on_probation = [saved.step for saved in Checkpoint.all_in(folder) if not saved.certified]
         self.failures = 0  # writes in a row

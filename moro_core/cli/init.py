@@ -62,7 +62,8 @@ def init(
     except OSError as error:
         raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
     flag = "" if output == Path("moro.yaml").absolute() else f" --config {output}"
-    print(printable(f"{text}\nWrote {output}. Check the rows with `moro data{flag}`, then run `moro train{flag}`."))
+    first = "Check" if options.gives("dataset.source") else "Name your data in its dataset.source, check"
+    print(printable(f"{text}\nWrote {output}. {first} the rows with `moro data{flag}`, then run `moro train{flag}`."))
 
 
 def _data_here() -> list[str] | None:

@@ -102,7 +102,11 @@ class TrainOptions:
         """With what the user should know about them. `fallbacks` stand in for what is not given."""
         flags, (written, unused) = self._flags, self._written
         fallbacks = tuple(item for item in fallbacks if not self.gives(item.key))
+        if self._run_dir and not (self._file or fallbacks or self.gives("model.name") or self.gives("dataset.source")):
+            raise BadInput(f"There is no run to resume in {self.run_dir}. For a new one, name a model and data.")
         settings, notes = resolve([*written, *flags, *fallbacks]), [unused]
+        if self._file and not self.config and not self._own_config:
+            notes.insert(0, f"Settings from ./{self._file}")
         if not self._own_config and (saved := saved_thresholds(settings.training.output_dir)):
             settings = resolve([*(written or flags), *saved, *flags, *fallbacks])
             values = ", ".join(f"{item.key} = {settings.flat().get(item.key)}" for item in saved)
@@ -129,9 +133,12 @@ class TrainOptions:
     @functools.cached_property
     def _written(self) -> tuple[list[Given], str]:
         """Read once, since it may be a pipe."""
-        path = self.config.expanduser() if self.config else self._own_config
-        path = path or next(filter(Path.is_file, map(Path, _DEFAULT_CONFIGS)), None)
-        return moroai.adopt(from_file(path) if path else [])
+        return moroai.adopt(from_file(self._file) if self._file else [])
+
+    @property
+    def _file(self) -> Path | None:
+        named = self.config.expanduser() if self.config else self._own_config
+        return named or next(filter(Path.is_file, map(Path, _DEFAULT_CONFIGS)), None)
 
     @property
     def _own_config(self) -> Path | None:

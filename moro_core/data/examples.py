@@ -49,7 +49,10 @@ class UnknownColumns(BadInput):
         self.guess = guess if guess and not finder.named and _can_be_read(rows, dataset, guess) else {}
         problem = finder.missing_named(names) or "no columns that moro knows how to train."
         lines = [f"{rows[0].origin}: {problem} The row has: {listed(names, 30) or 'nothing'}."]
-        if not self.guess:
+        if finder.named:
+            flags = " ".join(f"--set dataset.columns.{part}=null" for part in finder.named)
+            lines.append(f"Change dataset.columns (./moro.yaml is read by default), or do without it: {flags}")
+        elif not self.guess:
             lines.append("A row needs text, or messages, or a prompt and a completion. dataset.columns can name them.")
         else:
             line = as_yaml(self.guess)

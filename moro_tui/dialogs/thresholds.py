@@ -12,6 +12,7 @@ from moro_core.config.sources import from_mapping
 from moro_core.config.thresholds import save_thresholds
 from moro_core.errors import BadInput
 from moro_core.text import printable
+from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Dialog, Frame, key_hints
 
 _FIELDS = {
@@ -46,9 +47,7 @@ class Thresholds(Dialog[list[str]]):
             for key, (label, meaning) in _FIELDS.items():
                 with Horizontal(classes="field"):
                     yield Label(label, classes="name")
-                    field = Input(self._shown[key], name=key, compact=True)
-                    field.cursor_blink = False
-                    yield field
+                    yield Field(self._shown[key], name=key, compact=True)
                     yield Label(meaning, classes="meaning")
             yield Static(id="problem", markup=False)
             yield key_hints({"enter": "apply", "ctrl+s": "also for later runs", "escape": "cancel"})

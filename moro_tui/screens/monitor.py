@@ -12,6 +12,7 @@ from textual.widgets import Input, Static
 
 from moro_core.text import date_and_time, printable
 from moro_tui import actions
+from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.message import Message
 from moro_tui.explanations import explain, summary
 from moro_tui.link import Link, News
@@ -50,7 +51,7 @@ class Monitor(Screen[None]):
         self._status, self._chart, self._heal_log = StatusBar(link), Chart(link), HealLog()
         self._gauge, self._ladder = MemoryGauge(link), LadderPane(link)
         self._workers = WorkersPane(link)
-        self._banner, self._finder = Static(id="banner", markup=False), Input(id="find", compact=True)
+        self._banner, self._finder = Static(id="banner", markup=False), Field(id="find", compact=True)
         self._is_stale, self._drawn_at, self._ending_shown, self._activity = False, 0.0, False, ""
 
     @cached_property
@@ -69,7 +70,6 @@ class Monitor(Screen[None]):
         yield KeyBar(show_command_palette=False)
 
     def on_mount(self) -> None:
-        self._finder.cursor_blink = False
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
 

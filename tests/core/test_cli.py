@@ -192,3 +192,13 @@ def test_the_suggested_columns_can_be_pasted_whatever_their_names(shop, moro):
     shop.write([{"😀": "plum and pear"}])
     assignment = shlex.split(moro("data data.jsonl").err.rpartition("--set ")[2])
     assert TrainOptions(assignments=assignment).settings(UNNAMED_MODEL, UNNAMED_DATA)[0].dataset.columns.text == "😀"
+
+
+def test_a_config_that_was_not_asked_for_is_named_with_a_way_around_its_columns(shop, moro):
+    shop.config({"dataset.columns": {"text": "note"}})
+    assert (refusal := moro("data")).code == 2
+    assert "Settings from ./moro.yaml" in moro(f"data {refusal.err.rpartition('without it:')[2]}").out
+
+
+def test_a_run_directory_with_nothing_to_resume_is_named(shop, moro):
+    assert "no run to resume in nope" in moro("train --run-dir nope").err

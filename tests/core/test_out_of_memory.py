@@ -236,9 +236,10 @@ def test_a_clamped_validation_sample_is_in_the_ledger_once(shop):
     assert run.finished["samples_clamped"] == 10
 
 
-def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_bug(shop, monkeypatch):
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")])
+def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_bug(shop, monkeypatch, error):
     def run_out(*_):
-        raise MemoryError
+        raise error
 
     with monkeypatch.context() as patch:
         patch.setattr("moro_core.training.recovery.Recovery.note_healthy", run_out)

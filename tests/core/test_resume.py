@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 
 from moro_core.checkpoints.folder import Checkpoint
 from moro_core.errors import AlreadyFinished, BadInput
+from moro_core.run.heartbeat import last_beat
 from tests.support.models import write_model
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
@@ -179,3 +181,16 @@ def test_a_checkpoint_without_a_fingerprint_of_its_tokens_is_compared_with_the_r
     run = shop.train({"dataset.ignore_columns": ignored})
     assert run.finished["status"] == "done"
     assert ("reads the data differently" in run.log) == bool(ignored)
+
+
+def test_a_writer_thread_that_never_starts_would_count_as_a_hang(shop, monkeypatch):
+    start, patience = threading.Thread.start, []
+
+    def note_the_patience(thread):
+        if thread.name.startswith("moro-checkpoints"):
+            patience.append(last_beat(shop.record().run).patience)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", note_the_patience)
+    shop.train({"training.max_steps": 1})
+    assert patience == [30]

@@ -164,6 +164,18 @@ def test_keys_that_arrive_together_neither_steer_nor_crash(shop, terminal):
         assert run.column("command", "action") == ["pause"]
 
 
+def test_editing_keys_that_arrive_together_keep_their_order(shop, terminal):
+    with shop.running() as run:
+        run.command("pause")
+        tui = terminal("attach")
+        tui.until("q quit")
+        tui.press("t")
+        tui.until("Spike factor")
+        tui.press("\x1549\x7f5\r")  # Ctrl-U, and a backspace
+        tui.until(lambda: run.events("command", action="set"))
+        assert run.state.steered == {"healing.spike_factor": 45}
+
+
 def test_a_failure_of_the_screen_is_told_and_training_goes_on(shop, terminal):
     failing = "import moro_tui.panes.chart as c; c.Chart._series = lambda *_: 1 / 0"
     run, tui = shop.config({"training.max_steps": 60}), terminal(program=with_prelude(failing))

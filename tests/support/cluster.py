@@ -33,7 +33,8 @@ class Cluster:
     def launch(self, *flags, through=(), command=(MORO, "launch")):
         if not self.nodes:
             self.shop.config(self.settings)
-        meddling = {"PYTHONPATH": str(Path(__file__).with_name("meddling")), "MEDDLING": str(self.shop.folder)}
+        path = filter(None, [str(Path(__file__).with_name("meddling")), os.environ.get("PYTHONPATH")])
+        meddling = {"PYTHONPATH": os.pathsep.join(path), "MEDDLING": str(self.shop.folder)}
         with (self.shop.folder / f"node-{len(self.nodes)}.log").open("w") as log:
             arguments, environment = [*through, *command, *map(str, flags)], os.environ | meddling
             self.nodes.append(subprocess.Popen(arguments, stdout=log, stderr=log, env=environment))
