@@ -9,6 +9,7 @@ demo: install
 	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
 
 test: install
+	$(BIN)/python -m compileall -q moro_core moro_tui  # for the many processes, even where Python writes no bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(FLAGS)
 
 lint: install

@@ -1,9 +1,14 @@
-from moro_core.heap import restart_with_a_tight_heap
+import atexit
+import gc
+
+from moro_core.heap import here_to_stay, restart_with_a_tight_heap
 
 
 def main() -> None:
     restart_with_a_tight_heap()  # before the imports, which would be paid for twice
-    from moro_core import cli
+    atexit.register(gc.freeze)  # or the last collections would take a second
+    with here_to_stay():
+        from moro_core import cli
 
     cli.main()
 

@@ -11,6 +11,7 @@ from moro_core.cli.train_options import DataPaths, TrainOptions, with_train_opti
 from moro_core.config.resolve import UNNAMED_MODEL
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
+from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
 from moro_core.run.progress import Progress
 
@@ -46,7 +47,8 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
     rows = checked_survey(settings.dataset, progress)
     progress.begin("Tokenizing")
     if has_model:
-        from moro_core.model.language_data import longest_row, tokenize
+        with here_to_stay():
+            from moro_core.model.language_data import longest_row, tokenize
         from moro_core.model.loading import ModelSource
 
         corpus = tokenize(rows, source := ModelSource(settings.model), settings, progress)

@@ -22,7 +22,7 @@ def export(
         str | None, typer.Option(help="The base model, if it has moved.", metavar="NAME", show_default=False)
     ] = None,
 ) -> None:
-    """Write the adapter or a merged model, with its tokenizer and a model card. The run need not have finished."""
+    """Write the adapter or a merged model. It gets its tokenizer and a model card. The run need not have finished."""
     overrides = from_mapping({"model.name": model}, "--model") if model else []
     with closing(Printer()) as printer:
         said = export_run(RunDirectory.find(run), folder.expanduser().resolve(), merge, overrides, printer.progress())

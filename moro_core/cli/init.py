@@ -20,6 +20,7 @@ from moro_core.data.examples import UnknownColumns
 from moro_core.data.sources import in_folder
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput
+from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
 from moro_core.planning.outlook import NEED_BITSANDBYTES
 from moro_core.run.progress import Progress
@@ -96,7 +97,8 @@ class _Draft:
 
     def fit(self, data: Survey, progress: Progress, given: set[str]) -> None:
         """What the user has given stays as it is."""
-        from moro_core.planning.planner import Planner
+        with here_to_stay():
+            from moro_core.planning.planner import Planner
 
         try:
             planner = Planner(self.settings, data, progress)

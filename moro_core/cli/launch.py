@@ -24,6 +24,7 @@ from moro_core.cluster.script_supervisor import ScriptSupervisor
 from moro_core.cluster.supervisor import Supervisor
 from moro_core.config.layout import Layout
 from moro_core.errors import BadInput
+from moro_core.heap import here_to_stay
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import STACKS_SIGNAL
 from moro_core.text import printable
@@ -37,9 +38,7 @@ def launch(
     options: TrainOptions,
     command: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[-- COMMAND...]", help="Your own script, such as: -- python train.py", show_default=False
-        ),
+        typer.Argument(metavar="-- COMMAND", help="Your own script, such as: -- python train.py", show_default=False),
     ] = None,
     background: Annotated[bool, typer.Option("--background", help="Detach from the terminal.")] = False,
     nproc_per_node: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Workers, one for each GPU.")] = 1,
@@ -52,7 +51,7 @@ def launch(
         int | None, typer.Option(min=0, metavar="N", help="Restarts without progress. Default: 10.", show_default=False)
     ] = None,
 ) -> None:
-    """Train under a supervisor, which restarts a worker that dies or hangs. Also for several GPUs and machines."""
+    """Train under a supervisor, on one GPU or many. It restarts a worker that dies or hangs."""
     layout = Layout.parse(nproc_per_node, nnodes, rdzv_endpoint, spares)
     if max_restarts is not None:
         options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
@@ -109,7 +108,8 @@ def worker() -> None:
 
 
 def store(run: Path, address: str, port: int, listener: int) -> None:
-    from moro_core.cluster.store import serve
+    with here_to_stay():
+        from moro_core.cluster.store import serve
 
     serve(RunDirectory(run), address, port, listener)
 

@@ -9,6 +9,7 @@ from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL
 from moro_core.config.settings import Settings
 from moro_core.data.survey import checked_survey
+from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
 from moro_core.planning.card import declared_card
 from moro_core.planning.outlook import Outlook
@@ -16,7 +17,7 @@ from moro_core.planning.outlook import Outlook
 
 @with_train_options
 def plan(options: TrainOptions, as_json: AsJson = False) -> None:
-    """Predict the memory that a run needs, for this machine or for a card of --vram GB. No weights are loaded."""
+    """Predict the memory that a run needs. For this machine, or a card of --vram GB; no weights are loaded."""
     has_data = options.gives("dataset.source")
     settings, notes = options.settings(*([] if has_data else [UNNAMED_MODEL, UNNAMED_DATA]))
     outlook = _predict(settings, has_data) if options.gives("model.name") else _budget(settings)
@@ -39,6 +40,7 @@ def _predict(settings: Settings, has_data: bool) -> Outlook:
     check_model(settings)
     with closing(Printer()) as printer:
         data = checked_survey(settings.dataset, printer.progress()) if has_data else None
-        from moro_core.planning.planner import Planner
+        with here_to_stay():
+            from moro_core.planning.planner import Planner
 
         return Planner(settings, data, printer.progress()).outlook(settings)

@@ -36,7 +36,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 def new_app(**options: Any) -> typer.Typer:
     context = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda name: name.replace("_", "-")}
-    return typer.Typer(pretty_exceptions_enable=False, context_settings=context, **options)
+    return typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context_settings=context, **options)
 
 
 def run_app(app: typer.Typer, name: str) -> None:

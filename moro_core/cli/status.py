@@ -15,7 +15,7 @@ _INCIDENTS_TOLD = 30
 
 
 def status(run: Run, as_json: AsJson = False) -> None:
-    """Say where a run stands, and tell its story: each fault, its remedy and its cost."""
+    """Say where a run stands, and tell its story. That is each fault, its remedy and its cost."""
     directory = RunDirectory.find(run)
     state = RunReader(directory).catch_up()
     if as_json:

@@ -38,7 +38,7 @@ Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
 
 
 class ProjectSettings(Section):

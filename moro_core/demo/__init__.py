@@ -8,6 +8,7 @@ from moro_core.config.sources import Given, from_mapping
 from moro_core.demo.conversations import write_conversations
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
+from moro_core.heap import here_to_stay
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import recorded_state
 from moro_core.training.drills import Drill
@@ -37,7 +38,8 @@ def prepare_demo(run_dir: Path | None, flags: list[Given], resume: str, drills: 
         raise BadInput(f"{run.path} holds a run that is not the demo. Choose another --run-dir.")
 
     def make_job() -> Job:
-        from moro_core.demo.tiny_model import resting_mb, write_model
+        with here_to_stay():
+            from moro_core.demo.tiny_model import resting_mb, write_model
 
         if not home.is_dir():
             try:

@@ -10,6 +10,7 @@ from moro_core.config.resolve import resolve
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
 from moro_core.files import PARTIAL_SUFFIX
+from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.model_card import write_card
@@ -39,7 +40,8 @@ def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Giv
                 shutil.copytree(run.final, draft, dirs_exist_ok=True)
             else:
                 check_model(settings)
-                from moro_core.export.weights import rebuild
+                with here_to_stay():
+                    from moro_core.export.weights import rebuild
 
                 fingerprint = saved[1].identity.model if saved else None
                 rebuild(settings, state.ready.precision, weights, fingerprint, draft, progress, merge=merge)

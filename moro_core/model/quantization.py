@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch import nn
 
+from moro_core.heap import here_to_stay
+
 # With their scales: nf4 has a byte for each 64 weights, and int8 four for each row.
 BYTES_PER_WEIGHT = {"nf4": 0.516, "int8": 1.002}
 
@@ -48,7 +50,8 @@ def import_bitsandbytes() -> None:
     modules: dict[str, Any] = sys.modules
     kernels, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
     try:
-        import bitsandbytes  # noqa: F401
+        with here_to_stay():
+            import bitsandbytes  # noqa: F401
     finally:
         del modules["kernels"]
         modules |= {"kernels": kernels} if kernels else {}

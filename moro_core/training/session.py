@@ -12,6 +12,7 @@ from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import LIVE_KEYS, apply_changes, mathematics
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput, require
+from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
 from moro_core.run import events
 from moro_core.run.journal import Journal, Listener
@@ -117,8 +118,8 @@ class LanguageSession(Session):
         with closing(inbox), ExitStack() as cleanup:
             with journal.heartbeat.opaque():
                 Progress(journal.emit, journal.pulse, inbox.collect).begin("Starting PyTorch")
-                from moro_core.training.language_run import LanguageRun
-
+                with here_to_stay():
+                    from moro_core.training.language_run import LanguageRun
                 run = LanguageRun(self.job, journal, inbox, cleanup)
             with run.loaded(self._data, self._identity, start) as trainee:
                 yield trainee
