@@ -17,6 +17,8 @@ from moro_core.device.network import resolve
 from moro_core.run.faults import NeedsRestart
 
 _NEVER = timedelta(days=365)  # moro keeps the time itself
+# For events that go nowhere, torch would inspect the stack and every module. That can take longer than a heartbeat.
+elastic.get_method_name = lambda depth=2: ""
 
 
 class Round(NamedTuple):
@@ -126,6 +128,3 @@ class _Handler(elastic.DynamicRendezvousHandler):
         super().__init__(node, settings, backend, store, roll)
         # Or the first worker would open a second store, on every interface, and the others would wait for it.
         self._shared_tcp_store_server, self._bootstrap_store_info = store, RendezvousStoreInfo(store.host, store.port)
-
-    def _record(self, *_: Any, **__: Any) -> None:
-        """Its events go nowhere, and each would inspect the whole stack."""

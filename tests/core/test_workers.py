@@ -1,16 +1,21 @@
 """The decisions and the transfers among several workers. Whole runs are in tests/e2e."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import TCPStore
 
 from moro_core.cluster import group
-from moro_core.config.layout import Layout
+from moro_core.cluster.meeting import Rendezvous
+from moro_core.config.layout import LOOPBACK, Layout
 from moro_core.healing.health import link_finding
 from moro_core.healing.workers import Paces, deal, dissenters
 from moro_core.run.events import Link
@@ -96,3 +101,17 @@ def test_tensors_beyond_the_bucket_and_long_messages_arrive_whole(monkeypatch):
         own.close()
         assert (heard, notes, state) == (order, [b"", b"\1" * 200, b"\2" * 400], [source] * 2)
         assert all(torch.equal(each, torch.arange(float(len(each))) * 6) for each in tensors)
+
+
+def test_a_meeting_never_inspects_the_stack(monkeypatch):
+    monkeypatch.setattr("inspect.stack", pytest.fail)
+    layout = Layout(1, host=LOOPBACK)
+    with socket.create_server((LOOPBACK, 0)) as door:
+        layout = replace(layout, port=door.getsockname()[1])
+        store = TCPStore(LOOPBACK, layout.port, is_master=True, master_listen_fd=door.detach())
+    members = SimpleNamespace(is_alive=lambda _: True)
+    presence = SimpleNamespace(layout=layout, name="one", worker=SimpleNamespace(pid=1), members=members)
+    meeting = Rendezvous(presence, "launch", 30)
+    assert meeting.next_round(lambda: None).size == 1
+    meeting._handler._stop_heartbeats()
+    del store
