@@ -156,10 +156,10 @@ def commands(soak, chance):
     burst = [chance.choice(_COMMANDS).split() for _ in range(chance.randint(3, 20))]
     for action, *arguments in burst:
         _send(soak, Command(action, arguments))
-    while True:  # a worker that dies takes the commands that it has read with it
+    while True:  # a worker that ends takes the commands that it has read with it, and the run comes back paused
         _send(soak, resume := Command("resume"))
         for _ in seconds(5):
-            if resume.id in soak.answers:
+            if resume.id in soak.answers and not soak.state.paused_by_command and soak.state.state == "training":
                 return True
             yield
 
