@@ -1,6 +1,5 @@
 """A Trainer script that meets one fault at step 35, once. `trainer_under_faults.py` starts it."""
 
-import ctypes
 import json
 import random
 import resource
@@ -18,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 sys.path.append(str(Path(__file__).parents[1]))
 
 from moro_core import with_healing
+from moro_core.device.host import trim_heap
 from tests.support.disk import fill, free
 
 STEPS, AT, ROOM_MB = 60, 35, 15
@@ -28,7 +28,7 @@ def strike(model: Any) -> None:
     weight = model.lm_head.weight
     match fault:
         case "oom":  # from now on a whole batch does not fit, and a part of one does
-            ctypes.CDLL(None).malloc_trim(0)
+            trim_heap()
             limit = psutil.Process().memory_info().data + (ROOM_MB << 20)
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
         case "kill" | "freeze" | "hangup":

@@ -135,7 +135,9 @@ class Store:
 
     def _prune_to_the_least(self) -> None:
         """The one certified checkpoint that stays has to be intact."""
-        for checkpoint in reversed(Checkpoint.all_in(self._folder)) if self._beyond(1) else ():
+        if not self._beyond(1):
+            return
+        for checkpoint in reversed(Checkpoint.all_in(self._folder)):
             if checkpoint.certified and self.verified(checkpoint):
                 break
         for checkpoint in self._beyond(1):

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from moro_core.config import moroai
 from moro_core.config.changes import FOR_SCRIPTS
 from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL, resolve
-from moro_core.config.settings import Settings, known_keys
+from moro_core.config.settings import DEVICES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
 from moro_core.errors import BadInput
@@ -24,7 +24,6 @@ from moro_core.training.drills import KINDS, Drill
 from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
-_DEVICES = ("auto", "cpu", "mps", "cuda")
 
 
 class ModelSize(StrEnum):
@@ -64,7 +63,7 @@ class TrainOptions:
         list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE", offers=_KEYS)
     ] = None
     auto_heal: Annotated[bool | None, _flag("Healing is on by default.", "--auto-heal/--no-auto-heal")] = None
-    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME", offers=_DEVICES)] = None
+    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME", offers=DEVICES)] = None
     vram: Annotated[str | None, _flag("The memory to use at most, margin included.", metavar="GB")] = None
     vram_auto: Annotated[bool, _flag("Use all that other processes leave free.", "--vram-auto")] = False
     vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
@@ -135,12 +134,12 @@ class TrainOptions:
         """Read once, since it may be a pipe."""
         return moroai.adopt(from_file(self._file) if self._file else [])
 
-    @property
+    @functools.cached_property
     def _file(self) -> Path | None:
         named = self.config.expanduser() if self.config else self._own_config
         return named or next(filter(Path.is_file, map(Path, _DEFAULT_CONFIGS)), None)
 
-    @property
+    @functools.cached_property
     def _own_config(self) -> Path | None:
         """Of a run that is resumed by its directory alone."""
         if self.config or not self._run_dir or {"model.name", "dataset.source"} & {item.key for item in self._flags}:

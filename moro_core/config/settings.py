@@ -10,6 +10,7 @@ Auto = Literal["auto"]
 Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
 AUTOMATIC_RATES = {"lora": 2e-4, "none": 2e-5}
+DEVICES = ("auto", "cpu", "mps", "cuda")
 HUB_PREFIXES = ("hf://datasets/", "hf:")
 
 
@@ -135,7 +136,7 @@ class TrainingSettings(Section):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if device not in {"auto", "cpu", "cuda", "mps"} and not (device.startswith("cuda:") and device[5:].isdecimal()):
+        if device not in DEVICES and not (device.startswith("cuda:") and device[5:].isdecimal()):
             raise PydanticCustomError("device", "Input should be auto, cpu, mps or cuda:N")
         return device
 

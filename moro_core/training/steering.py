@@ -61,7 +61,8 @@ class Steering:
             raise
         else:
             self._inbox.answer(command, "applied", message, **details)
-            self._budget.refresh()
+            if command.action == "set":
+                self._budget.refresh()
 
     def _obey(self, command: Command) -> tuple[str, dict[str, Any]]:
         match command.action:
