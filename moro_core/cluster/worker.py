@@ -120,9 +120,10 @@ class Worker:
         stacks = (RunDirectory(self._heartbeat.resolve().parents[1]) if self._job.script else self._job.run).stacks
         with suppress(OSError), stacks.open("a") as file:
             print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
-        self._signal(STACKS_SIGNAL)
-        self._signal(signal.SIGCONT)  # a stopped process cannot write its stacks
-        time.sleep(0.5)
+        # A stopped process cannot write its stacks, and writing them crashes while all its threads are waking up.
+        for number in (signal.SIGCONT, STACKS_SIGNAL):
+            self._signal(number)
+            time.sleep(0.25)
         self._signal(signal.SIGKILL)
         self.kill()
         description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."

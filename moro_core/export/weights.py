@@ -43,7 +43,8 @@ def rebuild(
         if isinstance(weights, Checkpoint):
             module = _restored(with_adapter(base, settings), weights)
         else:
-            module = peft.PeftModel.from_pretrained(base, weights, torch_device="cpu")
+            with quantization.no_import_by_peft():
+                module = peft.PeftModel.from_pretrained(base, weights, torch_device="cpu")
             module.active_peft_config.base_model_name_or_path = settings.model.name
         save_model(_merged(module) if merge else module, source.tokenizer, folder)
     except SafetensorError as error:

@@ -8,6 +8,7 @@ from torch import nn
 
 from moro_core.config.settings import AdapterSettings, Settings
 from moro_core.errors import BadInput
+from moro_core.model.quantization import no_import_by_peft
 from moro_core.text import did_you_mean, first_line
 
 _EVERY_LINEAR_LAYER = ("auto", ["all-linear"])
@@ -44,7 +45,8 @@ def with_adapter(module: Any, settings: Settings) -> Any:
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in module.modules()),
     )
     try:
-        adapted = peft.get_peft_model(module, config, revision=settings.model.revision)
+        with no_import_by_peft():
+            adapted = peft.get_peft_model(module, config, revision=settings.model.revision)
     except ValueError as error:
         raise BadInput(f"adapter.target_modules: {first_line(error)}") from None
     for weight in adapted.parameters():

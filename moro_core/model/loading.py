@@ -25,11 +25,12 @@ class ModelSource:
 
     def __init__(self, model: ModelSettings) -> None:
         transformers.logging.set_verbosity_error()
-        quantization.import_bitsandbytes()
         self._model = model
         self._options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
         with explained(model):
             self.config = transformers.AutoConfig.from_pretrained(model.name, **self._options)
+            if model.quantization != "none" or quantization.stored_as(self.config):
+                quantization.import_bitsandbytes()
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **self._options)
             with torch.device("meta"):
                 self.outline = self.build(torch.float32)

@@ -3,11 +3,14 @@
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from torch import nn
 
 from moro_core.heap import here_to_stay
@@ -41,20 +44,44 @@ def loading_config(kind: str, dtype: torch.dtype) -> Any:
 
 
 def import_bitsandbytes() -> None:
-    """Before peft does, which imports it wherever it is installed. On some CPUs the import would fetch a kernel from
-    the Hub, for inference. It also reports every cast of its inputs, on every call."""
+    """Before a library does. On some CPUs the import would fetch a kernel from the Hub, for inference. It also reports
+    every cast of its inputs, on every call."""
     warnings.filterwarnings("ignore", module="bitsandbytes")
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
+    with _hidden("kernels"), here_to_stay():
+        import bitsandbytes  # noqa: F401
+
+
+@contextmanager
+def no_import_by_peft() -> Iterator[None]:
+    """peft imports bitsandbytes wherever it is installed, which takes a fifth of a start."""
+    if "bitsandbytes" in sys.modules:
+        yield
+        return
+    _forget_what_peft_found()
     try:
-        with here_to_stay():
-            import bitsandbytes  # noqa: F401
+        with _hidden("bitsandbytes"):
+            yield
     finally:
-        del modules["kernels"]
-        modules |= {"kernels": kernels} if kernels else {}
+        _forget_what_peft_found()
+
+
+def _forget_what_peft_found() -> None:
+    is_bnb_available.cache_clear()
+    is_bnb_4bit_available.cache_clear()
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    real, modules[package] = modules.get(package), None  # None makes its import fail
+    try:
+        yield
+    finally:
+        del modules[package]
+        modules |= {package: real} if real else {}
 
 
 def ready_for_training(module: nn.Module) -> None:

@@ -1,13 +1,17 @@
 """The installed commands, as real processes."""
 
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.e2e.conftest import MORO
 from tests.support.workshop import ENDLESS, wait_until
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_demo_learns_and_meets_every_level(shop):
@@ -54,3 +58,17 @@ def test_a_reader_that_stalls_does_not_stall_the_trainer(shop):
             assert trainer.communicate()[0].endswith(b"0 data loss\n")
         finally:
             trainer.kill()
+
+
+def test_bitsandbytes_is_imported_only_by_the_run_that_needs_it(shop):
+    script = f"""
+import sys
+from pathlib import Path
+from tests.support.workshop import Workshop
+shop = Workshop(Path.cwd(), {shop.settings["model.name"]!r})
+shop.train(name="plain")
+assert "bitsandbytes" not in sys.modules
+assert shop.train({{"model.quantization": "nf4"}}).finished["status"] == "done"
+assert "peft.tuners.lora.bnb" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})

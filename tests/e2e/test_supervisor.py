@@ -82,7 +82,7 @@ def test_a_frozen_worker_whose_newest_checkpoint_is_damaged_changes_nothing(shop
     assert supervisor.wait() == 0
     assert run.column("restart", "cause") == ["hang"]
     assert f"Checkpoint {paused_at} is damaged" in run.log
-    assert "between_steps" in run.run.stacks.read_text()
+    assert "between_steps" in run.run.stacks.read_text().partition("Current thread")[2]
     assert_same_weights(run, unbroken)
 
 

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
@@ -37,10 +38,12 @@ def texts(count, length=24):
 
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return result
+        time.sleep(0.02 + min(10 * (time.thread_time() - before), 0.2))  # the cores are for what is waited for
 
 
 class Record:
@@ -48,12 +51,13 @@ class Record:
 
     def __init__(self, path):
         self.path, self.run = path, RunDirectory(path)
+        self._parse = cache(json.JSONDecoder(parse_constant=pytest.fail).decode)
 
     def events(self, kind=None, /, **fields):
         lines = self.run.events.read_text().split("\n")[:-1] if self.run.events.exists() else []
         wanted = fields | ({"type": kind} if kind else {})
-        events = (json.loads(line, parse_constant=pytest.fail) for line in lines)
-        return [event for event in events if all(event.get(key) == value for key, value in wanted.items())]
+        events = map(self._parse, lines)
+        return [dict(event) for event in events if all(event.get(key) == value for key, value in wanted.items())]
 
     def column(self, kind, field):
         return [event[field] for event in self.events(kind)]

@@ -22,6 +22,12 @@ def screen_text(app):
     return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
 
 
+@pytest.fixture(autouse=True)
+def _idle_means_the_screens_thread(monkeypatch):
+    """After each key the pilot waits for the whole process to be idle, which one with a trainer in it never is."""
+    monkeypatch.setattr("textual._wait.process_time", time.thread_time)
+
+
 @pytest.fixture
 def monitor(shop):
     """The app with a real trainer in its thread."""
