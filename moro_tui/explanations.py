@@ -32,10 +32,10 @@ _ROUTINE = {
 }
 
 
-def explain(entry: Entry) -> Sections:
+def explain(entry: Entry, state: RunState) -> Sections:
     event, incident = entry.event, entry.incident
     if isinstance(event, events.SampleTouched):
-        return explain_sample(event)
+        return explain_sample(event, state)
     if incident is None or type(event) in (events.Checkpoint, events.Answer, events.Finding):
         return [("What happened", entry.line), ("What it means", _ROUTINE.get(type(event), "This is routine."))]
     drill = " This was a fire drill." * incident.injected
@@ -46,7 +46,7 @@ def explain(entry: Entry) -> Sections:
         )
     ]
     places = [each.place for each in incident.samples] or [(incident.file or "", incident.line or 0, incident.row)]
-    sections += [_sample(Origin(*place)) for place in places[:3] if place[0]]
+    sections += [_sample(Origin(*place), state) for place in places[:3] if place[0]]
     sections.append(("What was done", "\n".join(incident.remedies) or "Nothing yet."))
     lost = "; ".join(map(_loss_of, incident.samples[:3])) or "no data lost"
     return [
@@ -55,7 +55,7 @@ def explain(entry: Entry) -> Sections:
     ]
 
 
-def explain_sample(entry: events.SampleTouched) -> Sections:
+def explain_sample(entry: events.SampleTouched, state: RunState) -> Sections:
     done = {
         "window": "It was trained in overlapping windows.",
         "truncate": "Its tail was cut off.",
@@ -65,22 +65,21 @@ def explain_sample(entry: events.SampleTouched) -> Sections:
     is_hidden = entry.action == "truncate" and not entry.clamp_length
     return [
         ("What happened", f"{sample} was not trained as it is: {entry.reason.rstrip('.')}."),
-        _sample(Origin(*entry.place)),
+        _sample(Origin(*entry.place), state),
         ("What was done", "The rest of it is trained." if is_hidden else done[entry.action]),
         ("What it cost", f"{_loss_of(entry).capitalize()}."),
     ]
 
 
 def summary(state: RunState, run: RunDirectory) -> Sections:
-    incidents, validation = state.story.incidents, state.validations[-1].loss if state.validations else None
+    validation = state.validations[-1].loss if state.validations else None
     trained = f"{state.step:,} of {counted(state.total_steps, 'step')} in {duration(state.wall_seconds)}"
     losses = [
         f"{name} {value:.3f}" for name, value in (("loss", state.loss), ("validation", validation)) if value is not None
     ]
-    faults = f"{counted(len(incidents), 'fault')}, which cost {duration(sum(each.seconds for each in incidents))}"
     sections = [
         ("Training", "; ".join([trained, *losses])),
-        ("Healing", f"{faults if incidents else 'No fault'}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
+        ("Healing", f"{state.story.tally()}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
     ]
     if state.state == "done" and state.script:
         return [*sections, ("The model", f"It is wherever {state.script} saves it.")]
@@ -99,7 +98,8 @@ def _loss_of(entry: events.SampleTouched) -> str:
     return f"{counted(entry.tokens_dropped, 'token') if entry.tokens else 'one row'} not trained"
 
 
-def _sample(origin: Origin) -> tuple[str, str]:
+def _sample(origin: Origin, state: RunState) -> tuple[str, str]:
     from moro_core.data.preview import preview  # the first frame does not wait for the readers
 
-    return "Which sample", f"{origin}\n{preview(origin)}"
+    encoding = str(state.settings.get("dataset.encoding", "auto"))
+    return "Which sample", f"{origin}\n{preview(origin, encoding)}"

@@ -77,6 +77,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     }.get(state.state, state.finished and state.finished.message)
     return [
         ("Run", state.settings.get("project.name")),
+        ("Directory", run.path),
         ("State", state.state + (f": {state.loading.message}" if state.loading and not state.ended else "")),
         ("Step", f"{state.step}/{state.total_steps}" + (f", about {duration(eta)} left" if eta else "")),
         ("Loss", state.loss is not None and f"{state.loss:.4f}"),
@@ -93,8 +94,8 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
 def _story(state: RunState) -> list[str]:
     incidents, lines = state.story.incidents, []
     if incidents:
-        seconds, steps = sum(each.seconds for each in incidents), sum(each.steps_redone for each in incidents)
-        lines += ["", f"{counted(len(incidents), 'fault')} cost {duration(seconds)} and {counted(steps, 'step')}:"]
+        steps = sum(each.steps_redone for each in incidents)
+        lines += ["", f"{state.story.tally()} and {counted(steps, 'step')}:"]
     if (untold := len(incidents) - _INCIDENTS_TOLD) > 0:
         lines.append(f"(the first {untold:,} are left out here; --json has them all)")
     for incident in incidents[-_INCIDENTS_TOLD:]:

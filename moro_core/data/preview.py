@@ -14,17 +14,20 @@ _CHARACTERS = 240
 _ROWS_SEARCHED = 50_000  # about a second
 
 
-def preview(origin: Origin) -> str:
+def preview(origin: Origin, encoding: str) -> str:
+    path = Path(origin.file)
     try:
-        text = _of_row(Path(origin.file), origin.row) if origin.row else _from_line(Path(origin.file), origin.line)
+        text = _of_row(path, origin.row, encoding) if origin.row else _from_line(path, origin.line, encoding)
     except BadInput as problem:
         return f"(no preview: {str(problem).removeprefix(origin.file).lstrip(':, ')})"
+    except (LookupError, ValueError):  # a damaged journal may name anything
+        return f"(no preview: {encoding} is no encoding)"
     return text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)
 
 
-def _from_line(path: Path, line: int) -> str:
+def _from_line(path: Path, line: int, encoding: str) -> str:
     """An odd number of quotes is a cell that goes on in the next line."""
-    with open_text(path) as lines:
+    with open_text(path, encoding) as lines:
         text = next(islice(lines, line - 1, None), "")
         while (
             text.count('"') % 2 and len(text) <= _CHARACTERS and not text.startswith("{") and (more := next(lines, ""))
@@ -33,9 +36,9 @@ def _from_line(path: Path, line: int) -> str:
     return text.strip()
 
 
-def _of_row(path: Path, row: int) -> str:
+def _of_row(path: Path, row: int, encoding: str) -> str:
     if row > _ROWS_SEARCHED:
         return "(no preview: too far into the file)"
-    records = DataFile(path, DatasetSettings(source=[str(path)]), Remarks()).records()
+    records = DataFile(path, DatasetSettings(source=[str(path)], encoding=encoding), Remarks()).records()
     record = next(islice(records, row - 1, None), None)
     return json.dumps(record.fields, ensure_ascii=False) if isinstance(record, Record) else "(no preview)"

@@ -28,6 +28,12 @@ class LossHistory(msgspec.Struct, frozen=True):
         return LossHistory(average, self.count + 1, (*self.recent, (step, loss))[-_RECENT_STEPS:])
 
 
+def spike_threshold(ema: float, steps: float, factor: float, floor: float) -> float:
+    """A loss above this is a spike. While the average rests on few steps, only a gross one counts."""
+    rise = max(abs(ema) * (factor - 1), floor)  # a script's loss may be negative
+    return ema + (abs(ema) + 2 * rise if steps < _WARM_UP_STEPS else rise)
+
+
 class Detector:
     def __init__(self, settings: HealingSettings) -> None:
         self._settings = settings
@@ -35,11 +41,9 @@ class Detector:
 
     @property
     def threshold(self) -> float:
-        """A loss above this is a spike. While the average rests on few steps, only a gross one counts."""
         if (ema := self.history.ema) is None:
             return math.inf
-        rise = max(abs(ema) * (self._settings.spike_factor - 1), self._settings.spike_floor)  # a script's may be < 0
-        return ema + (abs(ema) + 2 * rise if self.history.count < _WARM_UP_STEPS else rise)
+        return spike_threshold(ema, self.history.count, self._settings.spike_factor, self._settings.spike_floor)
 
     def judge(self, loss: float, grad_norm: float) -> Diverged | None:
         if not math.isfinite(loss):

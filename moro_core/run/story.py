@@ -1,11 +1,13 @@
 """The story of a run: each fault, what was done about it, and what it cost."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from moro_core.run import events
-from moro_core.text import counted
+from moro_core.text import counted, duration
 
 _PROGRESS = (events.Step, events.Ready, events.Validation, events.Answer, events.Started)
+_NOT_FAULTS = {"command": "requested rollback", "drained": "drain"}
 _FAULTS = (
     events.Oom,
     events.Divergence,
@@ -40,6 +42,12 @@ class Story:
         self.open: Incident | None = None
         self._over_at_step = 0
         self._since = 0.0  # when the run last made progress, or the open incident began
+
+    def tally(self) -> str:
+        """As in "2 faults and 1 drain cost 5s"."""
+        names = Counter(_NOT_FAULTS.get(each.kind, "fault") for each in self.incidents)
+        counts = " and ".join(counted(count, name) for name, count in names.most_common())
+        return f"{counts} cost {duration(sum(each.seconds for each in self.incidents))}" if names else "No fault"
 
     def apply(self, event: events.Event, step: int, had_trainer: bool) -> None:
         """`step` and `had_trainer` are as they were before the event."""

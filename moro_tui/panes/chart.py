@@ -1,13 +1,14 @@
 """One metric over the steps, with marks for heals above it and for checkpoints below."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from textual import events
 from textual.content import Content
 
+from moro_core.healing.detector import spike_threshold
 from moro_core.run.curve import Curve
 from moro_core.text import size
 from moro_tui.link import Link
@@ -103,7 +104,7 @@ class Chart(Pane):
             f"val {number(validated[-1])}" if validated else "",
             f"{speed:,.0f} tok/s" if speed else "",
             f"lr {number(curve.rates[place])}",
-            f"spike at {number(float(self._threshold(np.array(curve.emas[place]))))}",
+            f"spike at {number(self._thresholds([curve.steps[place]], [curve.emas[place]])[0])}",
         ]
 
     def body(self, width: int, height: int) -> list[Content]:
@@ -139,7 +140,7 @@ class Chart(Pane):
         ]
         validated, rejected = (np.array(sorted(each), dtype=np.float64).reshape(-1, 2).T for each in points)
         return [
-            Series(xs, self._threshold(emas), FRAME, "╌", self._fits_threshold),
+            Series(xs, np.array(self._thresholds(xs.tolist(), emas.tolist())), FRAME, "╌", self._fits_threshold),
             Series(steps, values(state.curve), "$secondary 55%"),
             *series,
             Series(xs, emas, "$primary"),
@@ -147,10 +148,9 @@ class Chart(Pane):
             Series(rejected[0], rejected[1], "$error", "✗"),
         ]
 
-    def _threshold(self, emas: Floats) -> Floats:
+    def _thresholds(self, steps: Iterable[float], emas: Iterable[float]) -> list[float]:
         factor, floor = map(self.state.number, ("healing.spike_factor", "healing.spike_floor"))
-        limits: Floats = emas + np.maximum(np.abs(emas) * (factor - 1), floor)
-        return limits
+        return [spike_threshold(ema, step, factor, floor) for step, ema in zip(steps, emas, strict=True)]
 
     @property
     def _end(self) -> float:

@@ -78,7 +78,8 @@ class Ledger(Details):
 
     def action_explain(self) -> None:
         if self._entries:
-            self.app.push_screen(Message("Ledger", explain_sample(self._entries[self.table.cursor_row])))
+            entry = self._entries[self.table.cursor_row]
+            self.app.push_screen(Message("Ledger", explain_sample(entry, self._link.state)))
 
     def on_data_table_row_selected(self) -> None:
         self.action_explain()

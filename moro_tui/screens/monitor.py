@@ -196,7 +196,7 @@ class Monitor(Screen[None]):
         if entry := next(
             (each for each in reversed(candidates) if each.incident), candidates[-1] if candidates else None
         ):
-            self.app.push_screen(Message(date_and_time(entry.event.time), explain(entry)))
+            self.app.push_screen(Message(date_and_time(entry.event.time), explain(entry, self.link.state)))
 
     def on_heal_log_opened(self) -> None:
         self.action_explain()

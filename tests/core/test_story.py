@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.workshop import wait_until
+
 SECRET = "hunter2secret"
 
 
@@ -20,6 +22,14 @@ def test_status_tells_each_fault_with_its_remedy_and_cost(shop, moro):
     assert facts["goodput"] == pytest.approx(kept / (run.finished["time"] - run.events()[0]["time"]), rel=0.02)
     story = moro("status run").out
     assert "3 faults cost" in story and "Remedy: Rolled back from step 8 to checkpoint 4" in story
+
+
+def test_a_rollback_that_was_asked_for_is_no_fault(shop, moro):
+    with shop.running(inject=["oom@1"]) as run:
+        wait_until(lambda: run.losses[1:])
+        run.command("rollback")
+    story = moro("status run").out
+    assert "1 fault and 1 requested rollback cost" in story and str(run.path) in story
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Looking at runs: the chart's controls, the log's, the other screens, and preferences."""
 
+import json
 import tomllib
 
 import pytest
@@ -80,6 +81,31 @@ async def test_each_screen_shows_its_part(healed, size):
             assert expected in await shows(pilot, key)
             await pilot.press("escape")
         assert "[/b]" in await shows(pilot, "2", "enter")
+
+
+async def test_the_chart_gives_the_threshold_of_the_warm_up(shop):
+    run = shop.train(stop_after=2)
+    async with MoroApp(Link(run.run)).run_test(size=(160, 40)) as pilot:
+        assert f"spike at {6 * run.state.curve.emas[-1]:.1f}" in await shows(pilot)
+
+
+async def test_the_ledger_names_a_row_that_shares_its_line_and_shows_it_in_the_runs_encoding(shop):
+    rows = [*texts(7), {"text": "слива " * 20}]
+    (data := shop.folder / "rows.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode("koi8-r"))
+    run = shop.train({"dataset.source": str(data), "dataset.encoding": "koi8-r", "dataset.max_seq_length": 64})
+    async with MoroApp(Link(run.run)).run_test(size=(120, 40)) as pilot:
+        assert "rows.json:1 row 8" in await shows(pilot, "2")
+        assert "слива" in await shows(pilot, "enter")
+
+
+async def test_a_stop_that_could_not_be_sent_does_not_pass_for_one(shop):
+    with shop.running() as run:
+        run.command("pause")
+        run.run.mailbox.unlink()
+        async with MoroApp(link := Link(run.run, owns_run=True)).run_test(notifications=True) as pilot:
+            await pilot.press("q", "y")
+            await until(lambda: "Cannot send a command" in screen_text(pilot.app))
+            assert not link.stopping and "PAUSED" in screen_text(pilot.app)
 
 
 async def test_any_certified_checkpoint_can_be_rolled_back_to_and_thresholds_saved(shop):
