@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,19 @@ def pytest_runtest_setup(item):
 def _private_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """As `moro` starts. Or each flush would walk through the libraries and all earlier tests, for half a second."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _thaw():
+    yield
+    gc.unfreeze()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def test_a_rollback_that_was_asked_for_is_no_fault(shop, moro):
         wait_until(lambda: run.losses[1:])
         run.command("rollback")
     story = moro("status run").out
-    assert "1 fault and 1 requested rollback cost" in story and str(run.path) in story
+    assert "1 fault and 1 requested rollback cost" in story and "Directory    runs/run" in story
 
 
 @pytest.fixture

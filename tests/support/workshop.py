@@ -1,5 +1,6 @@
 """A folder with data and settings, and ways to train in it and read what happened."""
 
+import gc
 import json
 import random
 import threading
@@ -141,6 +142,7 @@ class Workshop:
         return Record(self.folder / "runs" / name)
 
     def job(self, settings=None, name="run", inject=(), resume="auto"):
+        gc.freeze()  # as before each test, since the end of a run thaws the heap
         resolved = resolve(from_mapping(self.settings | (settings or {}), "test"))
         return Job(resolved, self.record(name).run, resume, tuple(map(Drill.parse, inject)))
 
