@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 2
+# One more than two cores, since many tests wait for a timeout.
+JOBS ?= 3
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint soak bench install

@@ -54,7 +54,8 @@ class Footprint:
         return Parts(*(round(part, 1) for part in parts))
 
     def fits(self, piece: RowSizes, mode: Recompute) -> bool:
-        return self.parts(piece, mode).total <= self._card.budget.usable_mb
+        usable_mb = self._card.budget.usable_mb
+        return self.sizes.total_mb <= usable_mb and self.parts(piece, mode).total <= usable_mb  # a trace is slow
 
     def _trace_or_guess(self, piece: RowSizes, mode: Recompute) -> Transient:
         with suppress(Exception):

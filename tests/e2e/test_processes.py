@@ -14,6 +14,7 @@ from tests.support.workshop import ENDLESS, wait_until
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.timeout(900)  # two minutes of arithmetic, on cores that the tests of clusters may be crowding
 def test_the_demo_learns_and_meets_every_level(shop):
     result = subprocess.run([MORO, "train", "--demo"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
