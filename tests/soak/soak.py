@@ -23,6 +23,7 @@ ROWS, BATCH, STEPS_FOR_A_FAULT = 118, 6, 20
 STEPS_OF_AN_EPOCH = -(-ROWS // BATCH)
 _POISON, _POISONED_ROWS = "~", (17, 71)
 _LONGEST_STANDSTILL_SECONDS = 180
+_ROUNDING = 2e-5
 
 
 class Soak:
@@ -43,7 +44,8 @@ class Soak:
             "training.epochs": self.epochs,
             "training.batch_size": BATCH,
             "training.gradient_accumulation_steps": 1,
-            "training.learning_rate": 2e-4,
+            # At 2e-4 this model amplifies rounding: two calm runs that differ only in their split drift 1e-3 apart.
+            "training.learning_rate": 2e-4 if everything else 2e-5,
             "training.save_steps": 10,
             "training.keep_checkpoints": 5,
             "healing.lr_backoff": 0.98,
@@ -113,7 +115,7 @@ class Soak:
         calm = self.shop.train(self._cluster.settings, "calm").state.curve
         assert state.curve.tokens == calm.tokens
         difference = max(abs(one - other) for one, other in zip(state.curve.losses, calm.losses, strict=True))
-        assert difference < 1e-3
+        assert difference < _ROUNDING, f"a loss is {difference:.1e} from the calm run's"
         return difference
 
     def _account_for_every_sample(self):
