@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from moro_core.device.ram import kills_for_memory
 from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
@@ -52,7 +52,7 @@ class Worker:
         self._heard, self._patience, self._silence = 0.0, OPAQUE_PATIENCE_SECONDS, 0.0
         self._polled_at = self._counted_at = time.monotonic()
         self._told_to_stop = False
-        self._kills = deque([_kills_for_memory()], maxlen=_READINGS_OF_KILLS)
+        self._kills = deque([kills_for_memory()], maxlen=_READINGS_OF_KILLS)
 
         def die_with_the_supervisor() -> None:
             if _prctl:
@@ -86,7 +86,7 @@ class Worker:
         self._polled_at = now
         if now - self._counted_at >= 1:
             self._counted_at = now
-            self._kills.append(_kills_for_memory())
+            self._kills.append(kills_for_memory())
         if (beat := self._last_beat()) and beat.time != self._heard:
             self._heard, self._patience, self._silence, self._trainer_pid = beat.time, beat.patience, 0.0, beat.pid
         elif self._job.script and not self._heartbeat.is_symlink():
@@ -133,7 +133,7 @@ class Worker:
             return Exit(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
 
     def _explain(self, code: int) -> Exit:
-        if code == -signal.SIGKILL and _kills_for_memory() > self._kills[0]:
+        if code == -signal.SIGKILL and kills_for_memory() > self._kills[0]:
             piece = beat.piece if (beat := self._last_beat()) else None
             return Exit(code, "memory", "The kernel killed the worker for lack of RAM.", piece)
         if code < 0:
@@ -141,11 +141,3 @@ class Worker:
         if code == ExitCode.RESTART:
             return Exit(code, "device", "The worker has asked for a new process.")
         return Exit(code, "crash", f"The worker exited with code {code}.")
-
-
-def _kills_for_memory() -> int:
-    """On the whole machine, control groups included."""
-    with suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0

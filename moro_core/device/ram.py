@@ -1,5 +1,6 @@
 """How much RAM this process could have: the machine's, or less where a control group limits it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,17 @@ class Ram:
                 if limit < 2**60:  # how version 1 spells no limit
                     stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                     yield limit, limit - usage + sum(int(stat.get(key, 0)) for key in cache_keys)
+
+
+def kills_for_memory(root: Path = Path("/")) -> int:
+    """So far, in this process's control group: a neighbour's do not count. Without a group, on the whole machine."""
+    group = next((folder for folder, _ in _control_groups(root)), None)
+    own = (group / "memory.events", group / "memory.oom_control") if group else ()
+    for counters in (*own, root / "proc/vmstat"):
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", counters.read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
 
 
 def _control_groups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, str]]]]:

@@ -14,7 +14,7 @@ from moro_core.device.budget import MB, Budget, Reading
 from moro_core.device.cuda import CudaMemory
 from moro_core.device.errors import OverBudget, classify
 from moro_core.device.host import HostMemory, resident_mb
-from moro_core.device.ram import Ram
+from moro_core.device.ram import Ram, kills_for_memory
 
 ERRORS = Path(__file__).parents[3] / "shared" / "errors.jsonl"
 
@@ -51,6 +51,24 @@ def test_a_control_group_limits_the_ram(tmp_path, membership, folder, files):
     (group / files[1]).write_text(str(400 * MB))
     (group / "memory.stat").write_text(f"{files[2]} {100 * MB}\n")
     assert Ram(tmp_path).read(own_mb=250) == Reading(500, 50)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job", "job", ("memory.max", "memory.events")),
+        ("4:memory:/job", "memory/job", ("memory.limit_in_bytes", "memory.oom_control")),
+    ],
+)
+def test_a_kill_for_memory_in_another_control_group_is_not_ours(tmp_path, membership, folder, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(membership)
+    (tmp_path / "proc/vmstat").write_text("oom_kill 9\n")
+    assert kills_for_memory(tmp_path) == 9
+    (group := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
+    (group / files[0]).touch()
+    (group / files[1]).write_text("oom_kill_disable 0\noom_kill 2\n")
+    assert kills_for_memory(tmp_path) == 2
 
 
 @pytest.mark.skipif(not ERRORS.exists(), reason="needs the shared collection of error texts")
