@@ -4,14 +4,17 @@ glibc keeps the small leftovers of each aligned allocation in caches that never 
 room of a freed tensor is too small for the next one of its size. Only a new start can switch the caches off.
 """
 
+import ctypes
 import gc
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_M_MMAP_THRESHOLD = -3
 
 
 def restart_with_a_tight_heap() -> None:
@@ -20,6 +23,17 @@ def restart_with_a_tight_heap() -> None:
         return
     with suppress(OSError):
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": _TUNABLES})
+
+
+def keep_holes_out_of_a_mapping_limit() -> None:
+    """`ulimit -d` and `-v` count the heap's holes, trimmed or not, and those can triple what a step needs.
+
+    So without a tight heap each tensor gets a mapping of its own from here on, at the cost of more page faults.
+    """
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    is_limited = any(limit != resource.RLIM_INFINITY for limit in limits)
+    if is_limited and "GLIBC_TUNABLES" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 @contextmanager

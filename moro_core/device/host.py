@@ -14,6 +14,7 @@ from moro_core.device.budget import MB, Reading
 from moro_core.device.errors import OverBudget, classify
 from moro_core.device.memory import Memory
 from moro_core.device.ram import Ram
+from moro_core.heap import keep_holes_out_of_a_mapping_limit
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
 
@@ -94,6 +95,7 @@ class HostMemory(Memory):
 
     def _cap(self, usable_mb: float) -> None:
         self._limit_mb = usable_mb
+        keep_holes_out_of_a_mapping_limit()
 
     def _release_cache(self) -> None:
         trim_heap()

@@ -85,9 +85,10 @@ def test_a_resumed_run_foresees_from_what_it_had_measured(shop, wide_model):
     assert not resumed.events("oom") and resumed.events("heal", step=3, foreseen=True)
 
 
-def test_a_real_allocator_failure_heals(shop, wide_model):
-    with_long_rows(shop, wide_model, {3: 2400})
-    limited = train_under_rlimit(shop, 420)
+def test_a_real_allocator_failure_heals_and_holes_in_the_heap_cost_no_clamp(shop, wide_model):
+    """The long row needs 480 MB in a plain pass and 100 MB recomputed, or 350 MB with the holes."""
+    with_long_rows(shop, wide_model, {3: 2400}, steps=4)
+    limited = train_under_rlimit(shop, 240)
     assert_same_training(limited, shop.train())
     assert "DefaultCPUAllocator" in limited.events("oom")[0]["message"]
 

@@ -109,7 +109,7 @@ def assert_same_weights(one, other, tolerance=0.0):
 def assert_same_training(one, other):
     assert one.finished["status"] == "done", one.log
     assert one.column("step", "step") == other.column("step", "step")
-    assert one.losses == pytest.approx(other.losses, abs=1e-4)
+    assert one.losses == pytest.approx(other.losses, abs=1e-4), one.log
 
 
 class Workshop:
