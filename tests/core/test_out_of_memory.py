@@ -135,7 +135,7 @@ def test_a_failure_inside_the_optimizer_update_ends_with_the_same_weights(any_sh
 
 
 def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model, tiny_model):
-    [line] = with_long_rows(any_shop, wide_model, {2: 10_000}, steps=3)
+    [line] = with_long_rows(any_shop, wide_model, {2: 16_000}, steps=3)
     limited = train_within(any_shop, ROOM_MB)
     assert limited.levels == {1, 2, 3, 4}
     unlimited = any_shop.train(
@@ -150,9 +150,9 @@ def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_mod
 
 
 def test_truncation_counts_what_it_cut(any_shop, wide_model):
-    with_long_rows(any_shop, wide_model, {2: 10_000}, steps=3)
+    with_long_rows(any_shop, wide_model, {2: 16_000}, steps=3)
     limited = train_within(any_shop, ROOM_MB, {"healing.clamp": "truncate"})
-    cut = 10_001 - limited.events("ready")[0]["clamp_length"]
+    cut = 16_001 - limited.events("ready")[0]["clamp_length"]
     assert limited.finished["tokens_dropped"] == limited.ledger[0]["tokens_dropped"] == cut
     assert f"1 sample clamped, {cut:,} tokens dropped" in limited.log.splitlines()[-1]
 
