@@ -68,7 +68,10 @@ class RunState:
 
     def apply(self, event: events.Event) -> None:  # noqa: C901 (one flat case for each event)
         if self._clock is not None:
-            self.wall_seconds += max(0.0, event.time - self._clock)
+            passed = max(0.0, event.time - self._clock)
+            self.wall_seconds += passed
+            if self.paused_by_command:
+                self.story.leave_out(passed)
         self._clock = event.time
         had_trainer = self.started is not None and self.state not in _WITHOUT_A_TRAINER
         is_explained = type(event) is events.Started and self.is_of(event.launch)  # by a loss or a restart

@@ -60,6 +60,10 @@ class Story:
         elif isinstance(event, _PROGRESS):
             self._since = event.time
 
+    def leave_out(self, seconds: float) -> None:
+        """Time that the user chose to wait is no fault's cost."""
+        self._since += seconds
+
     def _begin(self, incident: Incident) -> None:
         if self.open and incident.kind == "oom" and (self.open.kind, self.open.step) == ("oom", incident.step):
             return  # the same climb

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -30,6 +31,20 @@ def test_a_rollback_that_was_asked_for_is_no_fault(shop, moro):
         run.command("rollback")
     story = moro("status run").out
     assert "1 fault and 1 requested rollback cost" in story and "Directory    runs/run" in story
+
+
+def test_a_pause_is_no_part_of_a_faults_cost(shop):
+    with shop.running() as run:
+        wait_until(lambda: run.losses[1:])
+        for action in ("pause", "rollback"):
+            run.command(action)
+        time.sleep(0.5)
+        run.command("resume")
+        wait_until(lambda: not run.state.story.open)
+    [incident], [rollback] = run.state.story.incidents, run.events("rollback")
+    rejoined, resumed = run.events("step", step=incident.step)[-1], run.events("command", action="resume")[0]
+    assert resumed["time"] > rollback["time"] + 0.5
+    assert incident.seconds == pytest.approx(max(0, rejoined["time"] - rejoined["seconds"] - resumed["time"]), abs=0.25)
 
 
 @pytest.fixture
