@@ -9,6 +9,7 @@ from moro_core.data.containers import DataFile
 from moro_core.data.rows import Origin, Record, Remarks
 from moro_core.data.streams import open_text
 from moro_core.errors import BadInput
+from moro_core.text import first_line
 
 _CHARACTERS = 240
 _ROWS_SEARCHED = 50_000  # about a second
@@ -20,8 +21,8 @@ def preview(origin: Origin, encoding: str) -> str:
         text = _of_row(path, origin.row, encoding) if origin.row else _from_line(path, origin.line, encoding)
     except BadInput as problem:
         return f"(no preview: {str(problem).removeprefix(origin.file).lstrip(':, ')})"
-    except (LookupError, ValueError):  # a damaged journal may name anything
-        return f"(no preview: {encoding} is no encoding)"
+    except (LookupError, ValueError) as error:  # a damaged journal may name any file, line and encoding
+        return f"(no preview: {first_line(error)})"
     return text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)
 
 

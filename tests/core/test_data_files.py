@@ -9,7 +9,8 @@ import lzma
 import pyarrow.parquet
 import pytest
 
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
+from moro_core.data.preview import preview
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin
 from moro_core.errors import BadInput
 from tests.support.models import byte_tokenizer
 from tests.support.reading import Reading, chat, jsonl, read
@@ -212,3 +213,9 @@ def test_many_broken_rows_stop_the_run_before_it_begins(shop, moro, sound, broke
         assert [entry["line"] for entry in run.ledger] == list(range(sound + 1, sound + broken + 1))
         assert "text is empty" in run.ledger[0]["reason"]
         assert f"{broken} samples skipped" in result.out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("line", "encoding", "is_blamed"), [(1, "plum", True), (-5, "utf-8", False)])
+def test_a_preview_blames_only_an_encoding_that_is_at_fault(shop, line, encoding, is_blamed):
+    shown = preview(Origin(str(shop.folder / "data.jsonl"), line), encoding)
+    assert shown.startswith("(no preview") and (encoding in shown) == is_blamed
