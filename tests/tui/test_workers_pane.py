@@ -8,8 +8,8 @@ async def test_the_pane_shows_each_worker_and_d_drains_the_chosen_one(cluster):
     cluster.begins_with(training=2, spares=1)
     pids, app = cluster.pids, MoroApp(Link(cluster.run.run))
     async with app.run_test(size=(140, 40)) as pilot:
-        await until(lambda: "2 with a rank, 1 spare" in screen_text(app))
-        assert all(part in screen_text(app) for part in ("0 leads", str(pids[1]), "tok/s", "0s ago", "lo up"))
+        shown = ("2 with a rank, 1 spare", "0 leads", str(pids[1]), "tok/s", "0s ago", "lo up")
+        await until(lambda: all(part in screen_text(app) for part in shown))  # speed and age change with each heartbeat
         await pilot.press("d", "up", "d")
         assert "Drain worker 0?" in screen_text(app)
         await pilot.press("y")
