@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moro_core.cli.shell import Run
+from moro_core.cli.shell import Run, first_halves
 from moro_core.config.changes import LIVE_KEYS
 from moro_core.errors import BadInput, ExitCode
 from moro_core.run import events
@@ -21,8 +21,8 @@ _SECONDS_TO_READ_THE_MAILBOX = 60
 _SAY_WAITING_AFTER_SECONDS = 3
 
 
-def _keys_to_set(context: typer.Context) -> tuple[str, ...]:
-    return LIVE_KEYS if context.params.get("action") == "set" else ()
+def _keys_to_set(context: typer.Context, incomplete: str) -> list[str]:
+    return first_halves(LIVE_KEYS, incomplete, "=", "VALUE") if context.params.get("action") == "set" else []
 
 
 def ctl(

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 
 def _runs_here() -> list[str]:
     return [run.path.name if run.path.parent == Path("runs") else str(run.path) for run in RunDirectory.all_here()]
+
+
+def first_halves(names: Iterable[str], typed: str, joint: str, second_half: str) -> list[str]:
+    """Completions for a word such as KEY=VALUE. A shell ends a lone match with a space, so that one gets company."""
+    matches = [name + joint for name in names if name.startswith(typed)]
+    return [*matches, matches[0] + second_half] if len(matches) == 1 else matches
 
 
 def run_argument(more: str = "") -> Any:

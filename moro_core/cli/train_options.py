@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from moro_core.cli.shell import first_halves
 from moro_core.config import moroai
 from moro_core.config.changes import FOR_SCRIPTS
 from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL, resolve
@@ -41,13 +42,19 @@ MODELS = {
 DataPaths = Annotated[list[str] | None, Argument(help="The same as --data.", metavar="PATH...", show_default=False)]
 
 
-def _flag(help_text: str, *names: str, metavar: str | None = None, offers: Sequence[str] = ()) -> Any:
+def _flag(
+    help_text: str, *names: str, metavar: str | None = None, offers: Callable[..., Sequence[str]] | None = None
+) -> Any:
     """`offers` are for the shell's completion."""
-    completion = (lambda: offers) if offers else None
-    return Option(*names, help=help_text, metavar=metavar, show_default=False, autocompletion=completion)
+    return Option(*names, help=help_text, metavar=metavar, show_default=False, autocompletion=offers)
 
 
-_KEYS = [key for key in known_keys() if key not in SECTIONS]
+def _keys(incomplete: str) -> list[str]:
+    return first_halves((key for key in known_keys() if key not in SECTIONS), incomplete, "=", "VALUE")
+
+
+def _drills(incomplete: str) -> list[str]:
+    return first_halves(KINDS, incomplete, "@", "STEP")
 
 
 @dataclass(frozen=True)
@@ -60,17 +67,17 @@ class TrainOptions:
     data_dir: Annotated[str | None, _flag("A folder of data files.", metavar="PATH")] = None
     run_dir: Annotated[Path | None, _flag("Where the run is kept. Default: runs/NAME.", metavar="DIR")] = None
     assignments: Annotated[
-        list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE", offers=_KEYS)
+        list[str] | None, _flag("Any setting. May be repeated.", "--set", metavar="KEY=VALUE", offers=_keys)
     ] = None
     auto_heal: Annotated[bool | None, _flag("Healing is on by default.", "--auto-heal/--no-auto-heal")] = None
-    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME", offers=DEVICES)] = None
+    device: Annotated[str | None, _flag("auto, cpu, mps or cuda:N.", metavar="NAME", offers=lambda: DEVICES)] = None
     vram: Annotated[str | None, _flag("The memory to use at most, margin included.", metavar="GB")] = None
     vram_auto: Annotated[bool, _flag("Use all that other processes leave free.", "--vram-auto")] = False
     vram_safety_margin: Annotated[str | None, _flag("Memory kept free. Default: 1024.", metavar="MB")] = None
     checkpoint_dir: Annotated[str | None, _flag("Keep the checkpoints outside the run.", metavar="DIR")] = None
     resume_from_checkpoint: Annotated[str, _flag("auto (the default), never, or a path.", metavar="FROM")] = "auto"
     inject: Annotated[
-        list[str] | None, _flag(f"A fire drill: {', '.join(KINDS)}.", metavar="KIND@STEP", offers=KINDS)
+        list[str] | None, _flag(f"A fire drill: {', '.join(KINDS)}.", metavar="KIND@STEP", offers=_drills)
     ] = None
 
     def prepare(self) -> Callable[[], Job]:

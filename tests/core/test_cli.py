@@ -157,9 +157,10 @@ def test_a_new_flag_undoes_a_live_change(shop, moro):
         ("st", "status"),
         ("status ", "run"),
         ("ctl run pa", "pause"),
-        ("ctl run set healing.spike", "healing.spike_factor healing.spike_floor"),
+        ("ctl run set healing.spike", "healing.spike_factor= healing.spike_floor="),
         ("train --vram-", "--vram-auto --vram-safety-margin"),
-        ("launch --set training.le", "training.learning_rate"),
+        ("launch --set training.le", "training.learning_rate= training.learning_rate=VALUE"),  # so no space follows
+        ("train --inject n", "nan@ nan@STEP"),
         ("train --data ", ""),  # left to the shell, which offers files
     ],
 )
