@@ -72,7 +72,7 @@ def _accept(start: Start, trainee: Trainee[Any], job: Job) -> None:
         refuse_changes(saved.identity, trainee.identity, checkpoint.path)
         if saved.step > (end := job.settings.training.total_steps(trainee.order.steps_per_epoch)):
             raise BadInput(f"The run is at step {saved.step}, past its end at {end}. Raise training.max_steps.")
-    for shelf in start.commit(job):
+    for shelf in start.commit(job) if start.may_be_refused else ():
         trainee.surroundings.journal.inform(f"Earlier work was moved to {shelf}")
 
 

@@ -28,16 +28,19 @@ class Start:
     new_record: bool = False
     config: bytes = b""  # the settings as they were given, before any live change
 
+    @property
+    def may_be_refused(self) -> bool:
+        """Only the loaded model can tell whether it is the run's own, so `commit` is left to whoever loads it."""
+        return self.saved is not None and not self.new_record
+
     def begin(self, job: Job) -> list[Path]:
         """Returns the folders that earlier work was moved to. Nothing is deleted."""
         shelf = job.run.start_over(with_results=not job.script) if self.new_record else None
         for checkpoint in self.damaged:
             checkpoint.put_away()
-        may_be_refused = self.saved is not None and not self.new_record
-        return [*filter(None, [shelf]), *([] if may_be_refused else self.commit(job))]
+        return [*filter(None, [shelf]), *([] if self.may_be_refused else self.commit(job))]
 
     def commit(self, job: Job) -> list[Path]:
-        """What has to wait until the model is known to be the run's own. Harmless to repeat."""
         shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.lessons.unlink(missing_ok=True)
