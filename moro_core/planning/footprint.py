@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from moro_core.config.settings import Settings
@@ -47,7 +47,7 @@ class Footprint:
 
     def parts(self, piece: RowSizes, mode: Recompute) -> Parts:
         sizes, held = self.sizes, self._transient(piece, mode)
-        activations_mb = held.activations_mb + self._unpacked_weight_mb()
+        activations_mb = held.activations_mb + self._unpacked_weight_mb
         slack_mb = _SLACK[self._card.type] * (activations_mb + held.logits_mb)
         overhead_mb = slack_mb + self._process_mb * (self._card.type == "cpu")
         parts = sizes.weights_mb, sizes.gradients_mb, sizes.optimizer_mb, activations_mb, held.logits_mb, overhead_mb
@@ -75,6 +75,7 @@ class Footprint:
         logits_bytes = _COPIES_OF_THE_LOGITS * 4 * tokens * self._source.vocabulary_size
         return Transient(values * tokens * self._dtype.itemsize / MB, logits_bytes / MB)
 
+    @cached_property
     def _unpacked_weight_mb(self) -> float:
         """A quantized matrix is unpacked for each product."""
         outline: Any = self._source.outline
