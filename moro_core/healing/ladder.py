@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from moro_core.healing.capacity import Capacity
 from moro_core.healing.packing import Packing
 from moro_core.run.events import Piece, Recompute
@@ -169,6 +171,16 @@ class Ladder:
 
     def _accept_budget(self, usable_mb: float) -> None:
         self._usual_mb, self._longest_fitted = usable_mb, 0
+
+
+def lethal_pieces(killed: Sequence[Piece], learning: bool, lowest_mode: Recompute) -> list[Piece]:
+    """A kill comes from a burst inside one layer, which training and evaluation both have.
+
+    So each splits what killed the other. A lone row counts only where it was killed, since it can lead to a clamp.
+    """
+    own = [piece for piece in killed if piece.learning == learning]
+    others = (piece for piece in killed if piece.learning != learning and piece.rows > 1)
+    return [*own, *(msgspec.structs.replace(piece, recompute=lowest_mode) for piece in others)]
 
 
 def shorter_than(length: int, clamp_length: int) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic
 
 from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchRecompute, TryAgain
-from moro_core.healing.ladder import Ladder, Plan
+from moro_core.healing.ladder import Ladder, Plan, lethal_pieces
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, NeedsRestart, OutOfMemory
 from moro_core.text import duration
@@ -34,9 +34,9 @@ class Fitter(Generic[R]):
         self._around, self._memory, self._journal = surroundings, surroundings.budget.memory, surroundings.journal
         kills, learning = self._journal.state.memory_kills, self._learner is not None
         modes = [mode for mode in self._workload.recompute_modes if mode != "offload" or not kills]  # it takes RAM
-        lethal = [kill.piece for kill in kills if kill.piece and kill.piece.learning == learning]
         batch_size, workload = surroundings.settings.training.batch_size, self._workload
         modes = modes if learning else modes[:1]
+        lethal = lethal_pieces([kill.piece for kill in kills if kill.piece], learning, modes[0])
         self._ladder = Ladder(batch_size, workload.packing, modes, workload.layers, lethal, workload.can_apply)
         self.capacity, self._rows_of_a_step = self._ladder.capacity, 0
         self._loaded_mb = self._memory.used_mb() - (self._learner.lazy_state_mb if self._learner else 0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from moro_core.config.settings import HealingSettings
 from moro_core.healing.climb import Clamp, Climb, Split, SwitchRecompute, TryAgain
 from moro_core.healing.detector import Detector
-from moro_core.healing.ladder import QUIET_STEPS, Ladder
+from moro_core.healing.ladder import QUIET_STEPS, Ladder, lethal_pieces
 from moro_core.healing.packing import Packing
 from moro_core.run.events import Piece
 from moro_core.run.faults import OutOfMemory
@@ -161,6 +161,14 @@ def test_a_piece_that_got_a_process_killed_is_never_tried_again():
     for _ in range(QUIET_STEPS + 1):
         assert rung(ladder, [450] * 4, room=9000) == (2, "off")
     assert rung(ladder, [50] * 4, room=9000) == (4, "off")
+
+
+def test_evaluation_splits_what_killed_training_but_is_not_clamped_for_it():
+    killed = [Piece(4, 500, "on", True), *[Piece(1, 900, "off", True)] * 2]
+    evaluating = Ladder(4, PADDED, ["off"], LAYERS, lethal_pieces(killed, False, "off"))
+    evaluating.note_budget(1000, 1000, math.inf)
+    assert rung(evaluating, [450] * 4, room=9000) == (2, "off")
+    assert evaluating.lethal_clamps({0: 900}, 100) == {}
 
 
 def test_only_a_second_kill_of_a_lone_sample_clamps():

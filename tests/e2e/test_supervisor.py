@@ -172,11 +172,12 @@ def small_machine():
 
 def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop, small_machine, start, wide_model):
     shop.write([*texts(7), {"text": text_of(2400)}])
-    settings = {"training.batch_size": 8, "training.gradient_accumulation_steps": 1, "memory.safety_margin_mb": 0}
+    settings = {"training.batch_size": 8, "training.gradient_accumulation_steps": 1, "memory.safety_margin_mb": 128}
     run = shop.config(settings | {"model.name": str(wide_model), "training.fast_paths": False})
     assert start("launch", preexec_fn=small_machine).wait() == 0
     first = run.events("restart")[0]
     assert (first["cause"], first["piece"]["rows"]) == ("memory", 8)
+    assert all(piece["learning"] for piece in run.column("restart", "piece")), "evaluation has learned from it too"
     assert run.events("heal", foreseen=True) and run.log.endswith("0 data loss\n")
 
 
