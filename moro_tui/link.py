@@ -31,6 +31,7 @@ class News:
     starts_over: bool = False
     entries: list[Entry] = field(default_factory=list)
     answers: list[events.Answer] = field(default_factory=list)  # to this monitor's commands
+    lost: list[Command] = field(default_factory=list)  # taken by a trainer that died before it answered
 
 
 class Link:
@@ -46,6 +47,7 @@ class Link:
         self.owns_run = owns_run or trainer is not None  # this command started it, so quitting has to ask
         self.stopping = self.wants_resume = False
         self.pending: dict[str, Command] = {}
+        self._in_doubt: set[str] = set()  # those of them that were pending at a restart
         self._reader = RunReader(run) if run else None
         if self._reader:
             self._reader.check_format()
@@ -68,9 +70,13 @@ class Link:
             self.state.state = "crashed"
         if self.pending and self.run and (beat := last_beat(self.run)) and beat.backlog and beat.backlog.answer:
             self._note_answer(beat.backlog.answer, news)
-        if self.state.ended or self.state.state == "restarting":
+        if self.state.ended:
             self.pending.clear()
-        news.urgent |= before[0] != self.state.state or news.starts_over or bool(news.answers)
+        elif self.state.state == "restarting":
+            self._in_doubt = set(self.pending)
+        elif self.state.state == "paused":
+            self._drop_those_in_doubt()  # no step will settle it, and a stale `resume` would invert the pause key
+        news.urgent |= before[0] != self.state.state or news.starts_over or bool(news.answers or news.lost)
         news.changed |= news.urgent or before[1] != self.state.step
         return news
 
@@ -84,11 +90,17 @@ class Link:
             incident = state.story.open
             if isinstance(event, events.Answer):
                 self._note_answer(event, news)
+            elif isinstance(event, events.Step):  # a new trainer answers what has reached it before its first
+                news.lost += self._drop_those_in_doubt()
         news.urgent |= bool(news.entries) or (state.state == "starting" and news.changed)
 
     def _note_answer(self, answer: events.Answer, news: News) -> None:
         if self.pending.pop(answer.id, None) is not None:
             news.answers.append(answer)
+
+    def _drop_those_in_doubt(self) -> list[Command]:
+        in_doubt, self._in_doubt = self._in_doubt, set()
+        return [self.pending.pop(each) for each in list(self.pending) if each in in_doubt]
 
     def check_steerable(self) -> RunDirectory:
         if self.read_only:

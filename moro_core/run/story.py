@@ -35,6 +35,10 @@ class Incident:
     line: int | None = None
     row: int | None = None
 
+    @property
+    def was_asked_for(self) -> bool:
+        return self.kind in _NOT_FAULTS
+
 
 class Story:
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """The five levels: which is in use now, how often each was used, and what that has cost."""
 
 import math
+from itertools import islice
 
 from textual.content import Content
 
@@ -25,9 +26,9 @@ class LadderPane(Pane):
             rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ", (detail, FAINT)))
         summary = self._summary()
         rows += [Content()] * (height > len(rows) + len(summary)) + summary
-        if (room := height - len(rows) - 2) > 0 and (incidents := self.state.story.incidents[-room:]):
-            rows += [Content(), Content.styled("Latest faults", "bold")]
-            rows += [_told(incident, width) for incident in reversed(incidents)]
+        faults = (each for each in reversed(self.state.story.incidents) if not each.was_asked_for)
+        if latest := [_told(fault, width) for fault in islice(faults, max(0, height - len(rows) - 2))]:
+            rows += [Content(), Content.styled("Latest faults", "bold"), *latest]
         return rows
 
     def _active(self) -> set[int]:

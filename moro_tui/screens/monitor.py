@@ -107,6 +107,8 @@ class Monitor(Screen[None]):
         for answer in news.answers:
             if answer.status == "refused":
                 complain(self.app, f"Refused {answer.action}: {answer.message}")
+        for command in news.lost:
+            complain(self.app, f"The trainer died before it answered {command.action}. Send it again.")
         self._is_stale |= news.changed or bool(self.link.state.workers)  # their heartbeats age
         if bool(self.link.state.workers) != self._workers.display:
             self._workers.redraw()

@@ -1,7 +1,13 @@
 """Each key changes a real running trainer."""
 
 import asyncio
+import os
+import signal
+from contextlib import closing
 
+from moro_core.run.commands import Mailbox
+from moro_tui.app import MoroApp
+from moro_tui.link import Link
 from tests.support.workshop import ENDLESS
 from tests.tui.conftest import screen_text, until
 
@@ -25,6 +31,25 @@ async def test_c_saves_a_checkpoint(shop, monitor):
         assert shop.record().checkpoints == [0, answer["step"]]
 
 
+async def test_at_a_restart_a_command_stays_pending_unless_it_died_with_the_trainer(cluster):
+    cluster.launch()
+    cluster.until(lambda: cluster.run.losses)
+    run, app = cluster.run, MoroApp(Link(cluster.run.run))
+    async with app.run_test(size=(140, 40), notifications=True) as pilot:
+        await until(lambda: app.link.state.step)
+        os.kill(pid := app.link.state.started.pid, signal.SIGSTOP)
+        await pilot.press("c")
+        with closing(Mailbox(run.run)) as mailbox:  # as the trainer does within a step
+            assert len(mailbox.take()) == 1
+        await pilot.press("+")
+        os.kill(pid, signal.SIGKILL)
+        await until(lambda: len(run.events("started")) == 2 and app.link.state.started.pid != pid)
+        assert "checkpoint, set pending" in screen_text(app)
+        await until(lambda: "died before it answered checkpoint" in screen_text(app))
+        assert "pending" not in screen_text(app) and "answered set" not in screen_text(app)
+    assert run.column("command", "action") == ["set"]
+
+
 async def test_r_rolls_back_only_when_confirmed(shop, monitor):
     run = shop.record()
     async with monitor(ENDLESS | {"training.save_steps": 10}) as pilot:
@@ -39,6 +64,9 @@ async def test_r_rolls_back_only_when_confirmed(shop, monitor):
         await until(lambda: len(run.events("command")) > 1)
         assert run.column("command", "action") == ["pause", "rollback"]
         assert run.column("rollback", "to_step") == [target]
+        await until(lambda: state.story.incidents)
+        await pilot.pause()
+        assert "Latest faults" not in screen_text(pilot.app)
 
 
 async def test_plus_and_minus_move_the_margin_and_it_survives_a_resume(shop, monitor):
