@@ -58,10 +58,11 @@ def budget(options: argparse.Namespace) -> None:
 
 def guards(options: argparse.Namespace) -> None:
     """All that is not the pieces of a step or its update, and the checks between layers within them."""
+    from moro_core.model.language_model import LanguageModel
     from moro_core.run import events
     from moro_core.training.audit import Auditor
+    from moro_core.training.checks import Checks
     from moro_core.training.language_run import LanguageRun
-    from moro_core.training.language_workload import LanguageWorkload
     from moro_core.training.learner import OwnLearner
 
     seconds, marks, within = Counter[str](), list[float](), list[str]()
@@ -77,17 +78,19 @@ def guards(options: argparse.Namespace) -> None:
             finally:
                 within.pop()
                 is_among_the_steps = 0 < len(marks) <= options.steps  # the last update is checked after them
-                seconds[kind] += (time.perf_counter() - began) * (is_among_the_steps and "audits" not in within)
+                if is_among_the_steps and not {"audits", "reference rows"} & set(within):
+                    seconds[kind] += time.perf_counter() - began
 
         setattr(owner, name, timed)
 
     for owner, name in (
-        (LanguageWorkload, "loss"),
+        (LanguageModel, "loss"),
         *((OwnLearner, each) for each in ("backward", "gradient_norm", "update")),
     ):
         clock(owner, name, "work")
     clock(Auditor, "calibrate", "audits")
     clock(Auditor, "spot_check", "audits")
+    clock(Checks, "_evaluate", "reference rows")
     clock(LanguageRun, "_check_in", "checks")
     train(
         settings_of(job_of(options), {}),
@@ -95,7 +98,10 @@ def guards(options: argparse.Namespace) -> None:
     )
     total = marks[-1] - marks[0]
     shares = {"checks between layers": seconds["checks"], "audits": seconds["audits"]}
-    shares["journal, budget, saves and the rest"] = total - seconds["work"] - seconds["audits"]
+    shares["reference rows"] = seconds["reference rows"]
+    shares["journal, budget, saves and the rest"] = (
+        total - seconds["work"] - seconds["audits"] - shares["reference rows"]
+    )
     print(
         f"Of {total:.0f} s: {sum(shares.values()) / total:.2%}",
         {name: f"{each / total:.2%}" for name, each in shares.items()},
@@ -108,10 +114,10 @@ def retry(options: argparse.Namespace) -> None:
     from moro_core.training.attempt import Attempts
     from moro_core.training.language_workload import LanguageWorkload
 
-    failed, delays, fault, loss = list[float](), list[float](), Attempts._fault, LanguageWorkload.loss
+    failed, delays, fault, loss = list[float](), list[float](), Attempts._fault, LanguageWorkload.learn
     Capacity.is_exceeded_by = lambda *_: False
     Attempts._fault = lambda *arguments: failed.append(time.perf_counter()) or fault(*arguments)
-    LanguageWorkload.loss = lambda *each: (
+    LanguageWorkload.learn = lambda *each: (
         delays.extend(time.perf_counter() - failed.pop() for _ in failed[:]) or loss(*each)
     )
     train(settings_of(job_of(options), {}))

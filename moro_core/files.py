@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -45,11 +45,34 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield partial
         for written in (*partial.rglob("*"), partial):
             sync(written)
-        remove_folder(path)
-        partial.rename(path)
+        replace_folder(partial, path)
         sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_folder(new: Path, path: Path) -> None:
+    """Put `new` at `path`. What was there is deleted only after that has worked, and is put back if it has not."""
+    if not path.exists():
+        new.rename(path)
+        return
+    old = path.with_name(f".{path.name}.replaced{PARTIAL_SUFFIX}")
+    shutil.rmtree(old, ignore_errors=True)
+    path.rename(old)
+    try:
+        new.rename(path)
+    except BaseException:
+        old.rename(path)
+        raise
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def follow_the_umask(path: Path) -> None:
+    """Give a file the mode of any other new one. safetensors writes for its owner's eyes only."""
+    probe = path.with_name(f".{path.name}.mode")
+    probe.touch()
+    shutil.copymode(probe, path)
+    probe.unlink()
 
 
 def remove_folder(path: Path) -> None:
@@ -70,6 +93,36 @@ def set_aside(paths: Iterable[Path], parent: Path) -> Path | None:
     for path in present:
         path.rename(shelf / path.name)
     return shelf
+
+
+class FollowedFolder:
+    """A folder that is found again after a move, and is never mistaken for a new one of the same name."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._identity = os.fstat(self._descriptor)
+        self.inode = self._identity.st_ino
+
+    def find(self) -> Path | None:
+        """Return where it is now, or None if it has been deleted."""
+        if not self._is_at(self._path):
+            with suppress(OSError):
+                if self._is_at(moved := Path(f"/proc/self/fd/{self._descriptor}").readlink()):
+                    self._path = moved
+                    return moved
+            return None
+        return self._path
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(path.stat(), self._identity)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # a failing disk is no sign that it has gone
+            return True
 
 
 def try_lock(descriptor: int, mode: int) -> bool:

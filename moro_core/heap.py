@@ -32,7 +32,13 @@ def keep_holes_out_of_a_mapping_limit() -> None:
     """
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
     is_limited = any(limit != resource.RLIM_INFINITY for limit in limits)
-    if is_limited and "GLIBC_TUNABLES" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if is_limited and "GLIBC_TUNABLES" not in os.environ:
+        give_each_tensor_its_own_mapping()
+
+
+def give_each_tensor_its_own_mapping() -> None:
+    """Make glibc map each large allocation on its own, so that freeing it leaves no hole in the heap."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 

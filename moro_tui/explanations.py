@@ -4,14 +4,15 @@ from moro_core.data.rows import Origin
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
+from moro_core.run.verdict import final_verdict, model_to_use
 from moro_core.text import counted, duration
 from moro_tui.link import Entry
 
 Sections = list[tuple[str, str]]
 _MEANINGS = {
     "oom": "The step needed more memory than the budget allows. The attempt was thrown away, so no weight was touched.",
-    "nan": "The step gave a value that is no number. It was rejected before it could reach the weights.",
-    "spike": "The loss jumped far above its average, as it does when training diverges. The step was rejected.",
+    "nan": "A value was no number. Nothing that was trained from it is kept.",
+    "spike": "Rows that the model has been measured on before got clearly worse, so the weights were damaged.",
     "corruption": "The device gave two results for one computation, so it may be failing.",
     "memory": "The machine ran out of RAM, and the kernel ended the trainer.",
     "hang": "The trainer stopped making progress.",
@@ -22,7 +23,7 @@ _MEANINGS = {
 }
 _ROUTINE = {
     events.Checkpoint: "A resume goes on from the newest checkpoint. A rollback goes only to a certified one, whose "
-    "next steps have proved healthy.",
+    "weights were found sound, and whose next steps were healthy.",
     events.Validation: "The mean loss on rows that are never trained. If it rises while the training loss falls, the "
     "model is learning its rows by heart.",
     events.Heal: "A piece of this size did not fit earlier, so the remedy came before a failure. "
@@ -81,6 +82,10 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
         ("Training", "; ".join([trained, *losses])),
         ("Healing", f"{state.story.tally()}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
     ]
+    if verdict := final_verdict(state):
+        sections.insert(0, (f"Verdict: {verdict.name}", f"{verdict.reason} {verdict.advice}".rstrip()))
+    if state.state == "done" and verdict and verdict.name == "worse":
+        return sections
     if state.state == "done" and state.script:
         return [*sections, ("The model", f"It is wherever {state.script} saves it.")]
     if state.state != "done":
@@ -88,13 +93,19 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
     package, loader = ("peft", "AutoPeftModelForCausalLM")
     if state.settings.get("adapter.type") == "none":
         package, loader = "transformers", "AutoModelForCausalLM"
-    usage = f"from {package} import {loader}\nmodel = {loader}.from_pretrained(\n    {str(run.final)!r})"
-    return [*sections, ("The model", str(run.final)), ("To use it", usage)]
+    folder = str(model_to_use(state, run))
+    usage = f"from {package} import {loader}\nmodel = {loader}.from_pretrained(\n    {folder!r})"
+    return [*sections, ("The model", folder), ("To use it", usage)]
 
 
 def _loss_of(entry: events.SampleTouched) -> str:
     if entry.action == "window":
-        return f"no token lost, but at most {entry.clamp_length:,} tokens of context"
+        lost = (
+            f"{counted(entry.tokens_dropped, 'token')} never seen, and"
+            if entry.tokens_dropped
+            else "no token lost, but"
+        )
+        return f"{lost} at most {entry.clamp_length:,} tokens of context"
     return f"{counted(entry.tokens_dropped, 'token') if entry.tokens else 'one row'} not trained"
 
 

@@ -13,8 +13,8 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 from moro_core.cli import main
 from tests.support.cluster import Cluster
-from tests.support.models import write_model
-from tests.support.workshop import Workshop
+from tests.support.models import trained_model, write_model
+from tests.support.workshop import Workshop, orders, texts
 
 collect_ignore = [] if find_spec("textual") else ["releases", "tui"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -53,6 +53,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def fluent_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "fluent"
+    return write_model(folder, trained_model([row["text"] for row in texts(200)]))
+
+
+@pytest.fixture(scope="session")
 def wide_model(tmp_path_factory):
     """A token takes about 200 KB in a plain pass, and 60 KB with activation checkpointing."""
     folder = tmp_path_factory.mktemp("models") / "wide"
@@ -70,6 +76,14 @@ def shop(tmp_path, tiny_model, monkeypatch):
 def any_shop(request, shop):
     """The same test on the CPU and on a GPU."""
     shop.settings |= {"training.device": request.param, "training.deterministic": True}
+    return shop
+
+
+@pytest.fixture
+def tuning(shop, fluent_model):
+    """A shop with a trained model, and data from which it can learn more."""
+    shop.write(orders(200))
+    shop.settings |= {"model.name": str(fluent_model), "dataset.validation_ratio": 0.1, "training.max_steps": 30}
     return shop
 
 

@@ -15,7 +15,7 @@ from moro_core.healing.lessons import Lessons
 from moro_core.run.events import SampleTouched
 
 FORMAT_VERSION = 1
-_STATE, _MANIFEST, _CERTIFICATE = "state.json", "manifest.json", "certified"
+_STATE, _MANIFEST, _SOUND, _CERTIFICATE = "state.json", "manifest.json", "sound", "certified"
 
 
 class Identity(msgspec.Struct):
@@ -28,6 +28,8 @@ class Identity(msgspec.Struct):
     tokens: str = ""  # a fingerprint of the samples; empty until they are tokenized
     reader: str = ""  # the version of the code that made them
     reading: dict[str, Any] = {}  # the settings that it was given
+    tokenizer: str = ""  # a fingerprint that no upgrade of moro changes
+    samples: str = ""  # of a script: a fingerprint of a few; empty if they cannot be read twice alike
 
 
 class SavedState(msgspec.Struct):
@@ -78,8 +80,16 @@ class Checkpoint:
     def certified(self) -> bool:
         return (self.path / _CERTIFICATE).exists()
 
+    @property
+    def awaits_its_certificate(self) -> bool:
+        return (self.path / _SOUND).exists()
+
+    def mark_as_sound(self) -> None:
+        (self.path / _SOUND).touch()
+
     def certify(self) -> None:
         write_atomically(self.path / _CERTIFICATE, b"")
+        (self.path / _SOUND).unlink(missing_ok=True)
 
     def put_away(self) -> None:
         """A damaged checkpoint is kept for a look, unless the disk is too full even for that."""

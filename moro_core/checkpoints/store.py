@@ -1,8 +1,9 @@
-"""A run's checkpoints: written in the background, certified when the steps after them prove healthy, and pruned."""
+"""A run's checkpoints: written in the background, certified once they have proved sound, and pruned."""
 
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,21 +19,23 @@ from moro_core.device.errors import classify
 from moro_core.files import PARTIAL_SUFFIX, atomic_folder, remove_folder
 from moro_core.run import events
 from moro_core.run.journal import Journal
+from moro_core.run.verdict import best_validation
 from moro_core.text import first_line
 
 
 class Store:
     """One writer thread does all the changes, in the order in which they were asked for."""
 
-    def __init__(self, folder: Path, settings: Settings, journal: Journal) -> None:
-        self._folder, self._settings, self._journal = folder, settings, journal
+    def __init__(self, folder: Callable[[], Path], settings: Settings, journal: Journal) -> None:
+        """`folder` says where the checkpoints are now, since the run directory may move."""
+        self._find_folder, self._settings, self._journal = folder, settings, journal
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="moro-checkpoints")
         # Short of memory, Python can wait for ever for a thread to start. In a save, that would pass for a slow disk.
         self._writer.submit(lambda: None)
         self._jobs: list[Future[None]] = []
-        self._on_probation = [saved.step for saved in Checkpoint.all_in(folder) if not saved.certified]
+        self._on_probation = [saved.step for saved in Checkpoint.all_in(folder()) if saved.awaits_its_certificate]
         self.failures = 0  # writes in a row
-        for remnant in folder.glob(f".step-*{PARTIAL_SUFFIX}"):  # of a process that died in the middle of a write
+        for remnant in folder().glob(f".step-*{PARTIAL_SUFFIX}"):  # of a process that died in the middle of a write
             shutil.rmtree(remnant, ignore_errors=True)
 
     def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float) -> None:
@@ -46,14 +49,19 @@ class Store:
                 has_room = False
         step, encoded = state.step, msgspec.json.encode(state)
         self._submit(partial(self._write, step, encoded, tensors))
-        self._on_probation.append(step)
-        self.note_healthy(step)
         if not has_room:
             self.wait()
 
     def holds(self, step: int) -> bool:
         self.wait()
         return Checkpoint.at(self._folder, step).path.is_dir()
+
+    def note_sound(self, step: int) -> None:
+        """Start the probation of a checkpoint whose weights a check has found sound."""
+        if step not in self._on_probation:
+            self._on_probation.append(step)
+            self._submit(partial(self._mark_as_sound, step))
+            self.note_healthy(step)
 
     def note_healthy(self, step: int) -> None:
         """Every step up to this one has been applied."""
@@ -77,6 +85,10 @@ class Store:
             checkpoint.put_away()
             return None
 
+    def intact(self, step: int) -> Checkpoint | None:
+        checkpoint = Checkpoint.at(self._folder, step)
+        return checkpoint if self.holds(step) and self.verified(checkpoint) else None
+
     def discard_after(self, step: int) -> None:
         """What follows a checkpoint that the run has gone back to is no longer its history."""
         self.wait()
@@ -99,6 +111,10 @@ class Store:
         with self._journal.heartbeat.opaque():
             self._writer.shutdown()
 
+    @property
+    def _folder(self) -> Path:
+        return self._find_folder()
+
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._writer.submit(job))
 
@@ -116,6 +132,12 @@ class Store:
             self.failures = 0
             self._journal.emit(events.Checkpoint(step=step, status="saved"))
             self._prune()
+
+    def _mark_as_sound(self, step: int) -> None:
+        checkpoint = Checkpoint.at(self._folder, step)
+        if not checkpoint.certified:
+            with suppress(OSError):  # only a later process needs the mark
+                checkpoint.mark_as_sound()
 
     def _certify(self, step: int) -> None:
         checkpoint = Checkpoint.at(self._folder, step)
@@ -144,10 +166,17 @@ class Store:
             self._remove(checkpoint)
 
     def _beyond(self, keep: int) -> list[Checkpoint]:
-        """Never the last certified one, nor the next in line, which must live to be certified."""
+        """Return the checkpoints that may go: all but the newest `keep` and those that the run may yet need."""
         saved = Checkpoint.all_in(self._folder)
-        last_certified = max((place for place, each in enumerate(saved) if each.certified), default=-1)
-        return [each for place, each in enumerate(saved[:-keep]) if place not in (last_certified, last_certified + 1)]
+        certified = max((each.step for each in saved if each.certified), default=-1)
+        sound = [each.step for each in saved if each.step > certified and each.awaits_its_certificate]
+        needed = {certified, *sound[:1]}  # the next in line must live to be certified
+        if not (state := self._journal.state).script:
+            steps = {each.step for each in saved}
+            for last in (certified, state.step):  # a rollback would bring an earlier best back
+                kept = (each for each in state.validations if each.step in steps and each.step <= last)
+                needed |= {best.step} if (best := best_validation(kept)) else set()
+        return [each for each in saved[:-keep] if each.step not in needed]
 
     def _remove(self, checkpoint: Checkpoint) -> None:
         try:

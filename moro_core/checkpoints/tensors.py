@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged
+from moro_core.files import follow_the_umask
 
 _SHARD_BYTES = 256 << 20
 
@@ -25,14 +26,16 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         shard = {name: tensors[name].detach().cpu().contiguous() for name in names}
         if broken := next((name for name, tensor in shard.items() if not is_finite(tensor)), None):
             raise Damaged(f"{broken} is not finite")
-        save_file(shard, folder / f"tensors-{number:03}.safetensors")
+        save_file(shard, path := folder / f"tensors-{number:03}.safetensors")
+        follow_the_umask(path)
 
 
-def read_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """On the CPU."""
+def read_tensors(checkpoint: Checkpoint, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors whose names begin with `prefix`, on the CPU."""
     for path in checkpoint.tensor_files():
         with safe_open(path, framework="pt") as shard:
-            yield from ((name, shard.get_tensor(name)) for name in shard.keys())  # noqa: SIM118 (not a dict)
+            names = [name for name in shard.keys() if name.startswith(prefix)]  # noqa: SIM118 (not a dict)
+            yield from ((name, shard.get_tensor(name)) for name in names)
 
 
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:

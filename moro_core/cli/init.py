@@ -13,6 +13,7 @@ from moro_core.cli.plan_report import advice_lines, verdict
 from moro_core.cli.printer import Printer
 from moro_core.cli.train_options import MODELS, DataPaths, ModelSize, TrainOptions, with_train_options
 from moro_core.config.changes import apply_changes
+from moro_core.config.enough import settings_for
 from moro_core.config.settings import Columns, Settings
 from moro_core.config.sources import from_mapping
 from moro_core.config.template import comment, config_text
@@ -97,6 +98,9 @@ class _Draft:
 
     def fit(self, data: Survey, progress: Progress, given: set[str]) -> None:
         """What the user has given stays as it is."""
+        for key, (value, reason) in settings_for(data.usable, self.settings, given).items():
+            apply_changes(self.settings, {key: value})
+            self.comments[key] = reason
         with here_to_stay():
             from moro_core.planning.planner import Planner
 

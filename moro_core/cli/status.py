@@ -8,6 +8,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Finding
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
+from moro_core.run.verdict import final_verdict, model_to_use, validation_figures
 from moro_core.run.worker_table import COLUMNS, cells, headcount
 from moro_core.text import counted, date_and_time, duration, printable, size
 
@@ -33,6 +34,8 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "step": state.step,
         "total_steps": state.total_steps,
         "loss": state.loss,
+        "verdict": state.finished.verdict if state.finished else None,
+        "validation": validation_figures(state),
         "lr_scale": state.lr_scale,
         "eta_seconds": state.eta_seconds,
         "goodput": state.goodput,
@@ -71,7 +74,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     is_launched = state.script or (state.started and state.started.layout)
     command = "the command that launched it" if is_launched else f"`moro train --run-dir {run.path}`"
     closing = {
-        "done": "" if state.script else f"The model is in {run.final}",
+        "done": "" if state.script or state.damage else f"The model is in {model_to_use(state, run)}",
         "hung": "The trainer has fallen silent. Unless a supervisor does so, kill it and resume the run.",
         "dead": f"The trainer died. Resume with {command}.",
     }.get(state.state, state.finished and state.finished.message)
@@ -81,6 +84,8 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("State", state.state + (f": {state.loading.message}" if state.loading and not state.ended else "")),
         ("Step", f"{state.step}/{state.total_steps}" + (f", about {duration(eta)} left" if eta else "")),
         ("Loss", state.loss is not None and f"{state.loss:.4f}"),
+        ("Validation", _validation(state)),
+        ("Verdict", final_verdict(state)),
         (state.memory_label, step and budget and f"{size(step.memory_mb)} of {size(budget.usable_mb)} usable"),
         ("Workers", state.workers and headcount(state.workers)),
         ("Heals", ", ".join(heals) or "none"),
@@ -89,6 +94,12 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)} went into steps that were kept"),
         ("Note", closing),
     ]
+
+
+def _validation(state: RunState) -> str:
+    figures = validation_figures(state)
+    labels = {"start": "at the start", "best": f"at best (step {figures['best_step']})", "last": "last"}
+    return ", ".join(f"{figures[name]:.4f} {label}" for name, label in labels.items() if figures[name] is not None)
 
 
 def _story(state: RunState) -> list[str]:

@@ -45,7 +45,7 @@ class Follower:
     def _work(self, order: Work, team: Team) -> None:
         trainee, health = self._trainee, self._around.health
         apply_changes(self._around.settings, order.steered)
-        trainee.learner.scaler_state = order.scaler
+        trainee.learner.scaler_state, trainee.detector.history = order.scaler, order.history
         if health.too_hot:
             had_complained = bool(health.complaint)  # a new complaint has to get to the leader
             health.wait_until_cool(self._around.pulse, unless=lambda: bool(health.complaint) and not had_complained)

@@ -103,9 +103,9 @@ class Leader:
         self._roster.standings = [standing] * self.world_size
 
     def _hand_out(self, task: Task, team: Team, fit_here: Callable[[Task], Fitted]) -> tuple[Fitted, list[Share]]:
-        scaler = self._trainee.learner.scaler_state
+        scaler, history = self._trainee.learner.scaler_state, self._trainee.detector.history
         try:
-            team.tell(Work(task.step, list(task.samples), task.learning, scaler, self._state.steered))
+            team.tell(Work(task.step, list(task.samples), task.learning, scaler, self._state.steered, history))
             fitted, own = self._sharing.fit(task, team, fit_here)
             shares = self._sharing.combine(own, team, learning=task.learning)
         except Exception as error:

@@ -21,6 +21,7 @@ from moro_core.training.session import LanguageSession
 
 def run_member(job: Job, layout: Layout, listener: Listener | None, stop: StopFlag) -> int:
     with closing(LanguageSession(job, listener, stop)) as session:
+        session.held.enter_context(job.run.followed())
         presence = Presence(job, layout, session.journal, session.held)
         try:
             return to_the_end(lambda: _take_part(session, presence), job, session.journal)

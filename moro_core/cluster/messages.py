@@ -40,6 +40,7 @@ class Work(msgspec.Struct, tag=True):
     learning: bool
     scaler: dict[str, Any]
     steered: dict[str, Any]
+    history: LossHistory  # with the leader's checks, for a successor
 
 
 class Commit(msgspec.Struct, tag=True):

@@ -31,7 +31,7 @@ class Node:
     def run(self) -> int:
         with closing(StoreHost(self._job.run, self._layout)) as store:
             self._let_an_ended_launch_go()
-            with self._members.node(store.layout.flags) as launch:
+            with self._members.node(store.layout.flags) as launch, self._job.run.followed():
                 self._job = replace(self._job, supervised=True, layout=store.layout, launch=launch.id)
                 slots = [
                     Slot(replace(self._job, slot=slot, stands_by=slot >= self._layout.per_node), self._environment())
@@ -52,9 +52,9 @@ class Node:
                 store.keep_up()
             state = self._echo.catch_up()
             for slot in slots:
-                slot.tend(
-                    state, StopFlag("as the run has ended") if ended_at else self._stop, self._layout.least_workers
-                )
+                is_over = ended_at or (self._job.run.was_deleted and not slot.has_a_worker)
+                stop = StopFlag("as the run has ended") if is_over else self._stop
+                slot.tend(state, stop, self._layout.least_workers)
                 if slot.is_retired and slot not in told and not self._stop.reason and not self._finished():
                     told.add(slot)
                     self._say("info", f"This node starts no worker in the place of one that has ended: {slot.why}")

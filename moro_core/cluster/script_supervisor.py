@@ -51,7 +51,7 @@ class ScriptSupervisor(Supervisor):
 
     def _run_once(self, supervision: Supervision) -> Exit:
         try:
-            worker = Worker(self._job, supervision.heartbeat, environment=supervision.environment())
+            worker = Worker(self._job, lambda: supervision.heartbeat, environment=supervision.environment())
         except OSError as error:
             raise BadInput(f"Cannot run {self._job.script[0]}: {error.strerror}.") from None
         ending = worker.watch(self._stop)

@@ -92,6 +92,7 @@ def total_of(shares: Sequence[Share]) -> Totals:
         sum(each.summed_loss for each in totals),
         sum(each.tokens for each in totals),
         sum(each.target_tokens for each in totals),
+        [row for each in totals for row in each.by_row],
     )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from moro_core.cluster.restarts import Restarts
 from moro_core.cluster.worker import Exit, Worker
@@ -32,6 +33,10 @@ class Slot:
     def is_retired(self) -> bool:
         return self._worker is None and self._due_at is None
 
+    @property
+    def has_a_worker(self) -> bool:
+        return self._worker is not None
+
     def tend(self, state: RunState, stop: StopFlag, least_workers: int) -> None:
         if self._worker:
             if ending := self._worker.poll(stop):
@@ -41,7 +46,8 @@ class Slot:
             self._due_at = None
         elif self._is_due and (self._is_wanted or len(self._members.living()) < least_workers):
             self._job = replace(self._job, name=Members.new_name())
-            self._worker = Worker(self._job, self._members.path_of(self._job.name), environment=self._environment)
+            heartbeat = partial(self._members.path_of, self._job.name)
+            self._worker = Worker(self._job, heartbeat, environment=self._environment)
 
     def kill(self) -> None:
         if self._worker:

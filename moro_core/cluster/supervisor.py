@@ -29,12 +29,14 @@ class Supervisor:
         with self._job.run.locked() as lock:
             self._refuse_stale_commands()
             while True:
-                worker = Worker(self._job, self._job.run.heartbeat, locks=[lock])
+                worker = Worker(self._job, lambda: self._job.run.heartbeat, locks=[lock])
                 ending = worker.watch(self._stop)
                 state = recorded_state(self._job.run)
                 began = state.started is not None and state.started.pid == worker.pid
                 if began and state.finished:
                     return state.finished.exit_code
+                if self._job.run.was_deleted:
+                    return ExitCode.CRASH
                 refused = not began and ending.code in {ExitCode.DONE, ExitCode.CRASH, ExitCode.BAD_INPUT}
                 if not began and not self._job.restarted and (refused or self._stop.reason):
                     return (ending.code or 0) if refused else ExitCode.STOPPED  # the run is as it was

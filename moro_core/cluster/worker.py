@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +46,14 @@ def hand_over(job: Job, process: subprocess.Popen[bytes]) -> None:
 
 class Worker:
     def __init__(
-        self, job: Job, heartbeat: Path, *, locks: Sequence[int] = (), environment: Mapping[str, str] | None = None
+        self,
+        job: Job,
+        heartbeat: Callable[[], Path],
+        *,
+        locks: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
+        """`heartbeat` says where that file is now, since the run directory may move."""
         self._job, self._heartbeat, supervisor = job, heartbeat, os.getpid()
         self._heard, self._patience, self._silence = 0.0, OPAQUE_PATIENCE_SECONDS, 0.0
         self._polled_at = self._counted_at = time.monotonic()
@@ -89,7 +95,7 @@ class Worker:
             self._kills.append(kills_for_memory())
         if (beat := self._last_beat()) and beat.time != self._heard:
             self._heard, self._patience, self._silence, self._trainer_pid = beat.time, beat.patience, 0.0, beat.pid
-        elif self._job.script and not self._heartbeat.is_symlink():
+        elif self._job.script and not self._heartbeat().is_symlink():
             self._silence, self._trainer_pid = 0.0, self.pid
         if stop.reason and not self._told_to_stop:
             self._told_to_stop = True
@@ -107,7 +113,7 @@ class Worker:
             os.kill(self._trainer_pid, number)
 
     def _last_beat(self) -> Beat | None:
-        beat = read_beat(self._heartbeat)
+        beat = read_beat(self._heartbeat())
         return beat if beat and (beat.pid == self.pid or self._job.script) else None
 
     def _is_frozen(self) -> bool:
@@ -117,7 +123,7 @@ class Worker:
             return False
 
     def _kill_the_silent(self, silence: float) -> Exit:
-        stacks = (RunDirectory(self._heartbeat.resolve().parents[1]) if self._job.script else self._job.run).stacks
+        stacks = (RunDirectory(self._heartbeat().resolve().parents[1]) if self._job.script else self._job.run).stacks
         with suppress(OSError), stacks.open("a") as file:
             print(f"\n{date_and_time(time.time())} Worker {self.pid} is silent:", file=file)
         # A stopped process cannot write its stacks, and writing them crashes while all its threads are waking up.

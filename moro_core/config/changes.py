@@ -25,6 +25,7 @@ _MATHEMATICS = (
     "dataset.columns",
     "dataset.max_seq_length",
     "dataset.validation_ratio",
+    "dataset.validation_source",
     "dataset.deduplicate",
     "training.lr_scheduler",
     "training.warmup_ratio",
@@ -44,7 +45,7 @@ OF_SCRIPTS = (
     *("project.name", "model.name", "adapter.type", "training.output_dir", "training.learning_rate"),
     *("training.batch_size", "training.gradient_", "training.max_steps", "training.logging_steps"),
 )
-IMPLIED_BY_OLDER_CHECKPOINTS = {"adapter.bias": "none"}
+IMPLIED_BY_OLDER_CHECKPOINTS = {"adapter.bias": "none", "dataset.validation_source": "not set"}
 _EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
 
 
@@ -69,4 +70,5 @@ def apply_changes(settings: Settings, changes: Mapping[str, Any]) -> None:
 def mathematics(settings: Settings) -> dict[str, Any]:
     """The settings that a resumed run must share with its checkpoint."""
     flat = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
+    flat["dataset.validation_source"] = "set" if settings.dataset.validation_source else "not set"  # it may move
     return {key: flat[key] for key in _MATHEMATICS} | {_EFFECTIVE_BATCH: settings.training.effective_batch}

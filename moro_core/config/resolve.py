@@ -30,6 +30,8 @@ _OTHER_NAMES = {
     "per_device_train_batch_size": "training.batch_size",
     "max_length": "dataset.max_seq_length",
     "path": "dataset.source",
+    "eval_dataset": "dataset.validation_source",
+    "validation_file": "dataset.validation_source",
     "rank": "adapter.r",
     "lora_r": "adapter.r",
     "lora": "adapter",
@@ -51,14 +53,16 @@ def resolve(given: Iterable[Given]) -> Settings:
     def absolute(key: str, path: str) -> str:
         return os.path.normpath((latest[key].base if key in latest else home) / os.path.expanduser(path))  # noqa: PTH111
 
-    model, training = settings.model, settings.training
+    def located(key: str, sources: list[str]) -> list[str]:
+        return [source if source.startswith(HUB_PREFIXES) else absolute(key, source) for source in sources]
+
+    model, dataset, training = settings.model, settings.dataset, settings.training
     folder = absolute("model.name", model.name)
     if model.name.startswith((".", "/", "~")) or os.path.isdir(folder):  # noqa: PTH112 (never raises)
         model.name = folder
-    settings.dataset.source = [
-        source if source.startswith(HUB_PREFIXES) else absolute("dataset.source", source)
-        for source in settings.dataset.source
-    ]
+    dataset.source = located("dataset.source", dataset.source)
+    if dataset.validation_source:
+        dataset.validation_source = located("dataset.validation_source", dataset.validation_source)
     training.output_dir = absolute("training.output_dir", training.output_dir)
     if training.checkpoint_dir:
         training.checkpoint_dir = absolute("training.checkpoint_dir", training.checkpoint_dir)

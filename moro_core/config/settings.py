@@ -86,6 +86,7 @@ class DatasetSettings(Section):
     max_broken_ratio: Annotated[NonNegative, Field(le=1)] = 0.01
     max_seq_length: Annotated[Count, Field(ge=2)] | None = None
     validation_ratio: Fraction = 0.02
+    validation_source: Names | None = None
     deduplicate: bool = False
 
     @field_validator("encoding")
@@ -129,7 +130,8 @@ class TrainingSettings(Section):
     logging_steps: Count = 1
     save_steps: Count = 100
     save_minutes: Positive = 4.0
-    eval_steps: Count = 100
+    eval_steps: Count | Auto = "auto"
+    early_stopping_patience: Count | None = None
     keep_checkpoints: Count = 3
     report_to: Annotated[list[Literal["tensorboard"]], BeforeValidator(_none_as_empty)] = []
 

@@ -23,7 +23,7 @@ _ALWAYS_WRITTEN = {
     "training.gradient_accumulation_steps": "times batch_size: the samples of a step",
     "memory.vram_gb": "auto takes what other processes leave free",
 }
-_PATHS = ("model.name", "dataset.source", "training.output_dir", "training.checkpoint_dir")
+_PATHS = ("model.name", "dataset.source", "dataset.validation_source", "training.output_dir", "training.checkpoint_dir")
 _COMMENT_COLUMN = 36
 
 

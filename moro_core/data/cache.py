@@ -12,7 +12,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from moro_core.files import PARTIAL_SUFFIX, remove_folder
+from moro_core.files import PARTIAL_SUFFIX, replace_folder
 
 _DAY = 24 * 3600
 _KEPT_UNUSED_SECONDS = 30 * _DAY
@@ -42,8 +42,7 @@ def filling(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         with suppress(OSError):  # another process was faster
-            remove_folder(folder)
-            draft.rename(folder)
+            replace_folder(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -15,6 +15,7 @@ from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey
 from moro_core.data.token_store import TokenStore
 from moro_core.data.tokens import Encoded, Encoder
+from moro_core.errors import BadInput
 from moro_core.run.events import SampleTouched
 from moro_core.run.progress import Progress
 from moro_core.text import counted
@@ -32,14 +33,17 @@ class Corpus:
         everything = np.arange(len(self.lengths))
         _, firsts, copies = np.unique(store.rows["digest"], return_index=True, return_counts=True)
         self.kept = np.sort(firsts) if dataset.deduplicate else everything
-        without_twin = self.kept if dataset.deduplicate else np.sort(firsts[copies == 1])
-        held_out = math.floor(dataset.validation_ratio * len(self.kept))
-        self.validation = np.sort(_shuffled(without_twin, seed, _SPLIT_STREAM)[:held_out])
-        self.training = np.setdiff1d(self.kept, self.validation)
         self.repeats = len(everything) - len(firsts)
-        if len(self.validation) < held_out:
-            rows = f"{len(self.validation):,} rows are held out for validation, not {held_out:,}"
-            self.remarks.append(f"{rows}, since the others have duplicates. dataset.deduplicate would change that")
+        if survey.held_out:
+            self.validation = self._rows_of(survey.held_out)
+        else:
+            without_twin = self.kept if dataset.deduplicate else np.sort(firsts[copies == 1])
+            self.validation = self._drawn_from(
+                without_twin, math.floor(dataset.validation_ratio * len(self.kept)), seed
+            )
+        self.training = np.setdiff1d(self.kept, self.validation)
+        if not len(self.training) and len(self.validation):
+            raise BadInput(f"{', '.join(dataset.source)}: there are no rows to train on.")
         if with_hidden := len(self._with_hidden_tokens()):
             self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN_REASONING}")
 
@@ -85,6 +89,25 @@ class Corpus:
         """The length of a real training sample that this share of them do not exceed."""
         return int(np.percentile(self.lengths[self.training], percentile, method="inverted_cdf"))
 
+    def _drawn_from(self, candidates: NDArray[np.intp], count: int, seed: int) -> NDArray[np.intp]:
+        if len(candidates) < count:
+            rows = f"{len(candidates):,} rows are held out for validation, not {count:,}"
+            self.remarks.append(f"{rows}, since the others have duplicates. dataset.deduplicate would change that")
+        return np.sort(_shuffled(candidates, seed, _SPLIT_STREAM)[:count])
+
+    def _rows_of(self, files: list[str]) -> NDArray[np.intp]:
+        numbers = [number for number, file in enumerate(self._store.summary.files) if file in files]
+        kept = self._store.rows[self.kept]
+        is_held_out = np.isin(kept["file"], numbers)
+        if not is_held_out.any() and len(kept):
+            raise BadInput(f"{', '.join(files)}: dataset.validation_source has no usable row of its own.")
+        if leaked := int(np.isin(kept["digest"][is_held_out], kept["digest"][~is_held_out]).sum()):
+            self.remarks.append(
+                f"The training data also holds {counted(leaked, 'row')} of dataset.validation_source, which "
+                "flatters the held-out loss. dataset.deduplicate leaves such rows out of the validation"
+            )
+        return self.kept[is_held_out]
+
     def _with_hidden_tokens(self) -> NDArray[np.intp]:
         return self.kept[self._store.rows["hidden"][self.kept] > 0]
 
@@ -100,6 +123,9 @@ class SampleOrder:
     def at(self, step: int) -> list[int]:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         return [int(index) for index in self._of_epoch(epoch)[position * self._batch : (position + 1) * self._batch]]
+
+    def last_of_the_first_epoch(self, count: int) -> list[int]:
+        return [int(index) for index in self._of_epoch(0)[-count:]]
 
 
 def _shuffled(indexes: NDArray[np.intp], seed: int, stream: int) -> NDArray[np.intp]:

@@ -28,12 +28,27 @@ class Sample:
         if len(self) <= length:
             return [self]
         rows = []
-        for start, end, first_target in windows(len(self), length, mode):
+        for start, end, first_target in self._windows_with_a_target(length, mode):
             targets = self.targets[start:end].copy()
             targets[: first_target - start] = False
-            if targets.any():
-                rows.append(Sample(self.index, self.ids[start:end], targets))
+            rows.append(Sample(self.index, self.ids[start:end], targets))
         return rows
+
+    def tokens_dropped(self, length: int, mode: ClampMode) -> int:
+        """Return how many tokens are in none of the rows that `clamped` gives."""
+        return tokens_outside(len(self), [window[:2] for window in self._windows_with_a_target(length, mode)])
+
+    def _windows_with_a_target(self, length: int, mode: ClampMode) -> list[tuple[int, int, int]]:
+        every = windows(len(self), length, mode)
+        return [(start, end, first) for start, end, first in every if self.targets[first:end].any()]
+
+
+def tokens_outside(tokens: int, spans: list[tuple[int, int]]) -> int:
+    """Return how many of a sample's tokens lie in none of `spans`, each a start and an end."""
+    is_outside = np.ones(tokens, np.bool_)
+    for start, end in spans:
+        is_outside[start:end] = False
+    return int(is_outside.sum())
 
 
 def windows(tokens: int, length: int, mode: ClampMode) -> list[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""From what `dataset.source` names to a list of files."""
+"""From what `dataset.source` and `dataset.validation_source` name to lists of files."""
 
 import os
 import re
@@ -17,26 +17,40 @@ _WILDCARD = re.compile(r"[*?[]")
 _HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|valid|validation|val|dev|eval)([\W_]|$)")
 
 
-def data_files(dataset: DatasetSettings) -> tuple[list[Path], list[str]]:
-    """The files in the order of reading, and what the user should know about their choice."""
-    files: list[Path] = []
+def data_files(dataset: DatasetSettings) -> tuple[list[Path], list[Path], list[str]]:
+    """Return the files to train on and those to validate on, in the order of reading, and notes on their choice."""
+    held_out = _files_of(dataset.validation_source or [], dataset.model_copy(update={"split": "validation"}))
+    named, real_paths = _files_of(dataset.source, dataset), {path.resolve() for path in held_out}
+    if not (files := [path for path in named if path.resolve() not in real_paths]):
+        raise BadInput(
+            "dataset.validation_source names all the files of dataset.source, so nothing is left to train on. "
+            "Name another file, or remove it and set dataset.validation_ratio."
+        )
     notes: list[str] = []
-    for source in dataset.source:
+    for folder in (Path(source) for source in dataset.source if os.path.isdir(source)):  # noqa: PTH112 (never raises)
+        notes += _about_folder(folder, in_folder(folder), files)
+    if both := [path.name for path in named if path.resolve() in real_paths]:
+        notes.append(f"{listed(both)} is in dataset.validation_source, and so is not trained")
+    is_local = not any(source.startswith(HUB_PREFIXES) for source in dataset.source)
+    if is_local and (dataset.subset or dataset.split != "train"):
+        notes.append("dataset.split and dataset.subset have no effect: they are for a dataset on the Hub")
+    return files, held_out, notes
+
+
+def _files_of(sources: list[str], dataset: DatasetSettings) -> list[Path]:
+    files: list[Path] = []
+    for source in sources:
         path = Path(source)
         try:
             if source.startswith(HUB_PREFIXES):
                 files += _from_the_hub(source, dataset)
             elif path.is_dir():
-                files += (found := in_folder(path))
-                notes += _about_folder(path, found)
+                files += in_folder(path)
             else:
                 files += _matching(path) if _WILDCARD.search(source) and not path.exists() else [_existing(path)]
         except OSError as error:
             raise BadInput(f"{source}: cannot read the data: {error.strerror}.") from None
-    is_local = not any(source.startswith(HUB_PREFIXES) for source in dataset.source)
-    if is_local and (dataset.subset or dataset.split != "train"):
-        notes.append("dataset.split and dataset.subset have no effect: they are for a dataset on the Hub")
-    return list(dict.fromkeys(files)), notes
+    return list(dict.fromkeys(files))
 
 
 def in_folder(folder: Path) -> list[Path]:
@@ -66,11 +80,12 @@ def _below(folder: Path) -> Iterator[Path]:
             yield from _below(path)
 
 
-def _about_folder(folder: Path, taken: list[Path]) -> Iterator[str]:
+def _about_folder(folder: Path, taken: list[Path], trained: list[Path]) -> Iterator[str]:
     names = [path.relative_to(folder) for path in taken]
     used = {name.parts[0] for name in names}
     if left := [path.name + "/" * path.is_dir() for path in _visible(folder) if path.name not in used]:
         yield f"Not read from {folder}: {listed(left)}"
+    names = [name for name in names if folder / name in trained]
     held_out = [str(name) for name in names if _HELD_OUT_NAME.search(str(name).lower())]
     if 0 < len(held_out) < len(names):
         yield f"{listed(held_out)} in {folder} is trained like the rest. To leave it out, name the other files"
@@ -111,7 +126,7 @@ def _from_the_hub(source: str, dataset: DatasetSettings) -> list[Path]:
         )
     except Exception as error:
         raise BadInput(
-            f"dataset.source: cannot load {source}: {first_line(error).rstrip('.')}. Check the name, dataset.subset, "
-            "dataset.split and the connection; a gated dataset needs `hf auth login`."
+            f"Cannot load the split {dataset.split} of {source}: {first_line(error).rstrip('.')}. Check the name, "
+            "dataset.subset, dataset.split and the connection; a gated dataset needs `hf auth login`."
         ) from None
     return [Path(each["filename"]) for each in loaded.cache_files]

@@ -30,6 +30,7 @@ class Survey(msgspec.Struct):
     containers: dict[str, int] = {}  # files of each
     shapes: dict[str, int] = {}  # rows of each
     remarks: list[str] = []
+    held_out: list[str] = []  # the files of dataset.validation_source, which are read last
 
     @property
     def rows(self) -> int:
@@ -52,19 +53,30 @@ def reading_settings(dataset: DatasetSettings) -> dict[str, object]:
 
 
 def checked_survey(dataset: DatasetSettings, progress: Progress) -> Survey:
-    files, notes = data_files(dataset)
-    found = Survey({str(path): _checksum(path) for path in files})
-    entry = cache.entry("survey", found.key(dataset))
-    try:
-        found = msgspec.json.decode((entry / "survey.json").read_bytes(), type=Survey)
-    except (OSError, ValueError, msgspec.DecodeError):
+    files, held_out, notes = data_files(dataset)
+    found = Survey({str(path): _checksum(path) for path in (*files, *held_out)}, held_out=list(map(str, held_out)))
+    if cached := cached_survey(dataset, found.fingerprints):
+        found = cached
+    else:
         progress.begin("Checking the rows")
         _read(found, dataset, progress)
-        with suppress(OSError), cache.filling(entry) as draft:
+        with suppress(OSError), cache.filling(_entry(dataset, found.fingerprints)) as draft:
             (draft / "survey.json").write_bytes(msgspec.json.encode(found))
     found.remarks[:0] = notes
     require_enough(found.rows, found.skips, dataset)
     return found
+
+
+def cached_survey(dataset: DatasetSettings, fingerprints: dict[str, str]) -> Survey | None:
+    """Return the survey of the files as they were when they had these checksums, whatever they hold now."""
+    try:
+        return msgspec.json.decode((_entry(dataset, fingerprints) / "survey.json").read_bytes(), type=Survey)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def _entry(dataset: DatasetSettings, fingerprints: dict[str, str]) -> Path:
+    return cache.entry("survey", Survey(fingerprints).key(dataset), dataset.validation_source)
 
 
 def _checksum(path: Path) -> str:

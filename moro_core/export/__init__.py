@@ -1,11 +1,12 @@
 """A run's model, as a folder to hand on. Internal."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moro_core.checkpoints.folder import Checkpoint
+from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
@@ -16,28 +17,37 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
-from moro_core.text import first_line
+from moro_core.run.state import RunState
+from moro_core.run.verdict import best_step, final_verdict
+from moro_core.text import first_line, listed
 from moro_core.training.resume import newest_trusted
 
 
-def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Given], progress: Progress) -> str:
-    """Of a finished run its final model, and of any other its newest intact checkpoint. Returns what was written."""
+def export_run(
+    run: RunDirectory, folder: Path, wanted: str, merge: bool, overrides: list[Given], progress: Progress
+) -> str:
+    """Write the model of the `wanted` step, which is `best`, `last` or a number, and return what was written."""
     _refuse_if_used(folder)
     if (state := recorded_state(run)).script:
         raise BadInput(f"{state.script} trains {run.path}, and saves its model itself. There is nothing to export.")
     settings = resolve([*from_file(run.config), *overrides])
     merge &= settings.adapter.type == "lora"
-    is_final = state.completed and run.final.is_dir()
-    is_a_copy = is_final and not merge and not (overrides and settings.adapter.type == "lora")
+    step = _step_of(wanted, state)
+    written = _written_models(run, state).get(step)
+    is_a_copy = written and not merge and not (overrides and settings.adapter.type == "lora")
     checkpoints = Checkpoint.all_in(Path(settings.training.checkpoint_dir or run.checkpoints))
-    saved = None if is_a_copy else newest_trusted(checkpoints, state).saved
-    if not state.ready or not (is_final or (saved and saved[1].step)):
+    if written:
+        saved = None if is_a_copy else newest_trusted(checkpoints, state).saved
+    else:
+        saved = _checkpoint_of(step, checkpoints, state)
+    has_given_up = bool(state.finished and state.finished.status == "gave_up" and state.finished.verdict)
+    if not state.ready or not (written or (saved and (saved[1].step or step == 0 or has_given_up))):
         raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
-    weights, step = (saved[0], saved[1].step) if saved and not is_final else (run.final, state.step)
+    weights, step = (saved[0], saved[1].step) if saved and not written else (written or run.final, step or 0)
     try:
         with _filling(folder) as draft:
-            if is_a_copy:
-                shutil.copytree(run.final, draft, dirs_exist_ok=True)
+            if written and is_a_copy:
+                shutil.copytree(written, draft, dirs_exist_ok=True)
             else:
                 check_model(settings)
                 with here_to_stay():
@@ -45,13 +55,51 @@ def export_run(run: RunDirectory, folder: Path, merge: bool, overrides: list[Giv
 
                 fingerprint = saved[1].identity.model if saved else None
                 rebuild(settings, state.ready.precision, weights, fingerprint, draft, progress, merge=merge)
-            write_card(draft, state, step, merged=merge)
+            write_card(draft, state, step, is_over=state.completed or has_given_up, merged=merge)
     except OSError as error:
         problem = f"{error.filename or folder}: {error.strerror}" if error.strerror else first_line(error)
         raise BadInput(f"Nothing was exported. {problem}.") from None
     what = "merged model" if merge else "adapter" if settings.adapter.type == "lora" else "model"
-    when = "" if is_final else f" of step {step:,} of {state.total_steps:,}"
-    return f"The {what}{when} is in {folder}, with its tokenizer and a model card."
+    when = "" if written == run.final else f" of step {step:,} of {state.total_steps:,}"
+    if step == 0:
+        when += ", which is untrained,"
+    said = f"The {what}{when} is in {folder}, with its tokenizer and a model card."
+    if written == run.final and (verdict := final_verdict(state)) and verdict.name in {"worse", "overfit"}:
+        other = "`--step best` writes the better one." if verdict.name == "overfit" else verdict.advice
+        said += f"\n[WARN] This is the last step of a run whose verdict is {verdict.name}. {other}"
+    return said
+
+
+def _step_of(wanted: str, state: RunState) -> int | None:
+    """None stands for the newest intact checkpoint."""
+    if wanted.lower() == "last":
+        return state.step if state.completed else None
+    if wanted.lower() == "best":
+        if (best := best_step(state)) is None:
+            raise BadInput("--step best: this run has no validation to choose by. Give last, or a step's number.")
+        return best
+    if not re.fullmatch("[0-9]{1,12}", wanted):
+        raise BadInput(f"--step {wanted}: give best, last, or a step's number.")
+    return int(wanted)
+
+
+def _written_models(run: RunDirectory, state: RunState) -> dict[int | None, Path]:
+    folders = {best_step(state): run.best, state.step: run.final} if state.completed else {}
+    return {step: folder for step, folder in folders.items() if step is not None and folder.is_dir()}
+
+
+def _checkpoint_of(
+    step: int | None, checkpoints: list[Checkpoint], state: RunState
+) -> tuple[Checkpoint, SavedState] | None:
+    if step is None:
+        return newest_trusted(checkpoints, state).saved
+    if not (checkpoint := next((each for each in checkpoints if each.step == step), None)):
+        kept = listed([str(each.step) for each in checkpoints], at_most=20) or "none"
+        raise BadInput(f"--step {step}: the run has no checkpoint of that step. It has: {kept}.")
+    try:
+        return checkpoint, checkpoint.verified()
+    except Damaged as damage:
+        raise BadInput(f"{checkpoint.path} is damaged: {damage}. Choose another --step.") from None
 
 
 def _refuse_if_used(folder: Path) -> None:

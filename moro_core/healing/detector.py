@@ -5,11 +5,12 @@ import math
 import msgspec
 
 from moro_core.config.settings import HealingSettings
+from moro_core.healing.damage import Reference
 from moro_core.run.faults import Diverged
 
 _DECAY = 0.9
 _WARM_UP_STEPS = 5
-_RECENT_STEPS = 3
+_STEEP = 3.0  # times the usual gradient norm
 
 
 class LossHistory(msgspec.Struct, frozen=True):
@@ -17,15 +18,19 @@ class LossHistory(msgspec.Struct, frozen=True):
 
     average: float = 0.0  # biased towards zero
     count: int = 0
-    recent: tuple[tuple[int, float], ...] = ()  # step and loss
+    grad_norm: float = 0.0  # a geometric moving average, which one hard row does not carry away
+    reference: Reference | None = None
 
     @property
     def ema(self) -> float | None:
         return self.average / (1 - _DECAY**self.count) if self.count else None
 
-    def after(self, step: int, loss: float) -> "LossHistory":
+    def after(self, loss: float, grad_norm: float = 0.0) -> "LossHistory":
         average = _DECAY * self.average + (1 - _DECAY) * loss
-        return LossHistory(average, self.count + 1, (*self.recent, (step, loss))[-_RECENT_STEPS:])
+        usual_norm = self.grad_norm or grad_norm
+        if grad_norm:
+            usual_norm = usual_norm**_DECAY * grad_norm ** (1 - _DECAY)
+        return LossHistory(average, self.count + 1, usual_norm, self.reference)
 
 
 def spike_threshold(ema: float, steps: float, factor: float, floor: float) -> float:
@@ -56,9 +61,9 @@ class Detector:
             )
         return None
 
-    def accept(self, step: int, loss: float) -> None:
-        self.history = self.history.after(step, loss)
+    def is_steep(self, grad_norm: float) -> bool:
+        """Return whether a gradient is far larger than usual, which often comes before the loss rises."""
+        return grad_norm > _STEEP * self.history.grad_norm > 0
 
-    def is_usual(self, loss: float, earlier_loss: float) -> bool:
-        """Whether a batch that was trained a moment ago still has about the loss that it had then."""
-        return loss <= earlier_loss + abs(earlier_loss) / 2 + max(self._settings.spike_floor, 0.1)
+    def accept(self, loss: float, grad_norm: float) -> None:
+        self.history = self.history.after(loss, grad_norm)

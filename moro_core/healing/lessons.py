@@ -9,6 +9,10 @@ class Cut(msgspec.Struct, frozen=True):
     step: int  # whose failure caused it
     factor: float
     injected: bool = False
+    measured_at: float | None = None  # the value of training.learning_rate, for a cut that was measured
+
+    def is_a_backoff_at(self, step: int) -> bool:
+        return self.step == step and not self.injected and not self.measured_at
 
 
 class Lessons(msgspec.Struct):
@@ -17,14 +21,15 @@ class Lessons(msgspec.Struct):
     without_a_cut: int = 0  # of those
     furthest_failure: int = 0
     skipped: dict[int, str] = {}  # sample: reason
-    hard: set[int] = set()
+    hard: set[int] = set()  # the samples that have been named
+    hard_steps: int = 0
 
     @property
     def lr_scale(self) -> float:
         return math.prod((cut.factor for cut in self.cuts), start=1.0)
 
     def failed_before(self, step: int) -> bool:
-        return any(cut.step == step and not cut.injected for cut in self.cuts)
+        return any(cut.is_a_backoff_at(step) for cut in self.cuts)
 
     def note_rollback(self, step: int, cut: Cut | None) -> None:
         self.rollbacks += 1
@@ -36,9 +41,18 @@ class Lessons(msgspec.Struct):
 
     def blame_data(self, step: int) -> None:
         """The rate was not at fault: undo its cuts, and do not hold their rollbacks against the run."""
-        kept = [cut for cut in self.cuts if cut.step != step or cut.injected]
+        kept = [cut for cut in self.cuts if not cut.is_a_backoff_at(step)]
         self.rollbacks = max(0, self.rollbacks - (len(self.cuts) - len(kept)))
         self.cuts = kept
+
+    def clear_cuts_measured_at_another(self, rate: float) -> bool:
+        """Drop the cuts that were measured for another setting than `rate`, and return whether there were any."""
+        kept = [cut for cut in self.cuts if cut.measured_at in (None, rate)]
+        if len(kept) == len(self.cuts):
+            return False
+        self.cuts = kept
+        self.rollbacks = self.without_a_cut = self.furthest_failure = 0
+        return True
 
     def give_up(self) -> None:
         """The cuts that did not help are taken back, so that a start with better settings has a fresh chance."""

@@ -14,6 +14,8 @@ from moro_core.integrations.script import Script, Stateful, changing_buffers
 from moro_core.run.faults import Halt
 from moro_core.training.learner import Learner
 
+_MOST_FROM_MOMENTUM = 10  # at the usual 0.9
+
 
 class ScriptLearner(Learner):
     def __init__(self, script: Script, parts: Mapping[str, Stateful], cleanup: ExitStack) -> None:
@@ -38,6 +40,11 @@ class ScriptLearner(Learner):
     def lazy_state_mb(self) -> float:
         parts = (part for state in self._optimizer.state.values() if isinstance(state, dict) for part in state.values())
         return sum(part.nbytes for part in parts if isinstance(part, Tensor)) / MB
+
+    def longest_move(self, learning_rate: float, gradient_norm: float) -> float:
+        if "eps" in self._optimizer.defaults:  # like Adam, it divides the gradient by its size
+            return super().longest_move(learning_rate, gradient_norm)
+        return _MOST_FROM_MOMENTUM * learning_rate * gradient_norm
 
     def note_thawed_weights(self) -> None:
         """A checkpoint from before a script unfroze a weight lacks it, so its first value is kept."""

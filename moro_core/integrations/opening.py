@@ -82,7 +82,9 @@ def _finish_unless_the_script_failed(job: Job, left: events.Finished | None) -> 
 
 
 def _lock(run: RunDirectory, held: ExitStack) -> None:
-    if not (supervision := Supervision.of_this_process()) or supervision.held != str(run.path):
+    if (supervision := Supervision.of_this_process()) and supervision.held == str(run.path):
+        held.enter_context(run.followed())
+    else:
         held.callback(fcntl.flock, held.enter_context(run.locked()), fcntl.LOCK_UN)  # a loader's workers inherit it
 
 
@@ -117,4 +119,10 @@ def _begin(
         session.journal.heartbeat.beat(at_once=True)
         supervision.announce(run)
         held.callback(supervision.withdraw)
+
+        def announce_a_move(event: events.Event, _line: str | None) -> None:
+            if isinstance(event, events.Notice) and (known := supervision.run) and known.path != run.path:
+                supervision.announce(run)
+
+        session.journal.listeners.append(announce_a_move)
     return session, start

@@ -20,6 +20,7 @@ from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.recompute import is_compiled
 from moro_core.integrations.run import script_run
 from moro_core.integrations.script import Script, Stateful
+from moro_core.integrations.streams import READ_ONCE
 from moro_core.integrations.watch import watched
 
 B = TypeVar("B")
@@ -78,6 +79,9 @@ def healed_steps(
         if getattr(loader, "batch_sampler", None) is not None
         else 0,
         batch_size=getattr(loader, "batch_size", None) or 1,
+        dataset=getattr(loader, "dataset", loader),
+        loss_function=loss_of,
+        also=also,
         scaler=scaler,
         max_grad_norm=max_grad_norm,
         autocast="fp16" if scaler and scaler.is_enabled() else "",
@@ -152,7 +156,7 @@ class _Feed:
             randomness.begin_step(opens_an_epoch=True)
             self._batches = self._open()
             if (batch := next(self._batches, _NONE_LEFT)) is _NONE_LEFT:
-                raise BadInput("The loader gives no batch. It has to start again each time that it is iterated.")
+                raise BadInput(f"The loader gives no batch. {READ_ONCE}")
         self._taken += 1
         return batch
 

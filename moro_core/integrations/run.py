@@ -1,10 +1,13 @@
 """A script's run: the parts of the one loop, for the script's own loop to call."""
 
+import copy
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
+
+from torch import nn
+from torch.utils.data import IterableDataset
 
 from moro_core.checkpoints.tensors import is_finite
 from moro_core.healing.detector import Detector
@@ -13,8 +16,9 @@ from moro_core.integrations.learner import ScriptLearner
 from moro_core.integrations.loss import Loss
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
-from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.randomness import OwnGenerators, Randomness
 from moro_core.integrations.script import Script
+from moro_core.integrations.streams import Stream
 from moro_core.integrations.workload import Row, ScriptWorkload
 from moro_core.run import events
 from moro_core.run.faults import Diverged, OutOfMemory
@@ -31,7 +35,11 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
         held.enter_context(stopping_on_signals(session.inbox.stop))
         randomness = Randomness(script.device, script.generators)
         workload = ScriptWorkload(
-            script.model, around, is_compiled=script.is_compiled, steps_per_epoch=script.steps_per_epoch
+            script.model,
+            around,
+            is_compiled=script.is_compiled,
+            steps_per_epoch=script.steps_per_epoch,
+            around_a_check=_sparing_the_state_of(script),
         )
         learner = ScriptLearner(script, {**script.parts, "random": randomness}, held)
         detector = Detector(around.settings.healing)
@@ -44,13 +52,38 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
             workload,
             script.samples,
             first_step=script.first_step,
-            spikes_are_usual=True,
+            data_may_drift=True,
         )
         loop = held.enter_context(leading(trainee, session.job, session.inbox, start))
         with saving_on_the_way_out(loop.timeline):
             run = ScriptRun(script, trainee, loop, workload, learner, randomness)
             held.callback(run.scripts_turn.close)
-            yield run
+            try:
+                yield run
+            except GeneratorExit:  # the script has left its loop, perhaps for an error that has broken the model
+                with suppress(Exception):
+                    loop.recovery.note_any_damage()
+                raise
+
+
+def _sparing_the_state_of(script: Script) -> Callable[[], AbstractContextManager[None]]:
+    """Return a context for a check, which undoes what the loss does to the script's own generators and parts."""
+    generators = OwnGenerators([script.loss_function, *script.model.modules()])
+    at_the_start = generators.now()
+    parts = [each for each in script.also if not isinstance(each, nn.Module)]  # a copy of a model may not fit
+
+    @contextmanager
+    def sparing() -> Iterator[None]:
+        drawn, states = generators.now(), [copy.deepcopy(part.state_dict()) for part in parts]
+        generators.return_to(at_the_start)  # so that every check draws the same
+        try:
+            yield
+        finally:
+            generators.return_to(drawn)
+            for part, state in zip(parts, states, strict=True):
+                part.load_state_dict(state)
+
+    return sparing
 
 
 class ScriptRun:
@@ -68,6 +101,8 @@ class ScriptRun:
         self._journal, self._state = trainee.surroundings.journal, trainee.surroundings.journal.state
         self.scripts_turn = ExitStack()  # it cannot report its progress, so a silence is put up with for longer
         self.scripts_turn.enter_context(self._journal.heartbeat.opaque())
+        is_a_stream = isinstance(script.dataset, IterableDataset)
+        self.stream = Stream(script.dataset, self._journal, randomness) if is_a_stream else None
         self._is_warm = False
         self._handed_back_at: float | None = None
         self._scripts_seconds = 0.0  # since the last update: its loader, its callbacks, its evaluation
@@ -97,6 +132,8 @@ class ScriptRun:
         """Leaves the step's gradient on the weights. None if the run has gone back instead."""
         self._take_over()
         self.learner.note_thawed_weights()
+        if self.stream:
+            self.stream.note_batches(self.step + 1, batches)
         proposal = None
         with self._workload.offered(self.step + 1, batches, loss), self._moros_turn():
             try:
@@ -110,7 +147,7 @@ class ScriptRun:
         self.learner.rate_scale = scale * self._loop.timeline.lessons.lr_scale
         self.learner.torn |= proposal is not None  # until it is committed, nothing is saved
         seconds, self._scripts_seconds = self._scripts_seconds, 0.0
-        return proposal and replace(proposal, fitted=replace(proposal.fitted, began=proposal.fitted.began - seconds))
+        return proposal and proposal.later_by(-seconds)
 
     def apply(self, proposal: Proposal) -> events.Step | None:
         """None if the run has gone back instead."""
@@ -137,14 +174,18 @@ class ScriptRun:
     def after_failed_update(self, fault: OutOfMemory) -> None:
         self._loop.recovery.after_failed_update(self.step + 1, fault)
 
-    def weights_hold(self) -> bool:
-        """If they are not finite, the run goes back."""
-        return self._loop.recovery.last_update_holds(self.step, evaluates=False)
+    def weights_are_finite(self) -> bool:
+        """Return whether they are. If not, the run goes back."""
+        return self._loop.recovery.weights_are_finite()
+
+    def last_update_holds(self) -> bool:
+        """Check the weights that the script is about to end with. If they are damaged, the run goes back."""
+        return self._loop.recovery.last_update_holds()
 
     def finish(self) -> bool:
         """False if the run has gone back instead."""
-        if holds := self.weights_hold():
-            self._loop.timeline.save()
+        if holds := self.last_update_holds():
+            self._loop.recovery.save_the_last_step()
         return holds
 
     def _committed(self, report: events.Step | None) -> events.Step | None:

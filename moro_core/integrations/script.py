@@ -12,6 +12,7 @@ from torch import nn
 from moro_core.checkpoints.folder import Identity
 from moro_core.checkpoints.tensors import is_finite
 from moro_core.config.changes import IMPLIED_BY_OLDER_CHECKPOINTS
+from moro_core.integrations.data_fingerprint import fingerprint_of
 from moro_core.integrations.recompute import from_transformers
 
 _MOST_OF_A_COUNTER, _SIGNS_PER_TENSOR = 4096, 256
@@ -36,6 +37,9 @@ class Script:
     batch_size: int
     accumulation: int = 1
     first_step: int = 0
+    dataset: Any = None
+    loss_function: Any = None  # where the generators that the loss draws from are looked for
+    also: Sequence[Stateful] = ()  # the user's own parts, which the loss may change
     scaler: torch.amp.GradScaler | None = None
     max_grad_norm: float = 0.0  # for an update that moro makes
     autocast: str = ""  # "bf16" or "fp16", if it is known
@@ -88,9 +92,9 @@ class Script:
             "the saved state": ", ".join(self.parts),
             "the kind of device": self.device.type,
         }
-        return Identity(
-            {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}, [], self.model_name, digest.hexdigest()
-        )
+        settings = {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}
+        samples = fingerprint_of(self.dataset, self.device)
+        return Identity(settings, [], self.model_name, digest.hexdigest(), samples=samples)
 
 
 def changing_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

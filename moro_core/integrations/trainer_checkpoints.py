@@ -1,8 +1,10 @@
-"""The Trainer's own checkpoints, which it would resume from whatever state they are in."""
+"""The Trainer's own checkpoints, which it would resume from whatever their state, and which a rollback undoes."""
 
 import json
 import math
+import os
 import re
+import shutil
 import sys
 import zipfile
 from contextlib import suppress
@@ -13,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged
 from moro_core.checkpoints.tensors import is_finite
+from moro_core.files import atomic_folder
 from moro_core.run.directory import RunDirectory
 from moro_core.text import first_line, printable
 
@@ -33,6 +36,44 @@ def where_to_start(folder: Path, wanted: Any) -> tuple[bool | None, str | None]:
     else:
         intact = path
     return False, str(intact) if intact else None
+
+
+class TrainersSaves:
+    """Keeps the Trainer's `checkpoint-N` folders true to the run's history when that goes back.
+
+    Its notes are in a hidden folder, so that they outlast the process: an empty file for each save, and hard links to
+    the best checkpoints that the Trainer may rotate away although a rollback would make them the best again.
+    """
+
+    def __init__(self, output_dir: Path) -> None:
+        self._output_dir, self._notes = output_dir, output_dir / ".moro-saves"
+
+    def note_a_save(self, step: int, best: str | None, last_certified: int) -> None:
+        with suppress(OSError):  # without its notes, a rollback only tidies up less
+            self._notes.mkdir(exist_ok=True)
+            (self._notes / f"saved-{step}").touch()
+            if best and Path(best).is_dir() and not (spare := self._notes / Path(best).name).exists():
+                with atomic_folder(spare) as draft:
+                    shutil.copytree(best, draft, copy_function=os.link, dirs_exist_ok=True)
+        spares = sorted(self._notes.glob("checkpoint-*"), key=_step_of)
+        for spare in [each for each in spares if _step_of(each) <= last_certified][:-1]:
+            shutil.rmtree(spare, ignore_errors=True)
+
+    def go_back_to(self, step: int, state: dict[str, Any]) -> None:
+        """Remove the saves after `step`, and bring back the best one that the Trainer's `state` of that step names."""
+        for note in self._notes.glob("saved-*"):
+            if (saved := int(note.name.removeprefix("saved-"))) > step:
+                for home in (self._output_dir, self._notes):
+                    shutil.rmtree(home / f"checkpoint-{saved}", ignore_errors=True)
+                note.unlink()
+        if (best := state.get("best_model_checkpoint")) and not Path(best).is_dir():
+            try:
+                (self._notes / Path(best).name).rename(best)
+            except OSError:  # then the next evaluation has no record to beat
+                state |= dict.fromkeys(state.keys() & {"best_model_checkpoint", "best_metric", "best_global_step"})
+
+    def forget(self) -> None:
+        shutil.rmtree(self._notes, ignore_errors=True)
 
 
 def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:

@@ -5,8 +5,6 @@ the update. For a rollback its loop is left, and entered again as if it resumed.
 """
 
 import json
-import math
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -21,9 +19,8 @@ from moro_core.integrations.loss import Backward, Loss
 from moro_core.integrations.options import Options
 from moro_core.integrations.patching import replaced
 from moro_core.integrations.run import ScriptRun, script_run
-from moro_core.integrations.trainer_checkpoints import where_to_start
-from moro_core.integrations.trainer_script import Progress, remember_metrics, script_of
-from moro_core.run import events
+from moro_core.integrations.trainer_checkpoints import TrainersSaves, where_to_start
+from moro_core.integrations.trainer_script import Progress, remember_metrics, script_of, validation_of
 from moro_core.training.step import Proposal
 from moro_core.training.surroundings import Surroundings
 
@@ -54,7 +51,7 @@ class TrainerRun:
         self.surroundings: Surroundings | None = None
         self._has_begun = self._is_finished = self._epoch_goes_on = False
         self._batches: list[Any] = []
-        self._saved_steps = set[int]()  # by the Trainer
+        self._saves = TrainersSaves(Path(trainer.args.output_dir))
         self._calls_left, self._items, self._rate = 0, None, 0.0
         self._proposal: Proposal | None = None
 
@@ -72,6 +69,7 @@ class TrainerRun:
                 try:
                     output = self._plain["_inner_training_loop"](batch_size, **keywords)
                     if self._is_finished or self._run.finish():
+                        self._saves.forget()
                         return output
                     shortage = None
                 except _GoBack:
@@ -108,11 +106,12 @@ class TrainerRun:
             self._run = self._held.enter_context(script_run(script, self._options, self._resumes))
             self.surroundings = self._run.surroundings
             self._go_back_if_due()
+            self._saves.forget()  # those of an earlier run are not this one's to remove
         has_begun, self._has_begun, self._progress.restored = self._has_begun, True, None
         return control if has_begun else self._plain["on_train_begin"](args, state, control)
 
     def get_batch_samples(self, iterator: Any, count: int, device: torch.device) -> tuple[list[Any], Any]:
-        run, fetch = self._run, partial(self._plain["get_batch_samples"], iterator, count, device)
+        run, fetch = self._run, partial(self._fetch, iterator, count, device)
         run.between_steps()
         self._go_back_if_due()
         if run.is_at_its_end:  # it was resumed from its last step
@@ -150,22 +149,21 @@ class TrainerRun:
             self._progress.batches_taken += len(self._batches)
             self._run.commit(proposal, self._rate)
         control = self._plain["on_step_end"](args, state, control)
-        if control.should_training_stop and not self._run.weights_hold():
+        if control.should_training_stop and not self._run.last_update_holds():
             raise _GoBack
         return control
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
-        if self.surroundings and (loss := metrics.get("eval_loss")) is not None:
-            self.surroundings.journal.emit(
-                events.Validation(step=self._run.step, loss=loss if math.isfinite(loss) else None)
-            )
+        if self.surroundings and (validation := validation_of(self._trainer, self._run.step, metrics)):
+            self.surroundings.journal.emit(validation)
         return self._plain["on_evaluate"](args, state, control, metrics, **more)
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        if not self._run.weights_hold():
+        if not self._run.weights_are_finite():
             raise _GoBack
+        last_certified = max(self._run.surroundings.journal.state.certified, default=0)
+        self._saves.note_a_save(self._run.step, self._trainer.state.best_model_checkpoint, last_certified)
         self._plain["_save_checkpoint"](*arguments, **keywords)
-        self._saved_steps.add(self._run.step)
 
     def _load_best_model(self) -> None:
         if not self._run.finish():
@@ -177,6 +175,15 @@ class TrainerRun:
         rate = self._plain["_get_learning_rate"]()
         return rate * self._run.learner.rate_scale if self.surroundings and rate else rate
 
+    def _fetch(self, iterator: Any, count: int, device: torch.device) -> tuple[list[Any], Any]:
+        batches: list[Any] = []
+        try:
+            batches, items = self._plain["get_batch_samples"](iterator, count, device)
+        finally:  # accelerate raises an error of its own for an empty stream
+            if not batches and self._run.stream:
+                self._run.stream.refuse_if_used_up()
+        return batches, items
+
     def _loss_of_this_step(self, model: Any) -> Loss:
         """It keeps the step's counts, since level 5 runs earlier steps again."""
         trainer, items, accumulation = self._trainer, self._items, len(self._batches)
@@ -185,6 +192,8 @@ class TrainerRun:
             with (
                 replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)),
                 replaced(trainer, current_gradient_accumulation_steps=accumulation),
+                # A `compute_loss` that logs would have the callbacks hear of a check of the weights.
+                replaced(trainer, log=trainer.log if torch.is_grad_enabled() else lambda *_, **__: None),
             ):
                 loss: Tensor = self._plain["training_step"](model, batch, count)
             return loss
@@ -202,8 +211,7 @@ class TrainerRun:
         trainer, patches = self._trainer, self._on_the_way_back
         self._run.has_gone_back()
         self._proposal, trainer.control, trainer.current_flos = None, type(trainer.control)(), 0
-        for step in (step for step in self._saved_steps if step > self._run.step):  # no longer the run's history
-            shutil.rmtree(Path(trainer.args.output_dir, f"checkpoint-{step}"), ignore_errors=True)
+        self._saves.go_back_to(self._run.step, self._progress.restored or {})
         patches.close()
         folder = patches.enter_context(TemporaryDirectory(prefix="moro-"))
         Path(folder, "trainer_state.json").write_text(json.dumps(self._progress.restored))

@@ -1,6 +1,8 @@
 """A Trainer that is about to take its first step, as a `Script`."""
 
 import dataclasses
+import math
+from collections.abc import Sized
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 from moro_core.integrations.loss import Undo
 from moro_core.integrations.recompute import is_compiled
 from moro_core.integrations.script import Script
+from moro_core.run import events
 
 _MOST_STEPS_BETWEEN_SAVES = 100
 
@@ -31,9 +34,7 @@ class Progress:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.restored, (self.epoch, self.batches_taken) = (state := saved["state"]), saved["place"]
-        if state["best_model_checkpoint"] and not Path(state["best_model_checkpoint"]).is_dir():  # rotated away
-            state["best_model_checkpoint"] = None
+        self.restored, (self.epoch, self.batches_taken) = saved["state"], saved["place"]
         if saved["tokens"] is not None:
             self._trainer._total_train_tokens = saved["tokens"]
         for name, callback in self._callbacks().items():
@@ -65,6 +66,8 @@ def script_of(trainer: Any, progress: Progress) -> Script:
         args.per_device_train_batch_size,
         args.gradient_accumulation_steps,
         first_step=state.global_step,
+        dataset=trainer.train_dataset,
+        loss_function=trainer.compute_loss,
         scaler=trainer.accelerator.scaler,
         autocast="bf16" if args.bf16 else "fp16" if args.fp16 else "",
         is_compiled=is_compiled(trainer.model_wrapped),
@@ -82,6 +85,14 @@ def script_of(trainer: Any, progress: Progress) -> Script:
             "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
         },
     )
+
+
+def validation_of(trainer: Any, step: int, metrics: dict[str, float]) -> events.Validation | None:
+    """Return the event for an evaluation that the Trainer has made, if that has a loss."""
+    if (loss := metrics.get("eval_loss")) is None:
+        return None
+    rows = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, Sized) else 0
+    return events.Validation(step=step, loss=loss if math.isfinite(loss) else None, rows=rows)
 
 
 def remember_metrics(trainer: Any) -> Undo:

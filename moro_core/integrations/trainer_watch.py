@@ -9,7 +9,7 @@ from torch import Tensor
 from moro_core.integrations.batches import ScriptBatch
 from moro_core.integrations.options import Options
 from moro_core.integrations.patching import replaced
-from moro_core.integrations.trainer_script import Progress, script_of
+from moro_core.integrations.trainer_script import Progress, script_of, validation_of
 from moro_core.integrations.watch import Watch, watched
 
 
@@ -34,7 +34,7 @@ def watching(trainer: Any, options: Options, obstacle: str) -> Iterator[None]:
         if trainer.args.process_index == 0:
             watcher = _Watcher(trainer, options, obstacle, held)
             held.enter_context(replaced(trainer, training_step=watcher.training_step))
-            hooks = {"on_train_begin": watcher.on_train_begin, "on_step_end": watcher.on_step_end}
+            hooks = {name: getattr(watcher, name) for name in ("on_train_begin", "on_step_end", "on_evaluate")}
             held.enter_context(replaced(trainer.callback_handler, **hooks))
         yield
 
@@ -43,11 +43,8 @@ class _Watcher:
     def __init__(self, trainer: Any, options: Options, obstacle: str, held: ExitStack) -> None:
         self._trainer, self._options, self._obstacle, self._held = trainer, options, obstacle, held
         handler = trainer.callback_handler
-        self._plain_step, self._plain_begin, self._plain_end = (
-            trainer.training_step,
-            handler.on_train_begin,
-            handler.on_step_end,
-        )
+        self._plain_step, self._plain_evaluate = trainer.training_step, handler.on_evaluate
+        self._plain_begin, self._plain_end = handler.on_train_begin, handler.on_step_end
         self._watch: Watch | None = None
         self._losses: list[Tensor] = []
         self._tokens, self._rate = 0, 0.0
@@ -74,3 +71,8 @@ class _Watcher:
             self._watch.report(state.global_step, loss, self._rate, float(norm), self._tokens, args.world_size)
         self._losses, self._tokens = [], 0
         return self._plain_end(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
+        if self._watch and (validation := validation_of(self._trainer, state.global_step, metrics)):
+            self._watch.journal.emit(validation)
+        return self._plain_evaluate(args, state, control, metrics, **more)

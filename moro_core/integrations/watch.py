@@ -1,18 +1,24 @@
 """Monitoring alone, for a set-up in which one process cannot repeat a step by itself."""
 
 import math
+import statistics
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from moro_core.checkpoints.folder import Identity
+from moro_core.checkpoints.tensors import is_finite
 from moro_core.healing.detector import LossHistory
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
 from moro_core.integrations.script import Script
 from moro_core.run import events
+from moro_core.run.faults import Diverged
 from moro_core.training.inbox import Inbox
 from moro_core.training.surroundings import Surroundings
+
+_WINDOW = 15  # steps
 
 
 @contextmanager
@@ -37,7 +43,13 @@ def watched(script: Script, options: Options, obstacle: str) -> Iterator["Watch"
             )
         )
         with around.journal.heartbeat.opaque():
-            yield Watch(script, around, session.inbox, obstacle)
+            watch = Watch(script, around, session.inbox, obstacle)
+            try:
+                yield watch
+            except GeneratorExit:  # the script has left its loop
+                watch.note_any_damage()
+                raise
+            watch.note_any_damage()
 
 
 class Watch:
@@ -45,6 +57,18 @@ class Watch:
         self.journal, self._memory, self._inbox, self._obstacle = around.journal, around.budget.memory, inbox, obstacle
         self._batch_size, self._history, self._began = script.batch_size, LossHistory(), time.monotonic()
         self._recomputes = bool(script.settings.get("training.gradient_checkpointing"))
+        self._model, self._losses = script.model, array("d")
+
+    def note_any_damage(self) -> None:
+        """Judge the weights at the end. No row can be measured twice here, so only gross damage shows."""
+        # Of a sharded weight, only this process's part can be read without a collective.
+        parts = (getattr(each, "to_local", each.detach)() for each in self._model.parameters() if each.requires_grad)
+        if not all(map(is_finite, parts)):
+            fault: Diverged | None = Diverged("nan", "some of them are not finite", applied=True)
+        else:
+            fault = damage_in(self._losses)
+        if fault:
+            self.journal.emit(events.Divergence(step=self.journal.state.step, **vars(fault)))
 
     def begin_step(self) -> None:
         self._began = time.monotonic()
@@ -52,14 +76,15 @@ class Watch:
 
     def report(self, step: int, loss: float, rate: float, grad_norm: float, tokens: int, world_size: int) -> None:
         """The loss and the tokens are this process's."""
-        if is_finite := math.isfinite(loss):
-            self._history = self._history.after(step, loss)
+        self._losses.append(loss if math.isfinite(loss) else math.inf)
+        if math.isfinite(loss):
+            self._history = self._history.after(loss)
         else:
             self.journal.warn_once("The loss is not finite, and nothing is rolled back")
         self.journal.emit(
             events.Step(
                 step=step,
-                loss=loss if is_finite else None,
+                loss=loss if math.isfinite(loss) else None,
                 lr=rate,
                 grad_norm=grad_norm if math.isfinite(grad_norm) else 0.0,
                 tokens=tokens,
@@ -74,3 +99,24 @@ class Watch:
         )
         self.journal.pulse()
         self._inbox.refuse_all(f"moro only monitors {self._obstacle}")
+
+
+def damage_in(losses: Sequence[float]) -> Diverged | None:
+    """Return the damage that a run's training losses show by themselves. Medians pass over a few hard steps."""
+    if not losses:
+        return None
+    last_few = min(losses[-3:])
+    if last_few == math.inf:
+        return Diverged("nan", "the loss of the last steps is not finite", applied=True)
+    medians = [statistics.median(losses[at : at + _WINDOW]) for at in range(0, max(1, len(losses) - _WINDOW), _WINDOW)]
+    start, best, end = medians[0], min(medians), statistics.median(losses[-_WINDOW:])
+    rises = (
+        (best, end, max(start, best + max(abs(best), 1) / 2)),  # all that it had learned is lost
+        (losses[0], end, losses[0] + max(2 * abs(losses[0]), 3)),  # it was ruined at once
+        (end, last_few, end + max(2 * abs(end), 3)),  # or only just now
+    )
+    for before, after, limit in rises:
+        if after > limit:
+            loss = after if math.isfinite(after) else None
+            return Diverged("spike", f"the loss rose from {before:.3g} to {after:.3g}", loss=loss, applied=True)
+    return None

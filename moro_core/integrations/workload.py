@@ -1,8 +1,8 @@
 """A script's model, loss and batches, as the healed step needs them."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.data.rows import Origin
+from moro_core.data.samples import tokens_outside
+from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.packing import Batched, Packing
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.loss import Backward, Loss, Undo
+from moro_core.integrations.patching import replaced
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.recompute import from_transformers, recomputing_for
 from moro_core.integrations.script import changing_buffers
@@ -22,11 +25,13 @@ from moro_core.integrations.text_batches import TextBatch
 from moro_core.integrations.weighing import Weighing
 from moro_core.model.layers import check_in_after, layers_of
 from moro_core.run.events import Action, Recompute, SampleTouched
+from moro_core.run.faults import Halt, StopRequested
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.workload import Batch
 
 _SAMPLES_OF_A_STEP = 2**24  # a sample's number is its step's times this, plus its position in the step
 _STEPS_KEPT, _LENGTHS_KEPT, _TOKENS_QUOTED = 4, 4096, 16
+_TRIES_FOR_REFERENCE_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,10 @@ class Row:
 
 
 class ScriptWorkload:
-    """Also the order of its samples. It knows them only by their place in the last few steps."""
+    """Also the order of its samples. It knows them only by their place in the last few steps.
+
+    Its first batches are kept as the reference rows, under their step's number with a minus sign.
+    """
 
     packing = Packing()
 
@@ -57,10 +65,12 @@ class ScriptWorkload:
         is_compiled: bool,
         steps_per_epoch: int = 0,
         learning: bool = True,
+        around_a_check: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """A hook or a patch would have a compiled model compiled anew."""
         self._model, self._around, self.steps_per_epoch = model, around, steps_per_epoch
         self._memory, self._learning = around.budget.memory, learning
+        self._around_a_check = around_a_check
         self._splitting = Splitting(model, around, learning=learning)
         self._recomputing = recomputing_for(nn.Module() if is_compiled else model, self._memory.device.type)
         self.recompute_modes, self.layers = self._recomputing.modes, self._recomputing.layers
@@ -71,7 +81,10 @@ class ScriptWorkload:
         self._current: list[Row] = []
         self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
         self._undo: Undo = lambda: None
-        self._has_run = self._recomputes = False
+        self._has_run = self._recomputes = self._is_offered = False
+        self._reference: list[list[int]] = []
+        self._tries_left = _TRIES_FOR_REFERENCE_ROWS if learning else 0
+        self._works_in_eval_mode: bool | None = None
 
     @contextmanager
     def offered(self, step: int, batches: Sequence[Any], loss: Loss) -> Iterator[list[int]]:
@@ -82,11 +95,13 @@ class ScriptWorkload:
         spans = ((source, span) for source in sources for span in source.samples)
         self._current = [Row(step * _SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
         oldest = step - _STEPS_KEPT * self._learning
-        self._steps = {kept: rows for kept, rows in self._steps.items() if oldest <= kept < step}
+        self._steps = {kept: rows for kept, rows in self._steps.items() if oldest <= kept < step or kept < 0}
         self._steps[step] = self._current
         self._lengths.extend(len(row) for row in self._current if row.source.is_text)
         self._undo, self._has_run = self._remember(loss), False
+        self._collect_reference_rows(step)
         with ExitStack() as hooks:
+            hooks.enter_context(replaced(self, _is_offered=True))
             for hook in check_in_after(self._watched, self._check_in):
                 hooks.enter_context(hook)
             hooks.callback(self._memory.lift)
@@ -130,8 +145,30 @@ class ScriptWorkload:
             self._undo()
         self._has_run = False
 
-    def loss(self, rows: Sequence[Row]) -> Tensor:
-        return self.learn(rows, 0, lambda _: None)
+    def reference_batches(self) -> list[list[int]]:
+        """Until there are enough, the first batch stands alone, so that the set changes only once."""
+        return self._reference[: None if self._has_enough_reference_rows else 1]
+
+    def choose_other_reference_rows(self) -> None:
+        self._reference, self._tries_left = [], self._tries_left - 1
+        self._steps = {step: rows for step, rows in self._steps.items() if step >= 0}
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        loss = self._current[0].loss
+        with self._around_a_check(), ExitStack() as afterwards:
+            afterwards.callback(self._remember(loss))
+            if not self._is_offered:
+                afterwards.callback(self._memory.lift)
+            self._randomness.seed()
+            with replaced(self, _undo=self._remember(loss), _has_run=False):
+                yield
+
+    def row_losses(self, rows: Sequence[Row]) -> Tensor:
+        """A script's loss is one number, so each row gets a share by its target tokens."""
+        loss = self._evaluate(rows) if self._learning else self.learn(rows, 0, lambda _: None)
+        targets = loss.new_tensor([row.target_tokens for row in rows])
+        return loss.sum() * targets / targets.sum().clamp(min=1)
 
     def learn(self, rows: Sequence[Row], step_target_tokens: int, backward: Backward) -> Tensor:
         """The script's loss is already its batch's part of the step's."""
@@ -180,10 +217,41 @@ class ScriptWorkload:
 
     def origin(self, sample: int) -> Origin:
         step, position = divmod(sample, _SAMPLES_OF_A_STEP)
-        return Origin(f"step {step}" if self._learning else f"evaluation batch {step}", position + 1, position + 1)
+        return Origin(f"step {abs(step)}" if self._learning else f"evaluation batch {step}", position + 1, position + 1)
 
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
         return self._entry(step, self._row(sample), "skip", reason, None)
+
+    @property
+    def _has_enough_reference_rows(self) -> bool:
+        return sum(map(len, self._reference)) >= REFERENCE_ROWS
+
+    def _collect_reference_rows(self, step: int) -> None:
+        if not self._tries_left or self._has_enough_reference_rows or -step in self._steps:
+            return
+        rows = [replace(row, index=row.index - 2 * step * _SAMPLES_OF_A_STEP) for row in self._current]
+        self._steps[-step] = rows
+        for source in dict.fromkeys(row.source for row in rows if row.target_tokens):
+            if not self._has_enough_reference_rows:
+                self._reference.append([row.index for row in rows if row.source is source])
+
+    def _evaluate(self, rows: Sequence[Row]) -> Tensor:
+        """Run the training loss in eval mode, or as in training if it needs that, as a gradient penalty does."""
+        if self._works_in_eval_mode is not False:
+            # Running statistics lag behind the weights, and would make sound ones look damaged.
+            modules = [each for each in self._model.modules() if each.training and not normalises_by_batch(each)]
+            try:
+                with not_training(modules), replaced(self._model, train=lambda *_: self._model):
+                    loss = self.learn(rows, 0, lambda _: None)
+            except Exception as error:
+                if self._works_in_eval_mode or isinstance(error, Halt | StopRequested) or self._memory.ran_out(error):
+                    raise
+                self._works_in_eval_mode = False
+            else:
+                self._works_in_eval_mode = True
+                return loss
+        with torch.enable_grad():
+            return self.learn(rows, 0, lambda _: None)
 
     def _row(self, sample: int) -> Row:
         step, position = divmod(sample, _SAMPLES_OF_A_STEP)
@@ -199,7 +267,8 @@ class ScriptWorkload:
     def _entry(self, step: int, row: Row, action: Action, reason: str, length: int | None) -> SampleTouched:
         if isinstance(row.source, TextBatch) and row.loss.decode:
             reason += f". It begins {row.loss.decode(row.source.ids_of(row.span)[:_TOKENS_QUOTED])!r}"
-        dropped = 0 if action == "window" else len(row) - (length or 0)
+        seen = row.source.windows(row.span, length, action) if length and action != "skip" else []
+        dropped = tokens_outside(len(row), [(span.start, span.end) for span in seen])
         return self.origin(row.index).touched(step, action, reason, len(row), dropped=dropped, clamp_length=length)
 
     def _remember(self, loss: Loss) -> Undo:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moro_core.data.samples import Sample
 from moro_core.model.inputs import IGNORED, Joiner, padded
 from moro_core.model.layers import Recomputing, check_in_after, layers_of
-from moro_core.model.loss import chunked_loss, own_loss
+from moro_core.model.loss import chunked_loss, chunked_token_losses, own_loss, own_token_losses
 
 
 class LanguageModel:
@@ -33,6 +33,29 @@ class LanguageModel:
         return self.loss_in_this_mode(rows)
 
     def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:
+        ids, others, labels = self._inputs(rows)
+        with self._autocast():
+            if self.chunk:
+                return chunked_loss(self.inner, ids, others, self._targets(labels), self.chunk, self._check_in)
+            return own_loss(self.inner, ids, others, self._on_device(labels))
+
+    @torch.no_grad()
+    def row_losses(self, rows: Sequence[Sample]) -> Tensor:
+        """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
+        if self.inner.training:
+            self.module.eval()
+        ids, others, labels = self._inputs(rows)
+        with self._autocast():
+            if self.chunk:
+                losses = chunked_token_losses(
+                    self.inner, ids, others, self._targets(labels), self.chunk, self._check_in
+                )
+            else:
+                losses = own_token_losses(self.inner, ids, others, self._targets(labels))
+        return torch.stack([row.sum() for row in losses.split([row.target_tokens for row in rows])])
+
+    def _inputs(self, rows: Sequence[Sample]) -> tuple[Tensor, dict[str, Any], Any]:
+        """Return the token ids, the model's other arguments, and the labels, which alone stay on the host."""
         inputs = self.joiner.inputs(rows) if self.joiner else padded(rows)
         ids, labels = inputs.pop("input_ids"), inputs.pop("labels")
         if self.chunk:
@@ -40,12 +63,14 @@ class LanguageModel:
         others = {
             name: self._on_device(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()
         }
-        # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
-            if self.chunk:
-                positions = self._on_device(np.flatnonzero(labels != IGNORED))
-                return chunked_loss(self.inner, self._on_device(ids), others, positions, self.chunk, self._check_in)
-            return own_loss(self.inner, self._on_device(ids), others, self._on_device(labels))
+        return self._on_device(ids), others, labels
+
+    def _targets(self, labels: Any) -> Tensor:
+        return self._on_device(np.flatnonzero(labels != IGNORED))
+
+    def _autocast(self) -> torch.autocast:
+        """Its cache would keep a second copy of every trained weight, even with activation checkpointing."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def _on_device(self, array: Any) -> Tensor:
         """From pinned memory, a copy does not wait for the work that is queued on the GPU."""

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from moro_core.model.meters import bars_reporting_to
 from moro_core.run.progress import Progress
 
 _SIGNS_PER_TENSOR = 4096
+_TOKENIZER_PROBE = "Don't  split 12345 naïve ﬁelds:\n\tx = f(y); 你好"
 
 
 class ModelSource:
@@ -36,6 +38,14 @@ class ModelSource:
                 self.outline = self.build(torch.float32)
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):  # transformers makes up an empty one
             raise BadInput(f"model.name: {model.name} has no tokenizer. Save one beside its weights.")
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        """A checksum of what the tokenizer does, and not of its files, which each release of its library rewrites."""
+        tokenizer = self.tokenizer
+        special = {name: str(getattr(tokenizer, f"{name}_token")) for name in ("bos", "eos")}
+        parts = (tokenizer.get_vocab(), tokenizer.chat_template, special, tokenizer.encode(_TOKENIZER_PROBE))
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @property
     def context_length(self) -> int | None:

@@ -1,4 +1,4 @@
-"""The summed loss of the target tokens."""
+"""The loss of the target tokens: summed for training, and one by one for evaluation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,25 @@ def own_loss(model: Any, ids: Tensor, others: dict[str, Any], labels: Tensor) ->
     """As the model computes it, with logits for every position."""
     mean: Tensor = model(input_ids=ids, labels=labels, use_cache=False, **others).loss
     return mean.float() * (labels[:, 1:] != IGNORED).sum()
+
+
+def own_token_losses(model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor) -> Tensor:
+    """Return the cross-entropy of the targets at `positions` of the flattened `ids`, from the model's own logits."""
+    logits = model(input_ids=ids, use_cache=False, **others).logits.flatten(0, 1)
+    chunks = positions.split(positions_per_chunk(logits.shape[-1], ids.device.type))
+    return torch.cat([_cross_entropy(logits[chunk - 1], ids.flatten()[chunk])[0] for chunk in chunks])
+
+
+def chunked_token_losses(
+    model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor, rows: int, between_chunks: Callable[[], None]
+) -> Tensor:
+    """Return the same as `own_token_losses`, with logits for only `rows` targets at a time."""
+    head = model.get_output_embeddings()
+    hidden, losses = _hidden_states(model, ids, **others).flatten(0, 1), []
+    for chunk in positions.split(rows):
+        losses.append(_cross_entropy(head(hidden[chunk - 1]), ids.flatten()[chunk])[0])
+        between_chunks()
+    return torch.cat(losses)
 
 
 def chunked_loss(
@@ -52,14 +71,19 @@ def _loss_of_a_chunk(head: Any, hidden: Tensor, targets: Tensor, weights: list[T
     """The summed cross-entropy, and its gradients for `hidden` and `weights`. The logits turn into their own gradient
     in place, where PyTorch's loss would hold three copies."""
     logits = head(hidden)
-    values, at_the_targets = logits.detach().float(), (torch.arange(len(targets), device=targets.device), targets)
-    chosen = values.sub_(values.amax(-1, keepdim=True))[at_the_targets]
-    sums = values.exp_().sum(-1, keepdim=True)
-    loss = (sums[:, 0].log() - chosen).sum()
+    losses, values, sums = _cross_entropy(logits, targets)
     if not hidden.requires_grad:
-        return loss, []
-    values.div_(sums)[at_the_targets] -= 1
-    return loss, list(torch.autograd.grad(logits, [hidden, *weights], values.to(logits.dtype)))
+        return losses.sum(), []
+    values.div_(sums)[torch.arange(len(targets), device=targets.device), targets] -= 1
+    return losses.sum(), list(torch.autograd.grad(logits, [hidden, *weights], values.to(logits.dtype)))
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each target's loss, and the numerators and denominators of the softmax. This overwrites `logits`."""
+    values = logits.detach().float()
+    chosen = values.sub_(values.amax(-1, keepdim=True)).gather(1, targets[:, None])
+    sums = values.exp_().sum(-1, keepdim=True)
+    return (sums.log() - chosen)[:, 0], values, sums
 
 
 @torch.no_grad()

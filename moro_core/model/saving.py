@@ -1,9 +1,9 @@
 """Writing a model or an adapter in the form that plain transformers and peft load."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
+from moro_core.files import follow_the_umask
 from moro_core.model.meters import bars_reporting_to
 
 
@@ -13,5 +13,5 @@ def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     with bars_reporting_to(lambda *_: None):
         module.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
-    for weights in folder.glob("*.safetensors"):  # they are written for their owner's eyes only
-        shutil.copymode(folder / "tokenizer_config.json", weights)
+    for weights in folder.glob("*.safetensors"):
+        follow_the_umask(weights)

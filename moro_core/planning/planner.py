@@ -2,6 +2,7 @@
 
 import gc
 
+from moro_core.config.enough import too_little_training
 from moro_core.config.settings import Settings
 from moro_core.data.survey import Survey
 from moro_core.device.host import resident_mb, trim_heap
@@ -51,6 +52,8 @@ class Planner:
             outlook.clamped_over, outlook.samples_clamped = clamped_over, clamped
         outlook.recommendations = list(advise(steps, settings, footprint, self.footprint))
         outlook.notes += self._notes
+        if steps.count and (warning := too_little_training(settings, steps.count)):
+            outlook.notes.append(f"{warning}.")
         if footprint.is_rough:
             outlook.notes.append("This model cannot be run without its weights, so its activations are a rough guess.")
         return outlook

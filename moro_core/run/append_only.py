@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,13 @@ class AppendOnlyFile:
         if _fallocate and self._size >= self._renew_at:
             self._renew_at = self._size + self._reserve_bytes // 16
             _fallocate(self._descriptor, _KEEP_SIZE, ctypes.c_int64(self._size), ctypes.c_int64(self._reserve_bytes))
+
+    def copy_to(self, path: Path) -> None:
+        """Write all that it holds to a new file. That works even after it has been deleted."""
+        with open(self._descriptor, "rb", closefd=False) as source, path.open("wb") as copy:
+            source.seek(0)
+            shutil.copyfileobj(source, copy)
+            copy.write(self._unwritten)
 
     def sync(self) -> None:
         with suppress(OSError):

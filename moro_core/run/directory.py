@@ -9,31 +9,77 @@ from pathlib import Path
 from typing import IO
 
 from moro_core.errors import BadInput
-from moro_core.files import is_locked, set_aside, try_lock
+from moro_core.files import FollowedFolder, is_locked, set_aside, try_lock
 from moro_core.text import did_you_mean
 
 _LOCK_PATIENCE_SECONDS = 1.0
 
 
+class _Inside:
+    """A path in a run directory, wherever that is now."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "RunDirectory", _: type) -> Path:
+        return run.path / self._name
+
+
 class RunDirectory:
+    config = _Inside("config.toml")
+    events = _Inside("events.jsonl")
+    log = _Inside("train.log")
+    ledger = _Inside("lineage.jsonl")
+    lessons = _Inside("healing.json")
+    crash_report = _Inside("crash.txt")
+    stacks = _Inside("stacks.txt")
+    output = _Inside("output.log")
+    checkpoints = _Inside("checkpoints")
+    tensorboard = _Inside("tensorboard")
+    final = _Inside("final")
+    best = _Inside("best")
+    control = _Inside("control")
+    mailbox = _Inside("control/commands")
+    heartbeat = _Inside("control/heartbeat")
+    members = _Inside("control/members")
+    _lock = _Inside("control/lock")
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config = path / "config.toml"
-        self.events = path / "events.jsonl"
-        self.log = path / "train.log"
-        self.ledger = path / "lineage.jsonl"
-        self.lessons = path / "healing.json"
-        self.crash_report = path / "crash.txt"
-        self.stacks = path / "stacks.txt"
-        self.output = path / "output.log"
-        self.checkpoints = path / "checkpoints"
-        self.tensorboard = path / "tensorboard"
-        self.final = path / "final"
-        self.control = path / "control"
-        self.mailbox = self.control / "commands"
-        self.heartbeat = self.control / "heartbeat"
-        self.members = self.control / "members"
-        self._lock = self.control / "lock"
+        self._path = path
+        self._control: FollowedFolder | None = None
+        self._refuge: Path | None = None
+
+    @property
+    def path(self) -> Path:
+        """Where the run is. While it is `followed`, that is never another run which has taken its name."""
+        if control := self._control:
+            found = control.find()
+            if found is None and self._refuge is None:  # each of the run's processes comes to the same name
+                self._refuge = self._path.with_name(f"{self._path.name}-recovered-{control.inode}")
+            self._path = self._refuge or (found.parent if found else self._path)
+        return self._path
+
+    @property
+    def was_deleted(self) -> bool:
+        """Whether that happened while it was `followed`. `path` is then a new folder beside it, for what is saved."""
+        return self.path == self._refuge
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        """Keep track of the directory, for a process that writes to it."""
+        if self._control:
+            yield
+            return
+        try:
+            self.control.mkdir(parents=True, exist_ok=True)
+            control = self._control = FollowedFolder(self.control)
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
+        try:
+            yield
+        finally:
+            self._path, self._control = self.path, None
+            control.close()
 
     @classmethod
     def find(cls, name: str) -> "RunDirectory":
@@ -65,7 +111,7 @@ class RunDirectory:
             lock = self._lock.open("a")
         except OSError as error:
             raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
-        with lock:
+        with lock, self.followed():
             deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
             while not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
@@ -93,7 +139,7 @@ class RunDirectory:
     def refuse_if_foreign(self) -> None:
         if os.path.exists(self.events) or os.path.exists(self.control):  # noqa: PTH110 (never raises)
             return
-        if taken := next((path for path in (self.config, self.final, self.log) if os.path.lexists(path)), None):
+        if taken := next(filter(os.path.lexists, (self.config, self.final, self.best, self.log)), None):
             raise BadInput(
                 f"{self.path} is not a run, and its {taken.name} would be replaced. Choose another --run-dir."
             )
@@ -112,4 +158,5 @@ class RunDirectory:
         parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
         if not with_results and not self.events.exists():
             return None
-        return set_aside((*parts, self.checkpoints, *(self.tensorboard, self.final) * with_results), self.path)
+        results = (self.tensorboard, self.final, self.best) if with_results else ()
+        return set_aside((*parts, self.checkpoints, *results), self.path)

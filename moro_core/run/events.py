@@ -13,6 +13,7 @@ from moro_core.text import position
 FORMAT_VERSION = 1
 
 Status = Literal["done", "stopped", "gave_up", "crashed"]
+Verdict = Literal["improved", "overfit", "unchanged", "worse", "unmeasured"]
 Phase = Literal["forward", "backward", "optimizer", "evaluation"]
 Recompute = Literal["off", "on", "offload"]
 ClampMode = Literal["window", "truncate"]
@@ -28,7 +29,13 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="type"):
-    time: Moment = msgspec.field(default_factory=time.time)
+    time: Moment = msgspec.field(default_factory=lambda: time.time())
+    clock_jump: Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)] = 0.0  # how far the clock has been set in this run
+
+    @property
+    def steady_time(self) -> float:
+        """The time on a clock that never jumps, for durations."""
+        return self.time - self.clock_jump
 
 
 class OfAWorker(Event, kw_only=True):
@@ -105,6 +112,8 @@ class Step(Event, kw_only=True, tag="step", gc=False):
 class Validation(Event, kw_only=True, tag="validation"):
     step: int
     loss: float | None  # None: not finite
+    rows: int = 0  # 0: unknown
+    folds: list[float] = []  # the loss of each eighth of the rows, from which its noise can be told
 
 
 class Oom(OfAWorker, kw_only=True, tag="oom"):
@@ -124,6 +133,7 @@ class Divergence(Event, kw_only=True, tag="divergence"):
     kind: Literal["nan", "spike"]
     message: str
     loss: float | None = None  # None: not finite
+    applied: bool = False  # the step had been applied, and the fault is in the weights after it
     injected: bool = False
 
 
@@ -138,6 +148,7 @@ class Heal(OfAWorker, kw_only=True, tag="heal"):
     micro_batch: tuple[int, int] | None = None  # old and new
     peak_mb: float | None = None
     lr_scale: float | None = None
+    learning_rate: float | None = None  # the peak that a measured cut has left; 0 when such cuts are cleared
 
 
 class Retry(OfAWorker, kw_only=True, tag="retry"):
@@ -346,6 +357,7 @@ class Finished(Event, kw_only=True, tag="finished"):
     tokens_dropped: int
     message: str = ""
     restartable: bool = False  # a new process may get further
+    verdict: Verdict | None = None
 
 
 AnyEvent = (

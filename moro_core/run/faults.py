@@ -23,12 +23,13 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class Diverged:
-    """A step that was judged and not applied."""
+    """A step, or the weights after it, that failed a check."""
 
     kind: Literal["nan", "spike"]
     message: str
     injected: bool = False
     loss: float | None = None  # if it is finite
+    applied: bool = False  # the step had been applied, and the fault is in the weights after it
 
 
 class StopRequested(Exception):
@@ -45,6 +46,10 @@ class Halt(Exception):
 
 class GaveUp(Halt):
     """Healing has tried all that it may."""
+
+
+class DoesNotFit(GaveUp):
+    """No level of the ladder makes a batch fit in memory."""
 
 
 class NeedsRestart(Halt):

@@ -2,10 +2,13 @@
 
 import errno
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TypeGuard
 
+from moro_core.config.resolve import to_toml
 from moro_core.config.settings import Settings
 from moro_core.errors import ExitCode
 from moro_core.run import events
@@ -15,6 +18,7 @@ from moro_core.run.heartbeat import Backlog, Heartbeat
 from moro_core.run.loglines import log_line
 from moro_core.run.notifier import Notifier
 from moro_core.run.state import RunState
+from moro_core.run.verdict import judge
 from moro_core.text import date_and_time
 
 Listener = Callable[[events.Event, str | None], None]
@@ -22,6 +26,7 @@ Listener = Callable[[events.Event, str | None], None]
 
 _LEDGER_EVENTS = (events.Ready, events.SampleTouched, events.Rollback)
 _KB = 1024
+_SMALLEST_JUMP_SECONDS = 2.0
 
 
 class _Files:
@@ -35,6 +40,15 @@ class _Files:
         self._ledger.write(record if isinstance(event, _LEDGER_EVENTS) else b"")
         self._log.write("".join(f"{stamp} {part}\n" for part in line.split("\n")).encode() if line else b"")
 
+    def copy_to(self, run: RunDirectory) -> None:
+        for file, path in zip(self, (run.events, run.ledger, run.log), strict=True):
+            file.copy_to(path)
+
+    @property
+    def error(self) -> OSError | None:
+        """Why the record or the ledger is behind. The log only repeats them."""
+        return self.events.error or self._ledger.error
+
     def __iter__(self) -> Iterator[AppendOnlyFile]:
         return iter((self.events, self._ledger, self._log))
 
@@ -47,9 +61,12 @@ class Journal:
         self.listeners: list[Listener] = []
         self._settings = settings
         self._files: _Files | None = None
+        self._run: RunDirectory | None = None
+        self._run_path = Path()  # where it was last seen
         self._lock = threading.RLock()  # the checkpoint writer and the sensors report from their own threads
         self._last_answer: events.Answer | None = None
         self._said = set[str]()
+        self._clock_jump, self._clock_lead = 0.0, time.time() - time.monotonic()
 
     @contextmanager
     def writing(self, run: RunDirectory, state: RunState, listener: Listener | None) -> Iterator["Journal"]:
@@ -57,7 +74,8 @@ class Journal:
         with ExitStack() as opened:
             opened.enter_context(self.heartbeat.written_to(run.heartbeat))
             with self._lock:
-                self.state, self._files = state, _Files(run)
+                self.state, self._files, self._clock_jump = state, _Files(run), state.clock_jump
+                self._run, self._run_path = run, run.path
             opened.callback(self._close_files)
             self.listeners += [listener] if listener else []
             if self._settings.notify.urls:
@@ -67,8 +85,10 @@ class Journal:
 
     def emit(self, event: events.Event) -> None:
         with self._lock:
+            self._follow_the_directory()
             if (card := self.heartbeat.card) and _is_a_workers_own(event) and event.rank is None:
                 event.rank = card.worker.rank
+            self._note_the_clock(event)
             self.state.apply(event)
             line, was_behind = log_line(event, self.state), self.is_behind
             if self._files:
@@ -95,6 +115,7 @@ class Journal:
 
     def finish(self, status: events.Status, code: ExitCode, message: str = "", *, restartable: bool = False) -> int:
         loss = self.state.data_loss
+        is_judged = status == "done" or (status == "gave_up" and self.state.damage is not None)
         self.emit(
             events.Finished(
                 status=status,
@@ -105,6 +126,7 @@ class Journal:
                 tokens_dropped=loss.tokens_dropped,
                 message=message,
                 restartable=restartable,
+                verdict=judge(self.state).name if is_judged else None,
             )
         )
         return code
@@ -123,6 +145,8 @@ class Journal:
 
     def pulse(self) -> None:
         """A sign of life, and another try at what could not be written."""
+        with self._lock:
+            self._follow_the_directory()
         if self.is_behind:
             with self._lock:
                 for file in self._files or ():
@@ -137,7 +161,35 @@ class Journal:
 
     @property
     def _error(self) -> OSError | None:
-        return self._files.events.error if self._files else None
+        return self._files.error if self._files else None
+
+    def _follow_the_directory(self) -> None:
+        """Say so if the run has moved. If it was deleted, go on in the new folder that takes its place."""
+        run, before = self._run, self._run_path
+        if not run or not self._files or run.path == before:
+            return
+        self._run_path = run.path
+        if not run.was_deleted:
+            self.inform(f"The run directory has moved to {run.path}")
+            return
+        with suppress(OSError):
+            run.control.mkdir(parents=True, exist_ok=True)
+            self._files.copy_to(run)
+            files = _Files(run)
+            self._close_files()
+            self._files = files
+            run.config.write_bytes(to_toml(self._settings, self.state.settings.__contains__))
+        self.warn(f"The run directory {before} has been deleted")
+        for step in [] if self._settings.training.checkpoint_dir else list(self.state.checkpoints):
+            self.emit(events.Checkpoint(step=step, status="removed"))
+
+    def _note_the_clock(self, event: events.Event) -> None:
+        """Measure a jump of the wall clock against the monotonic one, so that no duration includes it."""
+        lead = time.time() - time.monotonic()
+        if abs(lead - self._clock_lead) > _SMALLEST_JUMP_SECONDS:
+            self._clock_jump, self._clock_lead = round(self._clock_jump + lead - self._clock_lead, 3), lead
+            event.time = time.time()  # it may be from before the jump
+        event.clock_jump = self._clock_jump
 
     def _close_files(self) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from moro_core.run import events
 from moro_core.run.state import RunState
+from moro_core.run.verdict import final_verdict
 from moro_core.text import counted, duration, printable, size
 
 
@@ -35,6 +36,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             piece = f"token length {event.length:,}" if event.length != 1 else counted(event.rows, "sample")
             where = "in the optimizer update" if event.phase == "optimizer" else piece
             return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
+        case events.Divergence(applied=True):
+            return f"[WARN] The weights are damaged after step {event.step}: {event.message}"
         case events.Divergence():
             return f"[WARN] Step {event.step} rejected: {event.message}"
         case events.Heal(foreseen=True) if _repeats_the_last_step(event, state):
@@ -69,7 +72,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
         case events.Cooling():
             return f"[WARN] {event.message}. Training is paused" if event.began else f"[RESUME] {event.message}"
         case events.Finished():
-            return _closing(event, state)
+            verdict = final_verdict(state)
+            return f"[VERDICT] {verdict}\n{_closing(event, state)}" if verdict else _closing(event, state)
     return None
 
 
@@ -127,6 +131,8 @@ def _sample(event: events.SampleTouched) -> str:
 
 def _closing(event: events.Finished, state: RunState) -> str:
     loss = state.data_loss.summary()
+    if event.status == "done" and event.verdict == "worse":
+        return f"[FAILED] Training reached its end with damaged weights, and with {loss}"
     if event.status == "done":
         if state.data_loss.entries:
             return f"[SUCCESS] Training finished with {loss}; see lineage.jsonl"

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from moro_core.config.settings import AUTOMATIC_RATES, HUB_PREFIXES
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES, RunState
+from moro_core.run.verdict import judge
 from moro_core.text import counted, printable
 
 _ENTRIES_LISTED = 50
@@ -33,15 +34,16 @@ _SETTINGS_LISTED = (
 _FATES = {"skip": "Skipped", "truncate": "Cut", "window": "Trained in windows"}
 
 
-def write_card(folder: Path, state: RunState, step: int, *, merged: bool = False) -> None:
-    """For the weights of `step`."""
+def write_card(folder: Path, state: RunState, step: int, *, is_over: bool, merged: bool = False) -> None:
+    """Write the card for the weights of `step`. A run that `is_over` has trained to its end, or given up."""
     is_adapter = state.settings["adapter.type"] == "lora" and not merged
-    sections = (_heading(state, step, is_adapter), _use(is_adapter), _training(state, step), _data(state, step))
-    text = "\n\n".join("\n".join(section) for section in (*sections, _healing(state)))
+    opening = [*_heading(state, is_adapter), *_standing(state, step, is_over)]
+    sections = (opening, _use(is_adapter), _training(state, step), _data(state, step), _healing(state))
+    text = "\n\n".join("\n".join(section) for section in sections)
     (folder / "README.md").write_text(f"{printable(text)}\n", encoding="utf-8")
 
 
-def _heading(state: RunState, step: int, is_adapter: bool) -> Iterator[str]:
+def _heading(state: RunState, is_adapter: bool) -> Iterator[str]:
     base, sources = state.settings["model.name"], state.settings["dataset.source"]
     is_local = PurePath(base).is_absolute()
     on_the_hub = [re.sub(r"^hf:(//datasets/)?|@.*", "", each) for each in sources if each.startswith(HUB_PREFIXES)]
@@ -60,8 +62,20 @@ def _heading(state: RunState, step: int, is_adapter: bool) -> Iterator[str]:
     if state.settings["adapter.type"] == "lora" and not is_adapter:
         is_quantized = state.settings["model.quantization"] != "none"
         yield "Its LoRA adapter is merged into the weights" + ", which are not quantized" * is_quantized + "."
-    if step < state.total_steps:
-        yield f"**The run is unfinished:** these are the weights of step {step:,} of {state.total_steps:,}."
+
+
+def _standing(state: RunState, step: int, is_over: bool) -> Iterator[str]:
+    weights = f"the weights of step {step:,} of {state.total_steps:,}"
+    if not is_over:
+        if step < state.total_steps:
+            yield f"**The run is unfinished:** these are {weights}."
+        return
+    verdict = judge(state)
+    if verdict.name == "worse" and step in state.certified:
+        yield from ("", f"**The run's verdict: worse.** These are {weights}, from before the damage.")
+        return
+    yield from ("", f"**The run's verdict: {verdict.name}.** {verdict.reason} {verdict.advice}".rstrip())
+    yield f"This folder holds {weights}."
 
 
 def _use(is_adapter: bool) -> Iterator[str]:

@@ -70,6 +70,8 @@ class Notifier:
 def _news(event: events.Event) -> tuple[str, str] | None:
     """A headline, and apprise's kind of message."""
     match event:
+        case events.Finished(status="done", verdict="worse"):
+            return "has finished with damaged weights", "failure"
         case events.Finished(status="done"):
             return "has finished", "success"
         case events.Finished(status="stopped"):

@@ -1,6 +1,7 @@
 """The fold: events in, the state of the run out. Every view of a run is drawn from this."""
 
 import math
+from bisect import insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -36,6 +37,8 @@ class RunState:
     finished: events.Finished | None = None
     completed: bool = False  # ended well, and not trained since
     just_healed: bool = False  # the last step is the first after a fault
+    damage: events.Divergence | None = None  # that has not been healed
+    measured_rate: float | None = None  # the peak learning rate after the last measured cut that still holds
 
     curve: Curve = field(default_factory=Curve)
     abandoned: deque[Curve] = field(default_factory=lambda: deque(maxlen=_BRANCHES_KEPT))
@@ -62,17 +65,18 @@ class RunState:
     rewinds: int = 0  # how often the weights have come from a checkpoint
 
     wall_seconds: float = 0.0
+    clock_jump: float = 0.0
     _kept_seconds: float = 0.0
     _clock: float | None = None  # None while the run is cleanly ended: that time is nobody's loss
     _recent: deque[events.Step] = field(default_factory=lambda: deque(maxlen=_PACE_WINDOW))
 
     def apply(self, event: events.Event) -> None:  # noqa: C901 (one flat case for each event)
         if self._clock is not None:
-            passed = max(0.0, event.time - self._clock)
+            passed = max(0.0, event.steady_time - self._clock)
             self.wall_seconds += passed
             if self.paused_by_command:
                 self.story.leave_out(passed)
-        self._clock = event.time
+        self._clock, self.clock_jump = event.steady_time, event.clock_jump
         had_trainer = self.started is not None and self.state not in _WITHOUT_A_TRAINER
         is_explained = type(event) is events.Started and self.is_of(event.launch)  # by a loss or a restart
         self.story.apply(event, self.step, had_trainer and not is_explained)
@@ -82,7 +86,7 @@ class RunState:
             case events.Checkpoint():  # the commonest come first, since a long journal is folded on every attach
                 self._on_checkpoint(event)
             case events.Validation():
-                self.validations.append(event)
+                insort(self.validations, event, key=lambda each: each.step)
                 self.state = "training"
             case events.Started():
                 self._on_start(event)
@@ -95,10 +99,12 @@ class RunState:
                 self.retired_gpus.pop((self.budget and self.budget.gpu) or "", None)
             case events.Budget():
                 self.budget = event
-            case events.Oom() | events.Divergence() | events.Corruption():
+            case events.Oom() | events.Corruption():
                 self.state = "healing"
-                if isinstance(event, events.Divergence) and event.loss is not None:
-                    self.spikes.append(event)
+            case events.Divergence():
+                self._on_divergence(event)
+            case events.Retry():
+                self.damage = None
             case events.Heal():
                 self._on_heal(event)
             case events.Rollback():
@@ -146,6 +152,11 @@ class RunState:
         elif event.status != "failed":
             self.checkpoints.pop(event.step, None)
 
+    def _on_divergence(self, event: events.Divergence) -> None:
+        self.state, self.damage = "healing", None if event.injected else event
+        if event.loss is not None:
+            self.spikes.append(event)
+
     def _on_finding(self, event: events.Finding) -> None:
         self.findings.append(event)
         if event.severity == "hardware" and event.gpu:
@@ -159,8 +170,8 @@ class RunState:
     def apply_routine(self, steps: list[events.Step]) -> None:
         """As `apply` on each, but far faster. They must directly follow a step that left no incident open."""
         if self._clock is not None:
-            self.wall_seconds += max(0.0, steps[-1].time - self._clock)
-        self._clock, self.just_healed = steps[-1].time, False
+            self.wall_seconds += max(0.0, steps[-1].steady_time - self._clock)
+        self._clock, self.clock_jump, self.just_healed = steps[-1].steady_time, steps[-1].clock_jump, False
         self.story.apply(steps[-1], self.step, had_trainer=True)
         self._take(steps)
 
@@ -177,6 +188,8 @@ class RunState:
             self.remedies[event.level] += 1
         if event.lr_scale is not None:
             self.lr_scale = event.lr_scale
+        if event.learning_rate is not None:
+            self.measured_rate = event.learning_rate or None
 
     def _on_command(self, event: events.Answer) -> None:
         self.settings |= event.changes
@@ -190,6 +203,7 @@ class RunState:
 
     def _go_back_to(self, step: int, lr_scale: float) -> None:
         self.step, self.lr_scale, self.completed, self.rewinds = step, lr_scale, False, self.rewinds + 1
+        self.damage = None
         if (branch := self.curve.cut_after(step)).steps:
             self.abandoned.append(branch)
             self._kept_seconds -= sum(branch.seconds)
@@ -254,5 +268,5 @@ class RunState:
         if self.ended or not self._recent:
             return None
         first, last = self._recent[0], self._recent[-1]
-        pace = (last.time - first.time + first.seconds) / len(self._recent)
+        pace = (last.steady_time - first.steady_time + first.seconds) / len(self._recent)
         return max(0.0, pace * (self.total_steps - self.step))

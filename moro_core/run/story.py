@@ -56,28 +56,29 @@ class Story:
     def apply(self, event: events.Event, step: int, had_trainer: bool) -> None:
         """`step` and `had_trainer` are as they were before the event."""
         if isinstance(event, _FAULTS) and (fault := _fault(event, step, had_trainer)):
-            self._begin(fault)
+            self._begin(fault, event.steady_time)
         elif isinstance(event, events.Checkpoint) and event.status in {"damaged", "failed"}:
             self._note_checkpoint(event)
         if self.open:
             self._go_on(self.open, event, step)
         elif isinstance(event, _PROGRESS):
-            self._since = event.time
+            self._since = event.steady_time
 
     def leave_out(self, seconds: float) -> None:
         """Time that the user chose to wait is no fault's cost."""
         self._since += seconds
 
-    def _begin(self, incident: Incident) -> None:
+    def _begin(self, incident: Incident, now: float) -> None:
         if self.open and incident.kind == "oom" and (self.open.kind, self.open.step) == ("oom", incident.step):
             return  # the same climb
         if self.open:
-            self._close(self.open, incident.time)
+            self._close(self.open, now)
         self.open, self._over_at_step = incident, max(self._over_at_step, incident.step)
         self.incidents.append(incident)
 
     def _go_on(self, incident: Incident, event: events.Event, step: int) -> None:
-        incident.seconds = max(0.0, event.time - self._since)
+        now = event.steady_time
+        incident.seconds = max(0.0, now - self._since)
         match event:
             case events.Heal(foreseen=False) if event.level > 1 or not incident.remedies:
                 incident.remedies.append(event.message)
@@ -91,12 +92,12 @@ class Story:
             case events.SampleTouched() if event.step == incident.step:
                 incident.samples.append(event)
             case events.Step() if event.step >= self._over_at_step:
-                self._close(incident, event.time - event.seconds)
-                self._since, self._over_at_step = event.time, 0
+                self._close(incident, now - event.seconds)
+                self._since, self._over_at_step = now, 0
             case events.Validation() if event.step >= self._over_at_step:
-                self._close(incident, event.time)
+                self._close(incident, now)
             case events.Finished():
-                self._close(incident, event.time)
+                self._close(incident, now)
                 self._over_at_step = 0
 
     def _close(self, incident: Incident, end: float) -> None:

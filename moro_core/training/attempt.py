@@ -45,7 +45,11 @@ class Attempts(Generic[R]):
         self._running = pieces[0] if pieces else None
         try:
             losses = self._run_pieces(step, pieces if target_tokens else [], target_tokens)
-            return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
+            if self.learner or not losses:
+                return Totals(sum(map(float, losses)), sum(map(len, rows)), target_tokens)
+            ordered = zip((row for piece in pieces for row in piece.rows), torch.cat(losses).tolist(), strict=True)
+            by_row = [(row.index, loss, row.target_tokens) for row, loss in ordered]
+            return Totals(sum(loss for _, loss, _ in by_row), sum(map(len, rows)), target_tokens, by_row)
         except Exception as error:
             if isinstance(error, Halt) or not self._running or not self._memory.ran_out(error):
                 raise
@@ -90,7 +94,10 @@ class Attempts(Generic[R]):
         if learning:
             self.workload.set_recompute(part.recompute, part.layers)
         with torch.set_grad_enabled(learning):
-            loss = self.workload.learn(rows, target_tokens, self._backward) if learning else self.workload.loss(rows)
+            if learning:
+                loss = self.workload.learn(rows, target_tokens, self._backward)
+            else:
+                loss = self.workload.row_losses(rows)
         self._memory.check()
         return loss.detach()
 

@@ -10,7 +10,7 @@ from typing import Any, Generic
 from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchRecompute, TryAgain
 from moro_core.healing.ladder import Ladder, Plan, lethal_pieces
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, NeedsRestart, OutOfMemory
+from moro_core.run.faults import DoesNotFit, Halt, NeedsRestart, OutOfMemory
 from moro_core.text import duration
 from moro_core.training.attempt import Attempts
 from moro_core.training.surroundings import Surroundings
@@ -95,7 +95,7 @@ class Fitter(Generic[R]):
         remedy = climb.remedy(fault, flush_could_help=self._memory.room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
         if remedy is None:
             even = f", even {fault.length} tokens at a time" * (fault.rows == 1 and fault.length > 1)
-            raise GaveUp(
+            raise DoesNotFit(
                 f"Step {step} does not fit in {self._memory.budget.explain()}{even}. "
                 f"Free some memory, {self._around.memory_advice}, or train a smaller model.",
                 weights_intact=True,

@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from moro_core.checkpoints.folder import Identity
+from moro_core.config.enough import too_little_training
 from moro_core.config.settings import Settings
 from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
@@ -27,6 +28,7 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.saving import save_model
 from moro_core.model.sizes import count_sizes
+from moro_core.run.faults import Leaving
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
@@ -65,22 +67,25 @@ class LanguageRun:
                 trainee = self._assemble(ModelSource(self._settings.model), data, identity, start)
             yield trainee
 
-    def _write_final(self, model: LanguageModel, source: ModelSource, final: Path) -> None:
-        with atomic_folder(final) as draft:
+    def _write_model(self, model: LanguageModel, source: ModelSource, folder: Path, step: int) -> None:
+        with atomic_folder(folder) as draft:
             save_model(model.module, source.tokenizer, draft)
-            write_card(draft, self._journal.state, self._journal.state.step)
+            write_card(draft, self._journal.state, step, is_over=True)
 
     def _assemble(self, source: ModelSource, data: Survey, identity: Identity, start: Start | None) -> Trainee[Sample]:
         settings, journal = self._settings, self._journal
         _require_room(self._memory, count_sizes(source, settings, DTYPES[self._precision]).total_mb, settings)
         corpus = self._tokenize(data, source)
         reader, reading = reader_version(), reading_settings(settings.dataset)
-        identity = msgspec.structs.replace(identity, tokens=corpus.fingerprint, reader=reader, reading=reading)
+        identity = msgspec.structs.replace(
+            identity, tokens=corpus.fingerprint, reader=reader, reading=reading, tokenizer=source.tokenizer_fingerprint
+        )
         order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
         self._compare(start, identity, corpus, order)
+        self._warn_of_a_futile_run(corpus, order)
         model, learner, fingerprint = self._load(source)
         identity = msgspec.structs.replace(identity, model=fingerprint)
-        workload = LanguageWorkload(model, corpus, settings, longest_row(settings, source))
+        workload = LanguageWorkload(model, corpus, order, settings, longest_row(settings, source))
         self._cleanup.callback(workload.close)
         return Trainee(
             workload,
@@ -93,7 +98,7 @@ class LanguageRun:
             validation=corpus.validation.tolist(),
             left_out=corpus.left_out,
             fingerprints=data.fingerprints,
-            write_final=partial(self._write_final, model, source),
+            write_model=partial(self._write_model, model, source),
         )
 
     def _tokenize(self, data: Survey, source: ModelSource) -> Corpus:
@@ -115,6 +120,13 @@ class LanguageRun:
                 "This version of moro reads the data differently from the one that saved the checkpoint, so the "
                 "steps from here on have other samples than they would have had. `moro data` shows them"
             )
+
+    def _warn_of_a_futile_run(self, corpus: Corpus, order: SampleOrder) -> None:
+        training = self._settings.training
+        if warning := too_little_training(self._settings, training.total_steps(order.steps_per_epoch)):
+            self._journal.warn(warning)
+        if training.early_stopping_patience and not len(corpus.validation):
+            self._journal.warn("training.early_stopping_patience has no effect, since no row is held out")
 
     def _load(self, source: ModelSource) -> tuple[LanguageModel, Learner, str]:
         dtype = DTYPES[self._precision]
@@ -147,6 +159,8 @@ class LanguageRun:
     def _pulse(self) -> None:
         self._health.check()
         self._inbox.collect()
+        if self._job.run.was_deleted:  # and another worker leads, and saves what it can
+            raise Leaving("The run directory was deleted.")
 
 
 def _differs_from_the_record(state: RunState, corpus: Corpus, order: SampleOrder) -> bool:

@@ -4,27 +4,36 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moro_core.config.settings import Settings, TrainingSettings
-from moro_core.data.corpus import Corpus
+from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
+from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.packing import Packing
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import modes_in_use
-from moro_core.run.events import Action, Recompute, SampleTouched
+from moro_core.run.events import Recompute, SampleTouched
 from moro_core.training.workload import Batch
 
 _ENOUGH_TOKENS_ON_A_CPU = 448
 
 
 class LanguageWorkload:
-    def __init__(self, model: LanguageModel, corpus: Corpus, settings: Settings, longest_row: int | None) -> None:
+    reads_text = True
+
+    def __init__(
+        self, model: LanguageModel, corpus: Corpus, order: SampleOrder, settings: Settings, longest_row: int | None
+    ) -> None:
         self._model, self._corpus, self._settings, self._longest_row = model, corpus, settings, longest_row
+        # Until the first epoch ends, its last rows cannot have been learned by heart. The shorter ones cost less.
+        last = [row for row in order.last_of_the_first_epoch(2 * REFERENCE_ROWS) if corpus.target_tokens[row]]
+        self._reference = [[row] for row in sorted(last, key=self.length)[:REFERENCE_ROWS]]
         self._percentiles: dict[float, int] = {}
         self.layers, self.packing = model.recomputing.layers, packing_for(model, settings.training, model.device.type)
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="moro-data")
@@ -59,11 +68,24 @@ class LanguageWorkload:
             batch.rows.extend(sample.clamped(length, mode))
             if len(sample) > length:
                 reason = "it does not fit in memory" if sample.index in clamps else "it is over dataset.max_seq_length"
-                batch.touched.append(self._entry(step, sample.index, mode, reason, length))
+                origin, dropped = self.origin(sample.index), sample.tokens_dropped(length, mode)
+                batch.touched.append(
+                    origin.touched(step, mode, reason, len(sample), dropped=dropped, clamp_length=length)
+                )
         return batch
 
-    def loss(self, rows: Sequence[Sample]) -> Tensor:
-        return self._model.loss(rows)
+    def row_losses(self, rows: Sequence[Sample]) -> Tensor:
+        return self._model.row_losses(rows)
+
+    def reference_batches(self) -> list[list[int]]:
+        return self._reference
+
+    def choose_other_reference_rows(self) -> None:
+        """Keep them: where most of a random few are not finite, so are most rows."""
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        """Do nothing, since each step seeds its own dropout."""
+        return nullcontext()
 
     def begin(self, step: int) -> None:
         """Dropout depends on the step alone, so no generator's state has to be saved. The CPU's reads 32 bits."""
@@ -74,7 +96,7 @@ class LanguageWorkload:
         generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
 
     def learn(self, rows: Sequence[Sample], step_target_tokens: int, backward: Callable[[Tensor], None]) -> Tensor:
-        backward((loss := self.loss(rows)) / step_target_tokens)
+        backward((loss := self._model.loss(rows)) / step_target_tokens)
         return loss
 
     def can_apply(self, level: int) -> bool:
@@ -87,15 +109,11 @@ class LanguageWorkload:
         return self._corpus.origin(sample)
 
     def skipped(self, step: int, sample: int, reason: str) -> SampleTouched:
-        return self._entry(step, sample, "skip", reason, None)
+        tokens = self.length(sample)
+        return self.origin(sample).touched(step, "skip", reason, tokens, dropped=tokens)
 
     def _read(self, samples: Sequence[int]) -> list[Sample]:
         return [self._corpus.sample(index) for index in samples]
-
-    def _entry(self, step: int, sample: int, action: Action, reason: str, length: int | None) -> SampleTouched:
-        tokens = self.length(sample)
-        dropped = 0 if action == "window" else tokens - (length or 0)
-        return self.origin(sample).touched(step, action, reason, tokens, dropped=dropped, clamp_length=length)
 
 
 def packing_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> Packing:

@@ -6,12 +6,14 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
+from moro_core.checkpoints.folder import SavedState
 from moro_core.checkpoints.store import Store
 from moro_core.device.errors import classify
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.faults import Halt
-from moro_core.training.final_model import export_patiently
+from moro_core.training.checks import Checks
+from moro_core.training.final_model import write_models
 from moro_core.training.inbox import Inbox
 from moro_core.training.job import Job
 from moro_core.training.loop import Loop
@@ -20,6 +22,7 @@ from moro_core.training.resume import Start, refuse_changes
 from moro_core.training.steering import Steering
 from moro_core.training.timeline import Timeline
 from moro_core.training.trainee import Trainee
+from moro_core.training.validation import validate
 
 _OF_A_BROKEN_DEVICE = {"restart", "hardware", "maybe_oom"}
 _CHECKPOINTS_OF_WARNING, _LEAST_FREE_DISK_MB = 3, 100
@@ -35,8 +38,8 @@ def lead(
     with leading(trainee, job, inbox, start, peers_for) as loop:
         with saving_on_the_way_out(loop.timeline):
             loop.train()
-        if trainee.write_final:
-            export_patiently(trainee.write_final, job.run.final, loop.timeline, trainee.surroundings)
+        if trainee.write_model:
+            write_models(trainee.write_model, job.run, loop.timeline, trainee.surroundings)
 
 
 @contextmanager
@@ -51,10 +54,11 @@ def leading(
     around, journal = trainee.surroundings, trainee.surroundings.journal
     if start:
         _accept(start, trainee, job)
-    with closing(Store(job.checkpoint_folder, job.settings, journal)) as store:
-        timeline = Timeline(store, trainee, job.run.lessons)
+    with closing(Store(lambda: job.checkpoint_folder, job.settings, journal)) as store:
+        timeline = Timeline(store, trainee, job.run)
+        checks = Checks(trainee, timeline)
         if start:
-            _begin(start, trainee, timeline)
+            _begin(start, trainee, timeline, checks)
         else:
             timeline.recall_lessons(otherwise=timeline.lessons)
             timeline.save()  # the last writer's may have been cut short
@@ -63,7 +67,7 @@ def leading(
         around.check_in, around.finish_saves = steering.pulse, store.wait
         around.drills.arm(job.drills)
         around.health.needed_disk_mb = _CHECKPOINTS_OF_WARNING * timeline.checkpoint_mb + _LEAST_FREE_DISK_MB
-        yield Loop(trainee, timeline, steering)
+        yield Loop(trainee, timeline, steering, checks)
 
 
 def _accept(start: Start, trainee: Trainee[Any], job: Job) -> None:
@@ -76,16 +80,21 @@ def _accept(start: Start, trainee: Trainee[Any], job: Job) -> None:
         trainee.surroundings.journal.inform(f"Earlier work was moved to {shelf}")
 
 
-def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline) -> None:
+def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline, checks: Checks[Any]) -> None:
     around, journal, steps_per_epoch = trainee.surroundings, trainee.surroundings.journal, trainee.order.steps_per_epoch
     step = start.saved[1].step if start.saved else trainee.first_step
-    is_extension = journal.state.completed and start.saved and step == journal.state.step
+    ended_sound = journal.state.completed and not journal.state.damage
+    is_extension = ended_sound and start.saved and step == journal.state.step
     touched: list[events.SampleTouched] = []
+    news: list[events.Event | None] = []
     if start.saved:
         checkpoint, saved = start.saved
         touched = [entry for entry in saved.touched if entry.step]
+        if saved.step:
+            news += _measure_the_untrained_model(saved, trainee, checks)
         timeline.restore(checkpoint, saved)
         timeline.recall_lessons(otherwise=saved.lessons)
+        news.append(timeline.clear_measured_cuts())
         around.budget.memory.flush()
         trainee.step.recall_capacity(saved.capacity)
     journal.emit(
@@ -107,9 +116,22 @@ def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline) -> None:
     recorded = Counter(entry.step == 0 for entry in journal.state.data_loss.entries)
     for entry in chain(islice(trainee.left_out(), recorded[True], None), touched[recorded[False] :]):
         journal.emit(entry)  # a new journal inherits the ledger
+    for event in filter(None, news):
+        journal.emit(event)
     if is_extension or not timeline.store.certified():  # the start counts as certified
         timeline.save()
-        timeline.store.certify(step)
+        if start.saved:  # it may be another run's, and damaged
+            checks.record()
+        if checks.are_sound() is not False:
+            timeline.store.certify(step)
+
+
+def _measure_the_untrained_model(saved: SavedState, trainee: Trainee[Any], checks: Checks[Any]) -> list[events.Event]:
+    """Take the measurements of step 0 that a run from an older release, or a new journal, lacks."""
+    if not saved.history.reference:
+        checks.note_untrained_weights()
+    has_a_start = any(each.step == 0 for each in trainee.surroundings.journal.state.validations[:1])
+    return validate(trainee, 0) if trainee.validation and not has_a_start else []
 
 
 @contextmanager

@@ -1,21 +1,25 @@
 """The trained weights and their optimizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moro_core.checkpoints.tensors import is_finite
 from moro_core.config.settings import TrainingSettings
 from moro_core.device.budget import MB
 from moro_core.training.optimizers import new_optimizer
+
+_LONGEST_ADAM_MOVE = 4  # times the learning rate, whatever the gradient
 
 
 class Learner(ABC):
     def __init__(self, weights: dict[str, nn.Parameter], scaler: torch.amp.GradScaler, max_grad_norm: float) -> None:
         self.weights, self._scaler, self._max_grad_norm = weights, scaler, max_grad_norm
-        self.torn = False  # an update or a restore has begun and not ended
+        self.torn = False  # the weights are no step's: in an update or a restore, or while others are tried out
         self._scaler.scale(next(iter(weights.values())).new_zeros(()))  # a worker may get a gradient before a sample
 
     @property
@@ -26,6 +30,25 @@ class Learner(ABC):
     def lazy_state_mb(self) -> float:
         """Of an optimizer that allocates it in its first update."""
         return 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(is_finite, self.weights.values()))
+
+    def longest_move(self, learning_rate: float, gradient_norm: float) -> float:
+        """Return the furthest that one update can move any one value."""
+        return _LONGEST_ADAM_MOVE * learning_rate
+
+    @contextmanager
+    def gradients_set_aside(self) -> Iterator[None]:
+        """Keep the gradient safe from whatever runs meanwhile."""
+        gradients = [(weight, weight.grad) for weight in self.weights.values()]
+        self.discard_gradients()
+        try:
+            yield
+        finally:
+            for weight, gradient in gradients:
+                weight.grad = gradient
 
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()

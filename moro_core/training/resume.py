@@ -13,6 +13,7 @@ from moro_core.config.resolve import to_toml
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.files import set_aside, try_lock, write_atomically
 from moro_core.run.state import RunState
+from moro_core.run.verdict import final_verdict, is_out_of_patience
 from moro_core.training.job import Job
 
 _OWNER = "owner"  # in a checkpoint folder outside the run: the run's path
@@ -44,7 +45,7 @@ class Start:
         shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.lessons.unlink(missing_ok=True)
-            shelves.append(set_aside([] if job.script else [job.run.final], job.run.path))
+            shelves.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)
             if job.settings.training.checkpoint_dir:
@@ -90,10 +91,15 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
     ]
     if [checksum for _, checksum in saved.data] != [checksum for _, checksum in now.data]:
         differing = sorted({name for name, _ in set(saved.data) ^ set(now.data)})
-        changes.append(f"the data (dataset.source) has changed: {', '.join(differing) or 'the order of its files'}")
+        has_both = now.settings.get("dataset.validation_source") == "set"
+        keys = "dataset.source or dataset.validation_source" if has_both else "dataset.source"
+        changes.append(f"the data ({keys}) has changed: {', '.join(differing) or 'the order of its files'}")
     if now.model and now.model != saved.model:
         changes.append(f"the weights of model.name ({now.model_name}) are not those it began with ({saved.model_name})")
-    is_the_users_doing = now.reader == saved.reader or now.reading != saved.reading
+    if now.samples and saved.samples not in ("", now.samples):
+        changes.append("the training data has changed")
+    has_another_tokenizer = saved.tokenizer not in ("", now.tokenizer)
+    is_the_users_doing = now.reader == saved.reader or now.reading != saved.reading or has_another_tokenizer
     if not changes and now.tokens and saved.tokens not in ("", now.tokens) and is_the_users_doing:
         changes.append(
             "the data gives other tokens: dataset.format, dataset.encoding, dataset.ignore_columns, "
@@ -148,13 +154,17 @@ def _from_path(job: Job, own: list[Checkpoint]) -> Start:
 def _check_past(job: Job, start: Start, past: RunState) -> None:
     if past.ready and past.completed and job.run.final.is_dir():
         same_model = past.settings.get("model.name") == job.settings.model.name
-        if same_model and job.settings.training.total_steps(past.ready.steps_per_epoch) <= past.step:
+        is_at_its_end = job.settings.training.total_steps(past.ready.steps_per_epoch) <= past.step
+        stops_early = is_out_of_patience(past, job.settings.training.early_stopping_patience or 0)
+        if same_model and (is_at_its_end or stops_early):
             was, now = past.started and past.started.settings.get(_RATE), job.settings.training.learning_rate
             if now not in (was, past.settings.get(_RATE)):
                 raise BadInput(f"This run has finished, with {_RATE} {was} and not {now}. {_WAYS_OUT}")
+            limit = "training.early_stopping_patience" if stops_early else "training.max_steps"
             raise AlreadyFinished(
                 f"This run has already finished its {past.step:,} steps; the model is in {job.run.final}. To train "
-                "more, raise training.max_steps. To start again, pass --resume-from-checkpoint never."
+                f"more, raise {limit}. To start again, pass --resume-from-checkpoint never."
+                + (f" Its verdict is {verdict}" if (verdict := final_verdict(past)) else "")
             )
     owner = job.checkpoint_folder / _OWNER
     if start.saved and not past.ready and owner.is_file() and owner.read_bytes() not in (b"", bytes(job.run.path)):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from moro_core.checkpoints.folder import Identity
 from moro_core.config.changes import LIVE_KEYS, apply_changes, mathematics
-from moro_core.data.survey import Survey, checked_survey
+from moro_core.data.survey import Survey, cached_survey, checked_survey
 from moro_core.errors import BadInput, require
 from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
@@ -46,8 +46,7 @@ def check_job(job: Job, listener: Listener | None = None) -> None:
 def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = None) -> int:
     """Returns the exit code. Raises `BadInput` or `AlreadyFinished` only while the run is still untouched."""
     with closing(LanguageSession(job, listener, stop or StopFlag())) as session:
-        if not job.supervised:
-            session.held.enter_context(job.run.locked())
+        session.held.enter_context(job.run.followed() if job.supervised else job.run.locked())
         start = session.begin(recorded_state(job.run))
 
         def train() -> None:
@@ -151,9 +150,20 @@ def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
             if listener:
                 listener(event, None)
 
-    data = checked_survey(settings.dataset, Progress(tell))
+    data = _survey_that_the_run_began_with(job) or checked_survey(settings.dataset, Progress(tell))
     files = [(Path(file).name, checksum) for file, checksum in data.fingerprints.items()]
     return data, Identity(mathematics(settings), files, settings.model.name)
+
+
+def _survey_that_the_run_began_with(job: Job) -> Survey | None:
+    """A worker that a supervisor starts in mid-run takes the cached tokens, so that a changed file cannot stop it."""
+    if not job.supervised or not (job.restarted or job.launch):
+        return None
+    past = recorded_state(job.run)
+    goes_on = past.is_of(job.launch) if job.launch else job.resume == "auto"
+    if not (goes_on and past.ready and past.checkpoints):
+        return None
+    return cached_survey(job.settings.dataset, past.ready.fingerprints)
 
 
 def _announce(job: Job, start: Start, shelves: list[Path], journal: Journal) -> None:

@@ -63,6 +63,8 @@ class Steering:
             self._inbox.answer(command, "applied", message, **details)
             if command.action == "set":
                 self._budget.refresh()
+                if cleared := self._timeline.clear_measured_cuts():
+                    self._journal.emit(cleared)
 
     def _obey(self, command: Command) -> tuple[str, dict[str, Any]]:
         match command.action:

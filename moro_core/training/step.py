@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
@@ -21,22 +22,39 @@ from moro_core.training.workload import R, Workload
 
 @dataclass(frozen=True)
 class Proposal:
-    """A step that has been judged fit to be applied. Its gradient lies on the weights."""
+    """A step whose loss and gradient are finite. Its gradient lies on the weights."""
 
     step: int
     fitted: Fitted
     grad_norm: float
+    peak_mb: float
+    spike: Diverged | None = None  # if its loss calls for a check of the weights
+
+    def later_by(self, seconds: float) -> "Proposal":
+        """Return the same step, with `seconds` taken off the time that it will report."""
+        return replace(self, fitted=replace(self.fitted, began=self.fitted.began + seconds))
 
 
-@dataclass(frozen=True)
 class Evaluation:
-    loss: float | None  # None without a target token
-    touched: list[events.SampleTouched]
+    """The losses of some samples."""
+
+    def __init__(self, parts: Sequence[Fitted]) -> None:
+        self.touched = [entry for part in parts for entry in part.touched]
+        self._losses, self._targets = defaultdict[int, float](float), Counter[int]()
+        for sample, loss, target_tokens in (row for part in parts for row in part.totals.by_row):
+            self._losses[sample] += loss
+            self._targets[sample] += target_tokens
+        self.target_tokens, self.loss = self._targets.total(), self.loss_of(list(self._losses))
+
+    def loss_of(self, samples: Sequence[int]) -> float | None:
+        """Return the mean over the target tokens of `samples`, or None if they have none."""
+        target_tokens = sum(self._targets[sample] for sample in samples)
+        return sum(self._losses[sample] for sample in samples) / target_tokens if target_tokens else None
 
 
 class HealedStep(Generic[R]):
     def __init__(self, workload: Workload[R], learner: Learner, detector: Detector, surroundings: Surroundings) -> None:
-        self._learner, self._detector, self._around = learner, detector, surroundings
+        self._workload, self._learner, self._detector, self._around = workload, learner, detector, surroundings
         self.peers: Peers = Alone()
         self._memory = surroundings.budget.memory
         self._auditor, self._mismatches = Auditor(learner, surroundings), 0
@@ -55,17 +73,18 @@ class HealedStep(Generic[R]):
         training = self._around.settings.training
         return f"{self._memory.name}; fast paths {training.fast_paths}; recompute {training.gradient_checkpointing}"
 
-    def propose(
-        self, step: int, samples: Sequence[int], *, allow_spike: bool = False
-    ) -> Proposal | Diverged | OutOfMemory:
+    def propose(self, step: int, samples: Sequence[int]) -> Proposal | Diverged | OutOfMemory:
         """No weight is changed. `OutOfMemory` is a failure after the backward pass."""
         self._around.drills.strike_the_process(step)
         outcome: Proposal | Diverged | OutOfMemory | None = None
         try:
             fitted, grad_norm = self._measure_and_confirm(step, samples)
             loss = fitted.totals.loss
-            fault = None if loss is None else self._judge(step, loss, grad_norm, allow_spike)
-            outcome = fault or Proposal(step, fitted, grad_norm)
+            fault = None if loss is None else self._judge(step, loss, grad_norm)
+            if fault and (fault.kind == "nan" or fault.injected):
+                outcome = fault
+            else:
+                outcome = Proposal(step, fitted, grad_norm, self._memory.peak_mb(), spike=fault)
         except Exception as error:
             outcome = self.as_shortage(error)
         finally:
@@ -87,8 +106,8 @@ class HealedStep(Generic[R]):
     def accept(self, proposal: Proposal, rate: float) -> events.Step:
         """Once it has been applied."""
         if (loss := proposal.fitted.totals.loss) is not None:
-            self._detector.accept(proposal.step, loss)
-        report = self._report(proposal.step, proposal.fitted, rate, proposal.grad_norm)
+            self._detector.accept(loss, proposal.grad_norm)
+        report = self._report(proposal, rate)
         self._auditor.earn(report.seconds)
         return report
 
@@ -103,7 +122,7 @@ class HealedStep(Generic[R]):
         if report.loss is not None:
             self._learner.gradient_norm()
             self._learner.update(report.lr, report.grad_norm)
-            self._detector.accept(report.step, report.loss)
+            self._detector.accept(report.loss, report.grad_norm)
         self._learner.discard_gradients()
         self._auditor.earn(report.seconds)
 
@@ -165,18 +184,23 @@ class HealedStep(Generic[R]):
         """A failure repeats one batch, not all of them."""
         size = self._around.settings.training.effective_batch
         tasks = (Task(step, samples[at : at + size], learning=False) for at in range(0, len(samples), size))
-        parts = [self.peers.fit(task, self.fit_here) for task in tasks]
-        target_tokens = sum(part.totals.target_tokens for part in parts)
-        loss = sum(part.totals.summed_loss for part in parts) / target_tokens if target_tokens else None
-        return Evaluation(loss, [entry for part in parts for entry in part.touched])
+        return Evaluation([self.peers.fit(task, self.fit_here) for task in tasks])
 
-    def _judge(self, step: int, loss: float, grad_norm: float, allow_spike: bool) -> Diverged | None:
+    def measure_aside(self, step: int, samples: Sequence[int]) -> Evaluation:
+        """Evaluate a few samples at any point of a step, and leave its gradient and its random state as they are."""
+        task = Task(step, samples, learning=False)
+        # The other workers lack weights that are being tried out, and one that joined now would lack the gradient.
+        is_alone = self._learner.torn or bool(self._learner.gradients())
+        with self._learner.gradients_set_aside(), self._workload.leaving_no_trace():
+            return Evaluation([self.fit_here(task) if is_alone else self.peers.fit(task, self.fit_here)])
+
+    def _judge(self, step: int, loss: float, grad_norm: float) -> Diverged | None:
         fault = self._drill(step) or self._detector.judge(loss, grad_norm)
         if fault and fault.kind == "spike" and not self._around.settings.healing.enabled:
             drill = " (injected)" * fault.injected
             self._around.journal.warn(f"Step {step}: {fault.message}. Healing is off, so it is trained{drill}")
             return None
-        return None if fault and fault.kind == "spike" and allow_spike and not fault.injected else fault
+        return fault
 
     def _drill(self, step: int) -> Diverged | None:
         """A drill shows the real detector a false loss."""
@@ -185,16 +209,17 @@ class HealedStep(Generic[R]):
                 return replace(fault, injected=True)
         return None
 
-    def _report(self, step: int, fitted: Fitted, rate: float, grad_norm: float) -> events.Step:
+    def _report(self, proposal: Proposal, rate: float) -> events.Step:
+        fitted = proposal.fitted
         return events.Step(
-            step=step,
+            step=proposal.step,
             loss=fitted.totals.loss,
             lr=rate,
-            grad_norm=grad_norm,
+            grad_norm=proposal.grad_norm,
             tokens=fitted.totals.tokens,
             target_tokens=fitted.totals.target_tokens,
             seconds=round(time.monotonic() - fitted.began, 6),
-            memory_mb=round(self._memory.peak_mb(), 1),
+            memory_mb=round(max(proposal.peak_mb, self._memory.peak_mb()), 1),
             cache_mb=round(self._memory.cache_mb(), 1),
             world_size=self.peers.world_size,
             ema=self._detector.history.ema,

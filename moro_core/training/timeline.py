@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,16 +13,19 @@ from moro_core.config.settings import TrainingSettings
 from moro_core.device.budget import MB
 from moro_core.files import write_atomically
 from moro_core.healing.lessons import Lessons
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
 from moro_core.training.trainee import Trainee
 
 
 class Timeline:
-    def __init__(self, store: Store, trainee: Trainee[Any], lessons_file: Path) -> None:
+    def __init__(self, store: Store, trainee: Trainee[Any], run: RunDirectory) -> None:
         self.store, self.learner, self.detector = store, trainee.learner, trainee.detector
-        self._trainee, self._memory, self._lessons_file = trainee, trainee.surroundings.budget.memory, lessons_file
+        self._trainee, self._memory, self._run = trainee, trainee.surroundings.budget.memory, run
         self._state, self._heartbeat = trainee.surroundings.journal.state, trainee.surroundings.journal.heartbeat
         self.lessons = Lessons()
         self._saved_at = time.monotonic()
+        self._unchecked_save: tuple[int, int] | None = None  # the rewinds and the step of the last
 
     @property
     def checkpoint_mb(self) -> float:
@@ -38,6 +40,7 @@ class Timeline:
     def save(self) -> None:
         """The last applied step, unless it is saved already."""
         step, self._saved_at = self._state.step, time.monotonic()
+        self._unchecked_save = self._state.rewinds, step
         if self.learner.torn or self.store.holds(step):
             return
         self.learner.discard_gradients()
@@ -54,6 +57,11 @@ class Timeline:
         spare_mb = 0.0 if self._state.memory_kills else self._memory.spare_ram_mb()
         with self._heartbeat.opaque():
             self.store.save(state, self.learner.tensors(with_moments=step > 0), spare_mb)
+
+    def take_unchecked_save(self) -> bool:
+        """Return whether the current weights have been saved since this was last asked."""
+        saved, self._unchecked_save = self._unchecked_save, None
+        return saved == (self._state.rewinds, self._state.step)
 
     def last_certified(self, at_most: int) -> tuple[Checkpoint, SavedState] | None:
         with self._heartbeat.opaque():
@@ -72,10 +80,21 @@ class Timeline:
     def keep_lessons(self) -> None:
         """They are newer than the checkpoint that a rollback returns to, so they have a file of their own."""
         with suppress(OSError):  # the next checkpoint holds them too
-            write_atomically(self._lessons_file, msgspec.json.encode(self.lessons))
+            write_atomically(self._run.lessons, msgspec.json.encode(self.lessons))
+
+    def clear_measured_cuts(self) -> events.Heal | None:
+        """Drop the measured cuts if the user has set another learning rate, and return the event that says so."""
+        rate = self._trainee.surroundings.settings.learning_rate
+        if not self.lessons.clear_cuts_measured_at_another(rate):
+            return None
+        self.keep_lessons()
+        scale = self.lessons.lr_scale
+        message = f"training.learning_rate is now {rate:g}, so the measured cuts are cleared. "
+        message += f"The run goes on at {rate * scale:.3g}"
+        return events.Heal(step=self._state.step, level=5, message=message, lr_scale=scale, learning_rate=0)
 
     def recall_lessons(self, otherwise: Lessons) -> None:
         try:
-            self.lessons = msgspec.json.decode(self._lessons_file.read_bytes(), type=Lessons)
+            self.lessons = msgspec.json.decode(self._run.lessons.read_bytes(), type=Lessons)
         except (OSError, ValueError, msgspec.DecodeError):
             self.lessons = otherwise

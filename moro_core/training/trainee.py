@@ -27,9 +27,9 @@ class Trainee(Generic[R]):
     validation: Sequence[int] = ()
     left_out: Callable[[], Iterable[SampleTouched]] = tuple  # of the data, from the start
     fingerprints: dict[str, str] = field(default_factory=dict)
-    write_final: Callable[[Path], None] | None = None  # a script saves its model itself
+    write_model: Callable[[Path, int], None] | None = None  # of that step; a script saves its model itself
     first_step: int = 0  # that its weights are at, if no checkpoint is loaded
-    spikes_are_usual: bool = False  # as for a classifier that is nearly always right
+    data_may_drift: bool = False  # a script need not shuffle, so its first rows may be forgotten with no damage
 
     @cached_property
     def step(self) -> HealedStep[R]:

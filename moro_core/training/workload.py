@@ -1,7 +1,8 @@
 """All that the healed step knows of what it trains."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from moro_core.data.rows import Origin
@@ -45,6 +46,10 @@ class Workload(Protocol[R]):
         """That can be recomputed one by one; 1 if it is all or none."""
 
     @property
+    def reads_text(self) -> bool:
+        """Whether it is a causal language model."""
+
+    @property
     def packing(self) -> Packing: ...
 
     @property
@@ -59,14 +64,23 @@ class Workload(Protocol[R]):
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]: ...
 
-    def loss(self, rows: Sequence[R]) -> "Tensor":
-        """Summed over the rows' target tokens."""
+    def row_losses(self, rows: Sequence[R]) -> "Tensor":
+        """Return each row's loss, summed over its target tokens, without dropout or a gradient."""
+
+    def reference_batches(self) -> list[list[int]]:
+        """Return the few training samples by which the weights are checked, in batches that are measured whole."""
+
+    def choose_other_reference_rows(self) -> None:
+        """Replace the reference rows if that is possible, because their loss was never finite."""
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        """Return a context in which passes always draw the same random numbers, and change nothing."""
 
     def begin(self, step: int) -> None:
         """Before each attempt, so that all of a step's start from the same random state."""
 
     def learn(self, rows: Sequence[R], step_target_tokens: int, backward: Callable[["Tensor"], None]) -> "Tensor":
-        """As `loss`, and hands `backward` the rows' part of the step's mean loss."""
+        """Hand `backward` the rows' part of the step's mean loss, and return their summed loss."""
 
     def can_apply(self, level: int) -> bool:
         """Of the ladder, from 2 to 4. Asked only when it is needed, and while there is no gradient."""
@@ -91,6 +105,7 @@ class Totals:
     summed_loss: float
     tokens: int
     target_tokens: int
+    by_row: list[tuple[int, float, int]] = field(default_factory=list)  # in evaluation: sample, loss, target tokens
 
     @property
     def loss(self) -> float | None:

@@ -28,6 +28,8 @@ _COLOURS = {
     "[INFO]": FAINT,
     "[ERROR]": "bold $error",
     "[GAVE UP]": "bold $error",
+    "[FAILED]": "bold $error",
+    "[VERDICT]": "bold",
 }
 
 
@@ -138,7 +140,8 @@ class HealLog(ScrollView, can_focus=True):
         place, text = self._rows[row]
         entry, continues = self.entries[place], row > 0 and self._rows[row - 1][0] == place
         stamp = " " * _STAMP_WIDTH if continues else f"{time_of_day(entry.event.time)} "
-        colour = next((colour for tag, colour in _COLOURS.items() if entry.line.startswith(tag)), "")
+        part = next((part for part in entry.line.split("\n") if text.strip() in part), entry.line)  # each has its tag
+        colour = next((colour for tag, colour in _COLOURS.items() if part.startswith(tag)), "")
         line = fitted(Content.assemble((stamp, FAINT), (text, colour)), width)
         for match in re.finditer(re.escape(self.sought), line.plain, re.IGNORECASE) if self.sought else ():
             line = line.stylize("bold underline", *match.span())

@@ -24,6 +24,8 @@ _LEAST_FOR_THE_NAME = 16
 
 
 def activity_of(state: RunState) -> str:
+    if state.state == "done" and state.damage:
+        return "damaged"
     was_refused = not state.finished or state.finished.exit_code == ExitCode.BAD_INPUT
     return "not started" if state.state == "crashed" and was_refused else state.state
 

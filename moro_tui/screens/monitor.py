@@ -1,5 +1,6 @@
 """The main screen: its panes, and the keys."""
 
+import re
 import time
 from functools import cached_property
 from typing import ClassVar
@@ -90,7 +91,7 @@ class Monitor(Screen[None]):
         ):
             self.app.exit()
         elif trainer and trainer_ended and trainer.failed and not trainer.needs_a_new_process():
-            why = trainer.closing_line.partition("] ")[2]
+            why = re.sub(r"(?m)^\[[A-Z ]+\] ", "", trainer.closing_line)
             self._announce(Message("The run could not go on", [("", why)], is_error=True))
         elif self.link.state.state == "done" and self.link.owns_run and self.link.run:
             self._announce(Message("Finished", summary(self.link.state, self.link.run)))

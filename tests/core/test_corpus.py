@@ -58,9 +58,9 @@ def test_a_validation_split_that_duplicates_have_shrunk_is_reported(tmp_path):
     assert "0 rows are held out" in read(tmp_path, ROWS * 4, validation_ratio=0.5).remarks
 
 
-def test_validation_comes_at_intervals_and_at_the_end(shop):
+def test_validation_comes_at_the_start_at_intervals_and_at_the_end(shop):
     run = shop.train({"dataset.validation_ratio": 0.1, "training.eval_steps": 4})
-    assert run.column("validation", "step") == [4, 8, 9]
+    assert run.column("validation", "step") == [0, 4, 8, 9]
 
 
 def test_skips_are_in_the_ledger_once_however_often_the_run_resumes(shop):
@@ -109,3 +109,11 @@ def test_windows_train_every_target_once(targets, length):
     windows = sample.clamped(length, "window")
     assert [token for window in windows for token in window.ids[window.targets]] == list(sample.ids[sample.targets])
     assert all(len(window) <= length and not window.targets[0] for window in windows)
+    seen = {token for window in windows for token in window.ids}
+    assert len(sample) <= length or sample.tokens_dropped(length, "window") == len(sample) - len(seen)
+
+
+def test_the_head_of_a_long_prompt_that_no_window_shows_is_counted(shop):
+    shop.write([{"prompt": "x" * 300, "completion": "y"}])
+    run = shop.train({"dataset.max_seq_length": 50})
+    assert run.finished["tokens_dropped"] == run.ledger[0]["tokens"] - 50 > 250

@@ -1,7 +1,4 @@
-"""Level 5 on real models."""
-
-import random
-import string
+"""Level 5 on real models: lone faults, and samples that are not finite."""
 
 import pytest
 import torch
@@ -86,27 +83,6 @@ def test_a_sample_with_a_finite_loss_and_no_finite_gradient_is_skipped(any_shop,
     ]
 
 
-def test_a_merely_hard_sample_is_trained_and_named(any_shop):
-    rows, hard = [{"text": "plum pear fig"}] * 200, row_at(45, 200)
-    rows[hard] = {"text": "".join(random.Random(0).choices(string.ascii_uppercase, k=200))}
-    any_shop.write(rows)
-    run = any_shop.train(MEMORISING | {"training.epochs": 2})
-    assert run.events("rollback")[0]["step"] == 45
-    assert len(run.events("rollback")) == 1
-    assert run.events("step", step=45)[-1]["target_tokens"] == 3 * 13 + 200
-    assert f"is trained all the same: data.jsonl line {hard + 1} " in run.log
-    assert run.column("step", "lr")[-1] == 1e-2
-    assert run.log.endswith("0 data loss\n")
-
-
-def test_divergence_that_cannot_be_cured_gives_up(any_shop):
-    run = any_shop.train(MEMORISING | {"training.learning_rate": 50.0})
-    assert (run.finished["status"], run.finished["exit_code"], run.ledger) == ("gave_up", 3, [])
-    assert run.column("rollback", "lr_scale") == pytest.approx([0.8**cuts for cuts in range(1, 6)])
-    assert "training.learning_rate" in run.finished["message"]
-    assert not run.run.final.exists()
-
-
 def test_a_model_that_is_never_finite_is_not_blamed_on_the_data(shop):
     poisoned_model(shop, " ")
     run = shop.train()
@@ -145,12 +121,6 @@ def test_stops_around_a_rollback_change_nothing(shop, stops):
         run = shop.train(STEADY, inject=["nan@7"], stop_after=stop_after)
     assert_same_weights(run, unbroken)
     assert len(run.events("drill")) == 1
-
-
-def test_a_run_that_gave_up_is_rescued_by_a_lower_rate(shop):
-    shop.settings |= MEMORISING | {"training.save_steps": 1}
-    assert shop.train({"training.learning_rate": 50.0}).finished["status"] == "gave_up"
-    assert_same_weights(shop.train(), shop.train(name="clean"))
 
 
 def test_giving_up_takes_back_only_the_cuts_since_the_last_progress():

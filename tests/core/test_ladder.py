@@ -140,8 +140,8 @@ def test_every_row_is_in_one_piece_and_only_a_lone_row_may_exceed_a_limit(length
 
 def detector_after(*losses):
     detector = Detector(HealingSettings())
-    for step, loss in enumerate(losses, start=1):
-        detector.accept(step, loss)
+    for loss in losses:
+        detector.accept(loss, 1.0)
     return detector
 
 

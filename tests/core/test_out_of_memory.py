@@ -10,7 +10,7 @@ from moro_core.data.corpus import SampleOrder
 from moro_core.healing import ladder
 from moro_core.model.language_model import LanguageModel
 from moro_core.training.audit import Auditor
-from tests.support.limits import train_under_rlimit, train_within
+from tests.support.limits import train_under_rlimit, train_within, train_without_heap_holes
 from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
 
 ROOM_MB = 380
@@ -31,9 +31,9 @@ def out_of_memory():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory()):
+def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory(), method="loss"):
     """`condition` sees the number of the piece, counted from 1, and its rows."""
-    real, pieces = LanguageModel.loss, []
+    real, pieces = getattr(LanguageModel, method), []
     monkeypatch.setattr(Auditor, "calibrate", lambda *_: None)  # its pieces would shift the count
 
     def loss(self, rows):
@@ -43,7 +43,7 @@ def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory()):
             fail(self)
         return value
 
-    monkeypatch.setattr(LanguageModel, "loss", loss)
+    monkeypatch.setattr(LanguageModel, method, loss)
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_run_pushed_through_levels_1_to_3_matches_the_unlimited_run(any_shop, 
 
 def test_long_rows_are_foreseen_and_recomputed_only_as_far_as_they_need(any_shop, wide_model):
     with_long_rows(any_shop, wide_model, {1: 1000, 3: 2400, 5: 2400})
-    limited = train_within(any_shop, ROOM_MB)
+    limited = train_without_heap_holes(any_shop, ROOM_MB)
     assert_same_training(limited, any_shop.train())
     assert not limited.events("oom") and all(limited.column("heal", "foreseen"))
     recomputed = limited.events("heal", level=3)
@@ -78,9 +78,9 @@ def test_long_rows_are_foreseen_and_recomputed_only_as_far_as_they_need(any_shop
 
 def test_a_resumed_run_foresees_from_what_it_had_measured(shop, wide_model):
     with_long_rows(shop, wide_model, {1: 1000, 3: 2400})
-    train_within(shop, ROOM_MB, {"training.max_steps": 2})
+    train_without_heap_holes(shop, ROOM_MB, {"training.max_steps": 2})
     shutil.rmtree(shop.record("limited-warm-up").path)
-    resumed = train_within(shop, ROOM_MB, {"training.max_steps": 3})
+    resumed = train_without_heap_holes(shop, ROOM_MB, {"training.max_steps": 3})
     assert resumed.column("ready", "step") == [0, 2]
     assert not resumed.events("oom") and resumed.events("heal", step=3, foreseen=True)
 
@@ -177,7 +177,7 @@ def test_when_nothing_fits_the_run_gives_up_and_keeps_its_steps(shop, monkeypatc
 def test_evaluation_heals_too(shop, monkeypatch):
     shop.settings["dataset.validation_ratio"] = 0.2
     clean = shop.train(name="clean")
-    fail_when(monkeypatch, lambda _, rows: len(rows) > 1 and not torch.is_grad_enabled())
+    fail_when(monkeypatch, lambda _, rows: len(rows) > 1, method="row_losses")
     healed = shop.train()
     assert set(healed.column("oom", "phase")) == {"evaluation"}
     assert healed.column("validation", "loss") == pytest.approx(clean.column("validation", "loss"), abs=1e-5)

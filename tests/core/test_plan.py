@@ -117,7 +117,7 @@ def test_init_guesses_the_columns_and_its_file_trains(shop, moro, tiny_model, mo
     assert "secret" not in (shop.folder / "moro.yaml").read_text()
     monkeypatch.delenv("MORO_NOTIFY_URLS")
     assert moro("train").code == 0
-    assert shop.record("1.10").column("step", "target_tokens") == [4 * (len("Knee.") + 1)]
+    assert shop.record("1.10").column("step", "target_tokens") == [4 * (len("Knee.") + 1)] * 10
 
 
 def test_init_without_data_or_a_connection_still_writes_a_start(shop, moro, monkeypatch):

@@ -3,13 +3,17 @@
 import json
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 
 from moro_core.checkpoints.folder import Checkpoint
+from moro_core.data.corpus import Corpus
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.run.heartbeat import last_beat
-from tests.support.models import write_model
+from moro_core.training import language_run
+from moro_core.training.session import run_job
+from tests.support.models import byte_tokenizer, write_model
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
 
@@ -194,3 +198,29 @@ def test_a_writer_thread_that_never_starts_would_count_as_a_hang(shop, monkeypat
     monkeypatch.setattr(threading.Thread, "start", note_the_patience)
     shop.train({"training.max_steps": 1})
     assert patience == [30]
+
+
+@pytest.mark.parametrize("changed", ["tokenizer", "moro"])
+def test_after_an_upgrade_other_tokens_are_refused_only_if_the_tokenizer_has_changed(shop, monkeypatch, changed):
+    model = write_model(shop.folder / "model")
+    shop.settings["model.name"] = str(model)
+    shop.train(stop_after=2)
+    monkeypatch.setattr(language_run, "reader_version", lambda: "a later one")
+    if changed == "moro":
+        monkeypatch.setattr(Corpus, "fingerprint", "other tokens")
+        assert shop.train().finished["status"] == "done"
+        return
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = "<s>"
+    tokenizer.save_pretrained(model)
+    assert "tokenizer or chat template has changed" in shop.train().finished["message"]
+
+
+def test_appended_rows_stop_a_resume_by_hand_and_no_restart_by_a_supervisor(shop):
+    unbroken = shop.train(name="unbroken")
+    shop.train(stop_after=4)
+    shop.write(texts(50))
+    with pytest.raises(BadInput, match="has changed"):
+        shop.train()
+    run_job(replace(shop.job(), supervised=True, restarted=True))
+    assert_same_weights(shop.record(), unbroken)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -177,12 +178,14 @@ def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop,
     assert start("launch", preexec_fn=small_machine).wait() == 0
     first = run.events("restart")[0]
     assert (first["cause"], first["piece"]["rows"]) == ("memory", 8)
-    assert all(piece["learning"] for piece in run.column("restart", "piece")), "evaluation has learned from it too"
+    later = run.column("restart", "piece")[1:]
+    assert all(piece["learning"] and piece["rows"] < 8 for piece in later), "one kill teaches evaluation and training"
     assert run.events("heal", foreseen=True) and run.log.endswith("0 data loss\n")
 
 
-def test_a_command_outlasts_a_restart_and_a_refused_restart_says_why(shop, start):
-    run = shop.config(ENDLESS)
+def test_a_restart_keeps_a_command_and_the_cached_data_and_a_refused_restart_says_why(shop, start, tiny_model):
+    model = shutil.copytree(tiny_model, shop.folder / "model")
+    run = shop.config(ENDLESS | {"model.name": str(model)})
     supervisor = start("launch")
     os.kill(pid := worker_at(run, 1), signal.SIGSTOP)
     send(run.run, command := Command("checkpoint"))
@@ -191,5 +194,8 @@ def test_a_command_outlasts_a_restart_and_a_refused_restart_says_why(shop, start
     assert run.events("command", id=command.id, status="applied")
     shop.write(texts(41))
     os.kill(pid, signal.SIGKILL)
+    pid = worker_at(run, 1, after=2)
+    shutil.rmtree(model)
+    os.kill(pid, signal.SIGKILL)
     assert supervisor.wait() == 2
-    assert "has changed: data.jsonl" in run.finished["message"]
+    assert "The restart failed: model.name" in run.finished["message"]

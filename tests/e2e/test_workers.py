@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import MORO
-from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
+from tests.support.workshop import Record, assert_same_training, assert_same_weights, text_of, texts
 
 FLIP_A_BIT = """
 import torch
@@ -30,12 +31,12 @@ NEVER_FIT = """
 import torch
 from moro_core.healing.ladder import Ladder
 Ladder.waits = lambda *_: ()
-trainee.workload.loss = lambda rows: torch.empty(2**50)
+trainee.workload.learn = lambda *_: torch.empty(2**50)
 """
 DAWDLE = """
 import time
-loss = trainee.workload.loss
-trainee.workload.loss = lambda rows: time.sleep(0.03) or loss(rows)
+learn = trainee.workload.learn
+trainee.workload.learn = lambda *arguments: time.sleep(0.03) or learn(*arguments)
 """
 
 
@@ -254,3 +255,26 @@ def test_two_gpus_survive_the_loss_of_their_leader(cluster):
     cluster.waits_for(training=2)
     cluster.assert_no_step_was_redone()
     cluster.stop_and_compare()
+
+
+def test_two_workers_rescue_a_run_as_one_does_and_follow_its_directory(cluster, tuning):
+    cluster.configure({"training.learning_rate": 2.0, "training.max_steps": 40})
+    alone, moved = tuning.train(cluster.settings, "alone"), tuning.record("moved")
+    node = cluster.launch("--nproc-per-node", 2)
+    cluster.until(lambda: cluster.run.events("rollback"))
+    cluster.run.path.rename(moved.path)
+    assert node.wait() == 0, cluster.output(node)
+    assert moved.column("rollback", "lr_scale") == alone.column("rollback", "lr_scale") != []
+    assert moved.losses[-1] == pytest.approx(alone.losses[-1], abs=0.02)
+    assert moved.column("step", "world_size")[-1] == 2 and not cluster.run.path.exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--nproc-per-node", 2]], ids=["one", "two"])
+def test_a_launch_whose_directory_is_deleted_saves_beside_it_and_ends(cluster, shop, flags):
+    node = cluster.launch(*flags)
+    cluster.until(lambda: len(cluster.run.events("step")) > 3)
+    cluster.run.command("pause")
+    shutil.rmtree(cluster.run.path)
+    assert node.wait() == 1, cluster.output(node)
+    [saved] = map(Record, shop.folder.glob("runs/*"))
+    assert saved.path.name.startswith("run-recovered-") and saved.checkpoints == [saved.finished["step"]]

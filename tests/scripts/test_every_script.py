@@ -43,7 +43,8 @@ def test_a_shortage_of_memory_changes_nothing(script, unwrapped, phase):
     limit = 3 if isinstance(unwrapped, Classifier) else 100
     healed = script(fault=too_large(limit, phase=phase)).train()
     assert_same(healed, unwrapped, 1e-5)
-    assert (healed.run.levels, set(healed.run.column("oom", "phase"))) == ({1, 2}, {phase})
+    phases = {"forward", "evaluation"} if phase == "forward" else {phase}  # a check of the weights heals too
+    assert (healed.run.levels, set(healed.run.column("oom", "phase"))) == ({1, 2}, phases)
     assert "WARN] Level" not in healed.run.log and "cannot be checked" not in healed.run.log
 
 

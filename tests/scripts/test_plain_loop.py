@@ -33,7 +33,12 @@ def contrastive(outputs, _labels):
 
 def fails_once_at(step):
     failed = []
-    return lambda script, *_: out_of_memory(failed.append(1)) if script.step + 1 == step and not failed else None
+
+    def fault(script, *_):
+        if script.step + 1 == step and torch.is_grad_enabled() and not failed:
+            out_of_memory(failed.append(step))
+
+    return fault
 
 
 @pytest.mark.parametrize(

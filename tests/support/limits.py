@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from moro_core.device.host import resident_mb, trim_heap
+from moro_core.heap import give_each_tensor_its_own_mapping
 from moro_core.run.events import Step
 
 processes = multiprocessing.get_context("forkserver")
@@ -17,6 +18,11 @@ processes.set_forkserver_preload(["moro_core.training.language_run", "transforme
 def train_within(shop, room_mb, settings=None, name="limited"):
     """With a budget of `room_mb` over what the process holds at rest."""
     return _in_a_process(_with_budget, shop, room_mb, settings or {}, name)
+
+
+def train_without_heap_holes(shop, room_mb, settings=None):
+    """As `train_within`, for a test of predictions: holes in the heap add tens of MB to a peak, at random."""
+    return _in_a_process(_with_a_mapping_per_tensor, shop, room_mb, settings or {}, "limited")
 
 
 def train_under_rlimit(shop, room_mb, name="limited"):
@@ -42,6 +48,11 @@ def _with_budget(shop, room_mb, settings, name):
         torch.cuda.empty_cache()
         resting_mb = torch.cuda.memory_reserved() / 2**20
     shop.train({"memory.vram_gb": (resting_mb + room_mb + 1024) / 1024} | settings, name)
+
+
+def _with_a_mapping_per_tensor(*arguments):
+    give_each_tensor_its_own_mapping()
+    _with_budget(*arguments)
 
 
 def _with_rlimit(shop, room_mb, settings, name):

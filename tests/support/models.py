@@ -53,5 +53,18 @@ def write_model(folder, model=None, **options):
     return folder
 
 
+def trained_model(texts):
+    """A model that has learned `texts`, and so has something to lose."""
+    model, tokenizer = build_model(), byte_tokenizer()
+    ids = torch.tensor(tokenizer.encode("<|im_end|>".join(texts)))
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
+    for starts in torch.randint(len(ids) - 32, (120, 8)):
+        batch = torch.stack([ids[start : start + 32] for start in starts])
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 def write_family(folder, family):
     return write_model(folder, kind=family, **FAMILIES[family])

@@ -37,6 +37,12 @@ def texts(count, length=24):
     return [{"text": text_of(length + row % 7, seed=row)} for row in range(count)]
 
 
+def orders(count, seed=0):
+    """The words of `texts` in a pattern, for a model that knows those to learn."""
+    chance = random.Random(seed)
+    return [{"text": "{} and {}, not {} or {}.".format(*chance.choices(WORDS, k=4))} for _ in range(count)]
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while True:

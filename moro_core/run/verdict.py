@@ -1,0 +1,152 @@
+"""The verdict on a run: whether its model got better, by the held-out loss, and which model to use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import stdev
+
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
+from moro_core.run.state import RunState
+
+FEWEST_ROWS = 8
+_LEAST_CHANGE, _MOST_NOISE = 0.01, 0.1  # as shares of the first loss
+_WELL_ABOVE = 1.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: events.Verdict
+    reason: str  # whole sentences, with the figures
+    advice: str  # which model to use, and what to set next time; it may be empty
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason} {self.advice}".rstrip()
+
+
+def best_validation(validations: Iterable[events.Validation]) -> events.Validation | None:
+    """Return the first of the validations with the lowest loss."""
+    return min((each for each in validations if each.loss is not None), key=_loss, default=None)
+
+
+def best_step(state: RunState) -> int | None:
+    """Return the step with the lowest held-out loss of those whose weights the run still has."""
+    kept = (each for each in state.validations if each.step in state.checkpoints or each.step == state.step)
+    return best.step if (best := best_validation(kept)) else None
+
+
+def is_out_of_patience(state: RunState, patience: int | None = None) -> bool:
+    """Return whether early stopping ends the run here. By default, `patience` is the run's own."""
+    patience = int(state.number("training.early_stopping_patience")) if patience is None else patience
+    if not patience or not state.validations or state.validations[-1].step != state.step:
+        return False
+    best = best_validation(state.validations)
+    return best is not None and sum(each.step > best.step for each in state.validations) >= patience
+
+
+def is_worse_than_at_the_start(state: RunState) -> bool:
+    """Return whether the last held-out loss lies well above that of step 0."""
+    if len(state.validations) < 2 or (first := state.validations[0]).step or first.rows < FEWEST_ROWS:
+        return False
+    last = state.validations[-1]
+    return bool(first.loss) and _loss(last) > _loss(first) * _WELL_ABOVE and _is_clearly_above(last, first, first)
+
+
+def validation_figures(state: RunState) -> dict[str, float | None]:
+    first, best = next(iter(state.validations), None), best_validation(state.validations)
+    return {
+        "start": first.loss if first and first.step == 0 else None,
+        "best": best.loss if best else None,
+        "best_step": best.step if best else None,
+        "last": state.validations[-1].loss if state.validations else None,
+    }
+
+
+def final_verdict(state: RunState) -> Verdict | None:
+    """Return the verdict that a run has ended with. A run that is unfinished, or older than verdicts, has none."""
+    return judge(state) if state.finished and state.finished.verdict else None
+
+
+def model_to_use(state: RunState, run: RunDirectory) -> Path:
+    """Return the folder of a finished run's model: `best/` if the run has overfitted, and otherwise `final/`."""
+    is_overfit = state.finished is not None and state.finished.verdict == "overfit"
+    return run.best if is_overfit and run.best.is_dir() else run.final
+
+
+def judge(state: RunState) -> Verdict:
+    """Return the verdict on the weights that the run holds now."""
+    if damage := state.damage:
+        sound = max(state.certified, default=None)
+        advice = "Do not use this model."
+        if sound is not None and not state.script:
+            advice = f"`moro export RUN DIR --step {sound}` writes the last sound weights"
+            advice += "." if sound else ", which are the untrained ones."
+        return Verdict("worse", f"The weights are damaged: {damage.message}.", advice)
+    name, reason = _by_the_held_out_loss(state)
+    return Verdict(name, reason, " ".join(filter(None, [_model_to_use(state, name), _rate_to_use(state)])))
+
+
+def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
+    measured = [each for each in state.validations if each.loss is not None]
+    rows = max((each.rows for each in measured), default=0)
+    if len(measured) < 2 or 0 < rows < FEWEST_ROWS:
+        return "unmeasured", f"The last weights show no damage. {_what_is_missing(state)}"
+    if state.validations[-1].loss is None:
+        return "unmeasured", "The training rows show no damage, but the last held-out loss is not finite."
+    first, best, last = measured[0], min(measured, key=_loss), measured[-1]
+    start = f"{_loss(first):.3f}" if first.step == 0 else f"{_loss(first):.3f} at step {first.step:,}"
+    if _is_clearly_above(last, best, first):
+        course = f"fell from {start} to {_loss(best):.3f} at step {best.step:,}, and then rose"
+        if best is first:
+            course = f"never fell below its first value, {start}, and rose"
+        return "overfit", f"The held-out loss {course} to {_loss(last):.3f}, while the training rows showed no damage."
+    if _is_clearly_above(first, last, first):
+        return "improved", f"The held-out loss fell from {start} to {_loss(last):.3f}."
+    course = f"The held-out loss went from {start} to {_loss(last):.3f}, which is within noise."
+    if first.step:
+        return "unmeasured", f"{course} It was not measured before training."
+    return "unchanged", f"{course} Train for more steps, or at a higher learning rate."
+
+
+def _is_clearly_above(higher: events.Validation, lower: events.Validation, first: events.Validation) -> bool:
+    """A difference counts from two standard errors, which come from the same folds of rows at both steps."""
+    noise, size = 0.0, abs(_loss(first))
+    if len(higher.folds) == len(lower.folds) > 1:
+        differences = [one - other for one, other in zip(higher.folds, lower.folds, strict=True)]
+        noise = 2 * stdev(differences) / len(differences) ** 0.5
+    return _loss(higher) - _loss(lower) > max(_LEAST_CHANGE * size, min(noise, _MOST_NOISE * size))
+
+
+def _what_is_missing(state: RunState) -> str:
+    if state.script:
+        return "The script has reported too little of a held-out loss to say more."
+    rows = state.ready.validation_samples if state.ready else 0
+    if rows >= FEWEST_ROWS:
+        return "The held-out loss could not be measured."
+    fix = "Raise dataset.validation_ratio, or set dataset.validation_source."
+    if state.settings.get("dataset.validation_source"):
+        fix = "Add rows to dataset.validation_source."
+    return f"To say more takes {FEWEST_ROWS} held-out rows, and the run has {rows}. {fix}"
+
+
+def _model_to_use(state: RunState, name: events.Verdict) -> str:
+    if state.script:
+        return ""
+    step = best_step(state)
+    if name == "unmeasured" and step not in (None, state.step):
+        return f"Try the model in final/ beside the one in best/: the held-out rows favour step {step:,}."
+    if name != "overfit" or step in (None, state.step):
+        return "The model to use is in final/."
+    if step == 0:
+        return "No step improved on the base model, which is what best/ holds."
+    return f"The model to use is in best/, from step {step:,}."
+
+
+def _rate_to_use(state: RunState) -> str:
+    if state.measured_rate is None:
+        return ""
+    return f"The learning rate was too high, and was cut to {state.measured_rate:g}: set that next time."
+
+
+def _loss(validation: events.Validation) -> float:
+    return validation.loss or 0.0

@@ -1,0 +1,232 @@
+"""Checks of the weights: the reference rows are measured again, and a rise of their loss is looked into."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Generic
+
+from msgspec.structs import replace
+
+from moro_core.checkpoints.folder import Checkpoint
+from moro_core.healing.damage import (
+    NOT_FINITE,
+    Comparison,
+    Reference,
+    check_interval,
+    is_check_due,
+    measure_cut,
+    robust_loss,
+    storable,
+)
+from moro_core.run.faults import DoesNotFit
+from moro_core.training.step import Evaluation
+from moro_core.training.timeline import Timeline
+from moro_core.training.trainee import Trainee
+from moro_core.training.weights import NoRoomForACopy, move_towards, weights_put_back
+from moro_core.training.workload import R
+
+_OTHER_ROWS = 16
+_FOR_FEW_LABELS = 0.3  # a few labels favour bolder updates than a whole run can bear
+_STEPS_THAT_PROVE_A_RATE = 10
+
+
+@dataclass(frozen=True)
+class Damage:
+    before: float  # the reference loss of the sound weights
+    loss: float | None  # None: not finite
+
+    def __str__(self) -> str:
+        if self.loss is None:
+            return "the loss on the reference rows is not finite"
+        return f"the loss on the reference rows rose from {self.before:.3g} to {self.loss:.3g}"
+
+
+class Checks(Generic[R]):
+    """Measures the reference rows with the weights as they are. No check changes what is trained."""
+
+    def __init__(self, trainee: Trainee[R], timeline: Timeline) -> None:
+        self._step, self._workload, self._learner = trainee.step, trainee.workload, trainee.learner
+        self._order, self._detector, self._timeline = trainee.order, trainee.detector, timeline
+        self._state, self._data_may_drift = trainee.surroundings.journal.state, trainee.data_may_drift
+        self._journal, self._memory = trainee.surroundings.journal, trainee.surroundings.budget.memory
+        self._untrained_loss: float | None = None
+        self._measured: tuple[object, list[float]] = None, []  # which weights and rows, and their losses
+
+    def note_untrained_weights(self) -> None:
+        """Measure the model as it was loaded, before a checkpoint that holds no reference losses replaces it."""
+        if batches := self._workload.reference_batches():
+            with self._unless_it_does_not_fit():
+                self._untrained_loss = robust_loss(self._losses(batches))
+
+    @property
+    def is_due(self) -> bool:
+        return self._reference is None or is_check_due(self._state.step, self._state.total_steps)
+
+    @property
+    def may_check_early(self) -> bool:
+        """Whether a mere hint may bring the next check forward, or finish one that a stop has cut short."""
+        age = self._state.step - self._reference.step if self._reference else 0
+        return age == 0 or 2 * age >= check_interval(self._state.total_steps)
+
+    @property
+    def rate_is_untried(self) -> bool:
+        """Whether the learning rate has only just been this high: at the start, in warm-up, or after a change."""
+        rates = self._state.curve.rates
+        return max(rates[-_STEPS_THAT_PROVE_A_RATE:], default=0) > max(rates[:-_STEPS_THAT_PROVE_A_RATE], default=0)
+
+    def are_sound(self) -> bool | None:
+        """Return whether the weights are sound, and record nothing. None if the reference rows cannot tell."""
+        if reference := self._reference:
+            with self._unless_it_does_not_fit():
+                return reference.is_sound(robust_loss(self._current_losses(reference)))
+        return None
+
+    def easiest_batch_is_as_before(self) -> bool:
+        """Return whether a check of one batch finds no rise. It is cheap enough to follow every spike."""
+        if not (reference := self._reference) or reference.raised_since is not None:
+            return False
+        if reference.step < self._state.step:
+            before, batch = min(zip(reference.losses, reference.batches, strict=True))
+            with self._unless_it_does_not_fit():
+                return self._losses([batch])[0] <= before + reference.tolerance
+        return True
+
+    def record(self) -> None:
+        """Measure the reference rows, and add the result to the run's history."""
+        with self._unless_it_does_not_fit():
+            if not self._reference and (new := self._new_reference(self._detector.history.reference)):
+                self._keep(new)
+            if (reference := self._reference) and reference.step < self._state.step:
+                self._keep(reference.after(self._state.step, self._current_losses(reference)))
+
+    def look_into_a_rise(self, *, at_once: bool) -> Damage | None:
+        """Return the damage behind a rise that the checks have recorded. A rise that is none becomes the baseline.
+
+        A small rise often passes, so unless `at_once`, it has to last for two more checks. Only a language model at an
+        untried rate does not get that long: it overshoots and half recovers, and the run ends with a poor model.
+        """
+        reference, step = self._detector.history.reference, self._state.step
+        if not reference or reference.raised_since is None:
+            return None
+        if reference.loss == NOT_FINITE:
+            return Damage(reference.baseline, None)
+        damage = Damage(reference.baseline, reference.loss)
+        if reference.is_far_above(reference.start) and not self._data_may_drift:
+            return damage
+        has_lasted = step - reference.raised_since >= 2 * check_interval(self._state.total_steps)
+        is_likely = at_once or has_lasted or reference.is_far_above(reference.baseline)
+        if not is_likely and not (self._workload.reads_text and self.rate_is_untried):
+            return None
+        others = self._compare_on_other_rows()
+        if reference.is_confirmed_by(others, is_likely=is_likely, reads_text=self._workload.reads_text):
+            return damage
+        if (others and others.now <= others.certified) or (not others and has_lasted):
+            # The reference rows were learned by heart and then forgotten, or the data has moved on.
+            self._keep(replace(reference, baseline=reference.loss, raised_since=None))
+        elif has_lasted:
+            self._keep(replace(reference, raised_since=step))
+        return None
+
+    def measure_cut(self, sound: Checkpoint) -> float | None:
+        """Return how much smaller the updates since `sound` should have been. This destroys the damaged weights."""
+        if not (reference := self._reference):
+            return None
+        reached = 1.0
+
+        def loss_at(fraction: float) -> float:
+            nonlocal reached
+            move_towards(self._learner, sound, keep=fraction / reached)
+            reached = fraction
+            return robust_loss(self._losses(reference.batches))
+
+        with self._unless_it_does_not_fit():
+            fraction = measure_cut(reference, loss_at)
+            return fraction if self._workload.reads_text or not fraction else fraction * _FOR_FEW_LABELS
+        return None
+
+    @property
+    def _reference(self) -> Reference | None:
+        """The history of the reference rows, unless it is of other rows than a script holds now."""
+        reference = self._detector.history.reference
+        return reference if reference and reference.batches == self._workload.reference_batches() else None
+
+    def _new_reference(self, earlier: Reference | None) -> Reference | None:
+        """The baseline of new rows comes from the last certified weights, since the current ones may be damaged."""
+        if not (batches := self._workload.reference_batches()):
+            return None
+        step, evaluation = self._state.step, None
+        if step and (found := self._timeline.last_certified(at_most=step)) and found[1].step < step:
+            with suppress(NoRoomForACopy), weights_put_back(self._learner, self._memory):
+                move_towards(self._learner, found[0], keep=0)
+                step, evaluation = found[1].step, self._evaluate(list(chain(*batches)))
+        evaluation = evaluation or self._evaluate(list(chain(*batches)))
+        losses = _by_batch(evaluation, batches)
+        if (loss := robust_loss(losses)) == NOT_FINITE:
+            self._workload.choose_other_reference_rows()
+            return None
+        if step == self._state.step:
+            self._measured = self._what_is_measured(batches), losses
+        start = loss + (earlier.start - earlier.baseline if earlier else 0)
+        if self._untrained_loss is not None:
+            start = self._untrained_loss
+        return Reference(batches, evaluation.target_tokens, start, min(start, loss), losses, step).after(step, losses)
+
+    def _compare_on_other_rows(self) -> Comparison | None:
+        """Measure the rows that are trained next, with these weights and on the way back to the last certified ones."""
+        step = self._state.step
+        steps = chain(range(step + 1, step + 1 + _OTHER_ROWS), range(step, max(0, step - _OTHER_ROWS), -1))
+        rows = [[row] for row in self._rows_of(steps)]
+        if not rows or not (found := self._timeline.last_certified(at_most=step - 1)):
+            return None
+        checkpoint, saved = found
+        if saved.step and not saved.history.reference and not self._data_may_drift:
+            return None  # an older release has certified it without a check
+
+        def loss_after_keeping(share: float) -> float:
+            move_towards(self._learner, checkpoint, share)
+            return robust_loss(self._losses(rows))
+
+        with self._unless_it_does_not_fit(), suppress(NoRoomForACopy), weights_put_back(self._learner, self._memory):
+            now = robust_loss(self._losses(rows))
+            half, quarter = loss_after_keeping(0.5), loss_after_keeping(0.5)  # each of what is left
+            return Comparison(now, min(half, quarter), loss_after_keeping(0), is_untrained=not saved.history.count)
+        return None
+
+    def _rows_of(self, steps: Iterable[int]) -> list[int]:
+        rows: dict[int, None] = {}
+        for step in steps:
+            if len(rows) < _OTHER_ROWS:
+                rows |= dict.fromkeys(self._order.at(step))
+        return list(rows)
+
+    def _current_losses(self, reference: Reference) -> list[float]:
+        if self._measured[0] != (key := self._what_is_measured(reference.batches)):
+            self._measured = key, self._losses(reference.batches)
+        return self._measured[1]
+
+    def _what_is_measured(self, batches: list[list[int]]) -> object:
+        return self._state.rewinds, self._state.step, batches
+
+    def _losses(self, batches: Sequence[Sequence[int]]) -> list[float]:
+        return _by_batch(self._evaluate(list(chain(*batches))), batches)
+
+    def _evaluate(self, samples: list[int]) -> Evaluation:
+        return self._step.measure_aside(min(self._state.step + 1, self._state.total_steps or 1), samples)
+
+    @contextmanager
+    def _unless_it_does_not_fit(self) -> Iterator[None]:
+        """A shortage of memory is for the step to answer, which has more remedies."""
+        try:
+            yield
+        except DoesNotFit:
+            self._journal.warn_once("A check of the weights does not fit in memory, and is left out")
+
+    def _keep(self, reference: Reference) -> None:
+        self._detector.history = replace(self._detector.history, reference=reference)
+
+
+def _by_batch(evaluation: Evaluation, batches: Sequence[Sequence[int]]) -> list[float]:
+    """A batch without a target token counts as hard, so that the others decide."""
+    losses = (evaluation.loss_of(batch) for batch in batches)
+    return [NOT_FINITE if loss is None else storable(loss) for loss in losses]
