@@ -83,7 +83,7 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
         ("Healing", f"{state.story.tally()}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
     ]
     if verdict := final_verdict(state):
-        sections.insert(0, (f"Verdict: {verdict.name}", f"{verdict.reason} {verdict.advice}".rstrip()))
+        sections.insert(0, (f"Verdict: {verdict.name}", verdict.explanation))
     if state.state == "done" and verdict and verdict.name == "worse":
         return sections
     if state.state == "done" and state.script:

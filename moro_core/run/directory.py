@@ -61,7 +61,7 @@ class RunDirectory:
 
     @property
     def was_deleted(self) -> bool:
-        """Whether that happened while it was `followed`. `path` is then a new folder beside it, for what is saved."""
+        """Whether the directory was deleted while `followed`. `path` is then a new folder, for what can be saved."""
         return self.path == self._refuge
 
     @contextmanager
@@ -70,11 +70,9 @@ class RunDirectory:
         if self._control:
             yield
             return
-        try:
+        with self._refusing_if_unwritable():
             self.control.mkdir(parents=True, exist_ok=True)
             control = self._control = FollowedFolder(self.control)
-        except OSError as error:
-            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
         try:
             yield
         finally:
@@ -106,11 +104,9 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[int]:
         """Hold the run as its one trainer. The kernel lets go when every process with the descriptor has died."""
-        try:
+        with self._refusing_if_unwritable():
             self.control.mkdir(parents=True, exist_ok=True)
             lock = self._lock.open("a")
-        except OSError as error:
-            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None
         with lock, self.followed():
             deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
             while not try_lock(lock.fileno(), fcntl.LOCK_EX):
@@ -160,3 +156,10 @@ class RunDirectory:
             return None
         results = (self.tensorboard, self.final, self.best) if with_results else ()
         return set_aside((*parts, self.checkpoints, *results), self.path)
+
+    @contextmanager
+    def _refusing_if_unwritable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --run-dir.") from None

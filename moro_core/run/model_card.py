@@ -74,7 +74,7 @@ def _standing(state: RunState, step: int, is_over: bool) -> Iterator[str]:
     if verdict.name == "worse" and step in state.certified:
         yield from ("", f"**The run's verdict: worse.** These are {weights}, from before the damage.")
         return
-    yield from ("", f"**The run's verdict: {verdict.name}.** {verdict.reason} {verdict.advice}".rstrip())
+    yield from ("", f"**The run's verdict: {verdict.name}.** {verdict.explanation}")
     yield f"This folder holds {weights}."
 
 

@@ -20,8 +20,12 @@ class Verdict:
     reason: str  # whole sentences, with the figures
     advice: str  # which model to use, and what to set next time; it may be empty
 
+    @property
+    def explanation(self) -> str:
+        return f"{self.reason} {self.advice}".rstrip()
+
     def __str__(self) -> str:
-        return f"{self.name}: {self.reason} {self.advice}".rstrip()
+        return f"{self.name}: {self.explanation}"
 
 
 def best_validation(validations: Iterable[events.Validation]) -> events.Validation | None:
@@ -109,7 +113,7 @@ def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
 
 
 def _is_clearly_above(higher: events.Validation, lower: events.Validation, first: events.Validation) -> bool:
-    """A difference counts from two standard errors, which come from the same folds of rows at both steps."""
+    """Return whether one loss exceeds another by more than noise: two standard errors, from the same folds of rows."""
     noise, size = 0.0, abs(_loss(first))
     if len(higher.folds) == len(lower.folds) > 1:
         differences = [one - other for one, other in zip(higher.folds, lower.folds, strict=True)]
