@@ -104,7 +104,7 @@ class FollowedFolder:
         self.inode = self._identity.st_ino
 
     def find(self) -> Path | None:
-        """Return where it is now, or None if it has been deleted."""
+        """Return where the folder is now, or None if it has been deleted."""
         if not self._is_at(self._path):
             with suppress(OSError):
                 if self._is_at(moved := Path(f"/proc/self/fd/{self._descriptor}").readlink()):

@@ -175,7 +175,8 @@ class Store:
             steps = {each.step for each in saved}
             for last in (certified, state.step):  # a rollback would bring an earlier best back
                 kept = (each for each in state.validations if each.step in steps and each.step <= last)
-                needed |= {best.step} if (best := best_validation(kept)) else set()
+                if best := best_validation(kept):
+                    needed.add(best.step)
         return [each for each in saved[:-keep] if each.step not in needed]
 
     def _remove(self, checkpoint: Checkpoint) -> None:

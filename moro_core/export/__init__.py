@@ -71,7 +71,7 @@ def export_run(
 
 
 def _step_of(wanted: str, state: RunState) -> int | None:
-    """None stands for the newest intact checkpoint."""
+    """Return the step that `--step` names, or None for the newest intact checkpoint."""
     if wanted.lower() == "last":
         return state.step if state.completed else None
     if wanted.lower() == "best":

@@ -175,7 +175,7 @@ class ScriptRun:
         self._loop.recovery.after_failed_update(self.step + 1, fault)
 
     def weights_are_finite(self) -> bool:
-        """Return whether they are. If not, the run goes back."""
+        """Return whether every trained value is finite, and roll back if not."""
         return self._loop.recovery.weights_are_finite()
 
     def last_update_holds(self) -> bool:

@@ -146,8 +146,8 @@ class ScriptWorkload:
         self._has_run = False
 
     def reference_batches(self) -> list[list[int]]:
-        """Until there are enough, the first batch stands alone, so that the set changes only once."""
-        return self._reference[: None if self._has_enough_reference_rows else 1]
+        """Return the reference batches. Until they are enough, only the first, so that the set changes only once."""
+        return list(self._reference) if self._has_enough_reference_rows else self._reference[:1]
 
     def choose_other_reference_rows(self) -> None:
         self._reference, self._tries_left = [], self._tries_left - 1
@@ -165,7 +165,7 @@ class ScriptWorkload:
                 yield
 
     def row_losses(self, rows: Sequence[Row]) -> Tensor:
-        """A script's loss is one number, so each row gets a share by its target tokens."""
+        """Return each row's share, by its target tokens, of the one number that is the script's loss."""
         loss = self._evaluate(rows) if self._learning else self.learn(rows, 0, lambda _: None)
         targets = loss.new_tensor([row.target_tokens for row in rows])
         return loss.sum() * targets / targets.sum().clamp(min=1)

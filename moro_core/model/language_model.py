@@ -69,7 +69,7 @@ class LanguageModel:
         return self._on_device(np.flatnonzero(labels != IGNORED))
 
     def _autocast(self) -> torch.autocast:
-        """Its cache would keep a second copy of every trained weight, even with activation checkpointing."""
+        # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def _on_device(self, array: Any) -> Tensor:

@@ -152,7 +152,7 @@ class Checks(Generic[R]):
         return reference if reference and reference.batches == self._workload.reference_batches() else None
 
     def _new_reference(self, earlier: Reference | None) -> Reference | None:
-        """The baseline of new rows comes from the last certified weights, since the current ones may be damaged."""
+        """Take the baseline of new reference rows, with the last certified weights: the current may be damaged."""
         if not (batches := self._workload.reference_batches()):
             return None
         step, evaluation = self._state.step, None
@@ -216,7 +216,7 @@ class Checks(Generic[R]):
 
     @contextmanager
     def _unless_it_does_not_fit(self) -> Iterator[None]:
-        """A shortage of memory is for the step to answer, which has more remedies."""
+        """Leave out a check that does not fit in memory. The step answers the shortage, since it has more remedies."""
         try:
             yield
         except DoesNotFit:
@@ -227,6 +227,6 @@ class Checks(Generic[R]):
 
 
 def _by_batch(evaluation: Evaluation, batches: Sequence[Sequence[int]]) -> list[float]:
-    """A batch without a target token counts as hard, so that the others decide."""
+    """Return the loss of each batch. One without a target token counts as hard, so that the others decide."""
     losses = (evaluation.loss_of(batch) for batch in batches)
     return [NOT_FINITE if loss is None else storable(loss) for loss in losses]

@@ -22,7 +22,7 @@ _TRIES_OF_A_FAILING_DISK = 5
 def write_models(
     write: Callable[[Path, int], None], run: RunDirectory, timeline: Timeline, around: Surroundings
 ) -> None:
-    """Write `final/`, and `best/` if an earlier step validated better. The model is left with the weights of that."""
+    """Write `final/`, and `best/` if an earlier step validated better. That leaves the best weights in the model."""
     journal, last = around.journal, around.journal.state.step
     timeline.store.wait()
     _write_patiently(lambda: write(run.final, last), "final", run, timeline, around)

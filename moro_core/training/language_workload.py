@@ -81,7 +81,7 @@ class LanguageWorkload:
         return self._reference
 
     def choose_other_reference_rows(self) -> None:
-        """Keep them: where most of a random few are not finite, so are most rows."""
+        """Keep the reference rows: where most of a random few are not finite, so are most rows."""
 
     def leaving_no_trace(self) -> AbstractContextManager[None]:
         """Do nothing, since each step seeds its own dropout."""

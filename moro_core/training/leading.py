@@ -130,7 +130,8 @@ def _measure_the_untrained_model(saved: SavedState, trainee: Trainee[Any], check
     """Take the measurements of step 0 that a run from an older release, or a new journal, lacks."""
     if not saved.history.reference:
         checks.note_untrained_weights()
-    has_a_start = any(each.step == 0 for each in trainee.surroundings.journal.state.validations[:1])
+    validations = trainee.surroundings.journal.state.validations
+    has_a_start = bool(validations) and validations[0].step == 0
     return validate(trainee, 0) if trainee.validation and not has_a_start else []
 
 

@@ -111,7 +111,7 @@ class Loop(Generic[R]):
         step = self._state.step
         if not self._trainee.validation:
             return
-        if all(each.step != step for each in self._state.validations[-1:]):
+        if not self._state.validations or self._state.validations[-1].step != step:
             for event in validate(self._trainee, step):
                 self._journal.emit(event)
         if (best := best_validation(self._state.validations)) and best.step == step:

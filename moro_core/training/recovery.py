@@ -152,8 +152,9 @@ class Recovery(Generic[R]):
         return self._checks.look_into_a_rise(at_once=True)
 
     def _vouch_for_the_last_save(self) -> None:
-        """Saves may come by the clock, so their measurement decides nothing but their certificate.
+        """Check the weights that were just saved, and start their checkpoint's probation if they are sound.
 
+        Saves may come by the clock, so their measurement decides nothing but their certificate.
         If the reference rows cannot be measured, finite weights have to do, or no rollback would have a target.
         """
         is_new = self._timeline.take_unchecked_save()

@@ -156,7 +156,7 @@ def _examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
 
 
 def _survey_that_the_run_began_with(job: Job) -> Survey | None:
-    """A worker that a supervisor starts in mid-run takes the cached tokens, so that a changed file cannot stop it."""
+    """Return the cached survey to a worker that a supervisor starts in mid-run, so that no changed file stops it."""
     if not job.supervised or not (job.restarted or job.launch):
         return None
     past = recorded_state(job.run)
