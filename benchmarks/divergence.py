@@ -25,7 +25,7 @@ import transformers
 from safetensors.torch import load_file
 
 from moro_core.config.resolve import resolve
-from moro_core.config.settings import AUTOMATIC_RATES, Settings
+from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, Settings
 from moro_core.config.sources import from_mapping
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.survey import checked_survey
@@ -138,7 +138,10 @@ def with_a_plain_trainer(settings: Settings, corpus: Corpus, folder: str) -> flo
 
 def one_rate(options: argparse.Namespace, case: tuple[str, str, int]) -> dict[str, Any]:
     adapter, onset, times = case
-    changes = {"training.learning_rate": AUTOMATIC_RATES[adapter] * times, "training.warmup_ratio": WARM_UP[onset]}
+    changes = {
+        "training.learning_rate": AUTOMATIC_LEARNING_RATES[adapter] * times,
+        "training.warmup_ratio": WARM_UP[onset],
+    }
     settings = settings_of(options, {"adapter.type": adapter, "dataset.validation_ratio": 0.1, **changes})
     corpus = corpus_of(settings)
     with tempfile.TemporaryDirectory() as folder:
@@ -186,7 +189,7 @@ def write_noisy_labels(folder: str) -> list[str]:
 def one_healthy_run(options: argparse.Namespace, case: tuple[str, int, str]) -> str:
     data, batch, adapter = case
     changes = {"dataset.source": data, "adapter.type": adapter, "training.batch_size": batch}
-    changes |= {"training.learning_rate": AUTOMATIC_RATES[adapter] * options.times[0]}
+    changes |= {"training.learning_rate": AUTOMATIC_LEARNING_RATES[adapter] * options.times[0]}
     changes |= {"training.max_steps": max(options.steps // batch, options.fewest_steps)}
     cells = f"| {Path(data).name} | {batch} | {adapter} |"
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:

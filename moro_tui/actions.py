@@ -27,7 +27,7 @@ REPLAY = [
     _key("slower", "less_than_sign", "speed(0.5)", "Play slower"),
 ]
 CHART = [
-    _key("metric", "m", "chart('next_metric')", "Chart the loss, rate, gradient norm, speed or memory"),
+    _key("metric", "m", "chart('next_metric')", "Chart the loss, learning rate, gradient norm, speed or memory"),
     _key("log_scale", "l", "chart('toggle_log')", "Log scale"),
     _key("threshold", "h", "chart('toggle_threshold')", "Fit the spike threshold into the chart"),
     _key("zoom_in", "z", "chart('zoom_in')", "Zoom in"),

@@ -39,8 +39,9 @@ class MoroApp(App[None]):
         leave: StopFlag | None = None,
         ascii_only: bool = False,
     ) -> None:
-        self._extra_filters: list[LineFilter] = [AsciiOnly()] * ascii_only
-        self._extra_filters += [NoColor()] * bool(os.environ.get("NO_COLOR"))
+        self._extra_filters: list[LineFilter] = [AsciiOnly()] if ascii_only else []
+        if os.environ.get("NO_COLOR"):
+            self._extra_filters.append(NoColor())
         super().__init__()
         self.link, self._terminal, self._leave = link, terminal, leave or StopFlag()
         self.animation_level = "none"  # every frame of one would cross the connection

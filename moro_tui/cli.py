@@ -121,7 +121,7 @@ def _train(trainer: TrainerThread, ascii_only: bool) -> int:
     after_fault = trainer.needs_a_new_process() and (is_leaving or not trainer.stop.reason)
     hands_over = after_fault or link.wants_resume or (is_leaving and trainer.exit_code == ExitCode.STOPPED)
     if hands_over and (job := trainer.job_to_hand_over(after_fault=after_fault)):
-        replace_this_process(job, ["--ascii"] * ascii_only + ["--leave"] * is_leaving)
+        replace_this_process(job, ascii_only=ascii_only, leaves=is_leaving)
     with suppress(OSError):
         if trainer.is_alive():
             print("The trainer hangs, and could not save. The same command resumes.", file=sys.stderr, flush=True)

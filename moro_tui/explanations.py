@@ -26,7 +26,7 @@ _ROUTINE = {
     "weights were found sound, and whose next steps were healthy.",
     events.Validation: "The mean loss on rows that are never trained. If it rises while the training loss falls, the "
     "model is learning its rows by heart.",
-    events.Heal: "A piece of this size did not fit earlier, so the remedy came before a failure. "
+    events.Heal: "A micro-batch of this size did not fit earlier, so the remedy came before a failure. "
     "The gradient is the same.",
     events.Answer: "The trainer's answer to a key or to `moro ctl`.",
     events.Finding: "A report from the sensors. `moro doctor` checks the whole machine.",
@@ -39,7 +39,7 @@ def explain(entry: Entry, state: RunState) -> Sections:
         return explain_sample(event, state)
     if incident is None or type(event) in (events.Checkpoint, events.Answer, events.Finding):
         return [("What happened", entry.line), ("What it means", _ROUTINE.get(type(event), "This is routine."))]
-    drill = " This was a fire drill." * incident.injected
+    drill = " This was a fire drill." if incident.injected else ""
     sections = [
         (
             "What happened",

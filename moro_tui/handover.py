@@ -19,17 +19,21 @@ from moro_core.run.reader import RunReader
 from moro_core.training.job import Job
 from moro_core.training.session import check_job
 
-_PATIENCE_WITH_THE_KILLED_SECONDS = 30
+_KILL_TIMEOUT_SECONDS = 30
 
 
-def replace_this_process(job: Job, options: list[str]) -> NoReturn:
+def replace_this_process(job: Job, *, ascii_only: bool, leaves: bool) -> NoReturn:
     """Only that ends a hung thread, and frees the run's lock and the GPU before a new worker loads."""
     if job.restarted:
         with suppress(OSError), job.run.stacks.open("a") as stacks:
             faulthandler.dump_traceback(stacks)
     descriptor = os.memfd_create("job", 0)  # not on a disk, since it holds secrets
     os.pwrite(descriptor, job.encode(), 0)
-    arguments = ["attach", str(job.run.path), "--job", str(descriptor), *options]
+    arguments = ["attach", str(job.run.path), "--job", str(descriptor)]
+    if ascii_only:
+        arguments.append("--ascii")
+    if leaves:
+        arguments.append("--leave")
     os.execv(sys.executable, [sys.executable, "-m", "moro_tui", *arguments])
 
 
@@ -54,7 +58,7 @@ def resume_in_background(run: RunDirectory) -> None:
             raise BadInput(f"Cannot kill the trainer, process {pid}: {error.strerror}.") from None
         if state.started.supervisor_pid:
             return  # it starts the next
-        deadline = time.monotonic() + _PATIENCE_WITH_THE_KILLED_SECONDS
+        deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
         while run.has_trainer() and time.monotonic() < deadline:
             time.sleep(0.1)
     if state.started and (layout := state.started.layout):

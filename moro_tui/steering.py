@@ -34,9 +34,8 @@ def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
             complain(app, str(problem))
 
     step = max(state.checkpoints, default=0)
-    detail = (
-        "The trainer is killed first. " * (state.state == "hung") + "It goes on under a supervisor, in the background"
-    )
+    detail = "The trainer is killed first. " if state.state == "hung" else ""
+    detail += "It goes on under a supervisor, in the background"
     detail += f", back at step {step}: that redoes {cost_of_going_back(state, step)}." if step < state.step else "."
 
     def start() -> None:
@@ -71,7 +70,8 @@ class Steering:
             return
         later = sum(saved > (step or 0) for saved in state.checkpoints)
         detail = f"Back to step {step}: {cost_of_going_back(state, step or 0)}. The learning rate stays."
-        detail += f" This removes {counted(later, 'later checkpoint')}." * bool(later)
+        if later:
+            detail += f" This removes {counted(later, 'later checkpoint')}."
         choices = {"y": ("roll back", partial(self.send, "rollback", str(step)))}
         self._app.push_screen(Question(f"Roll back to step {step}?", detail, choices))
 

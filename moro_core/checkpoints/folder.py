@@ -11,7 +11,7 @@ import msgspec
 from moro_core.errors import BadInput
 from moro_core.files import set_aside, sha256, write_atomically
 from moro_core.healing.detector import LossHistory
-from moro_core.healing.lessons import Lessons
+from moro_core.healing.state import HealingState
 from moro_core.run.events import SampleTouched
 
 FORMAT_VERSION = 1
@@ -38,7 +38,7 @@ class SavedState(msgspec.Struct):
     step: int
     identity: Identity
     history: LossHistory
-    lessons: Lessons
+    healing: HealingState = msgspec.field(name="lessons")
     scaler: dict[str, Any]
     touched: list[SampleTouched]
     capacity: dict[str, tuple[float, float]] = {}  # what the ladder has measured, by the conditions that it holds for

@@ -25,13 +25,13 @@ def print_report(found: Profile, settings: Settings) -> None:
 
 def _facts(found: Profile, settings: Settings) -> Iterator[str]:
     shapes = [f"{name} ({rows:,})" if len(found.shapes) > 1 else name for name, rows in found.shapes.items()]
-    held_out = f" ({found.validation_samples:,} held out for validation)" * bool(found.validation_samples)
+    held_out = f" ({found.validation_samples:,} held out for validation)" if found.validation_samples else ""
     repeats = "skipped" if settings.dataset.deduplicate else "kept; dataset.deduplicate skips them"
     unit = f"by the tokenizer of {found.model}" if found.model else "one for each byte; name a --model for its tokens"
     yield f"Files       {listed([PurePath(file).name for file in found.files])} ({'; '.join(found.containers)})"
     yield f"Shape       {listed(shapes)}"
     yield f"Samples     {found.samples:,} from {counted(found.rows, 'row')}{held_out}"
-    yield f"Duplicates  {found.duplicates:,}" + f" ({repeats})" * bool(found.duplicates)
+    yield f"Duplicates  {found.duplicates:,} ({repeats})" if found.duplicates else "Duplicates  0"
     yield f"Tokens      {found.tokens:,} ({unit})"
     yield f"Trained     {found.target_tokens:,} of them ({found.target_tokens / found.tokens:.0%})"
     yield f"Skipped     {found.skipped:,}"
@@ -45,7 +45,7 @@ def _lengths(found: Profile, settings: Settings, block: str) -> Iterator[str]:
     tallest, start = max(bar.samples for bar in found.histogram), found.lengths["shortest"]
     for bar in found.histogram:
         blocks = block * max(bool(bar.samples), round(_BAR_WIDTH * bar.samples / tallest))
-        mark = "  <- p95" * (start <= found.lengths["p95"] <= bar.up_to)
+        mark = "  <- p95" if start <= found.lengths["p95"] <= bar.up_to else ""
         yield f"{start:>9,} - {bar.up_to:<9,}{blocks} {bar.samples:,}{mark}"
         start = bar.up_to + 1
     if found.over_length:

@@ -33,7 +33,7 @@ def doctor(
     with nvml() as works:
         health = read_health(all_gpus() if works else [], [Path()])
     logged = _read_kernel_log(kernel_log)
-    unchecked = ["NVML cannot be loaded, so no GPU was checked."] * (not works)
+    unchecked = [] if works else ["NVML cannot be loaded, so no GPU was checked."]
     if logged is None:
         unchecked.append(
             "The kernel log cannot be read. Try: sudo dmesg > kernel.log; moro doctor --kernel-log kernel.log"

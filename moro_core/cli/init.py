@@ -23,7 +23,7 @@ from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput
 from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
-from moro_core.planning.outlook import NEED_BITSANDBYTES
+from moro_core.planning.memory_plan import NEED_BITSANDBYTES
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed, printable, size
 
@@ -92,7 +92,7 @@ class _Draft:
             dataset.columns = Columns(**unknown.guess)
             self.comments["dataset.columns"] = "a guess: check it with `moro data`"
             data = checked_survey(dataset, progress)
-        skipped = f", of which {len(data.skips):,} will be skipped" * bool(data.skips)
+        skipped = f", of which {len(data.skips):,} will be skipped" if data.skips else ""
         self.comments["dataset.source"] = f"{counted(data.rows, 'row')} of {listed(list(data.shapes))}{skipped}"
         return data
 
@@ -111,15 +111,15 @@ class _Draft:
                 raise
             self.summary.append(f"Not fitted to the card: {problem}")
             return
-        outlook = planner.outlook(self.settings)
-        followed = list(takewhile(lambda advice: not advice.settings.keys() & given, outlook.recommendations))
+        plan = planner.memory_plan(self.settings)
+        followed = list(takewhile(lambda advice: not advice.settings.keys() & given, plan.recommendations))
         if changes := {key: value for advice in followed for key, value in advice.settings.items()}:
             apply_changes(self.settings, changes)
             self.comments |= dict.fromkeys(changes, "fitted to the card")
-            outlook = planner.outlook(self.settings)
+            plan = planner.memory_plan(self.settings)
         if changes.keys() & NEED_BITSANDBYTES:
             self.summary.append("These settings need bitsandbytes: `pip install bitsandbytes`.")
-        longest = f"The longest row has {outlook.longest_row:,} tokens."
-        self.summary += [f"{outlook.device}: {size(outlook.usable_mb)} usable. {longest}"]
-        self.summary += [verdict(outlook, self.settings), *outlook.notes]
-        self.summary += [line for advice in outlook.recommendations for line in advice_lines(advice)]
+        longest = f"The longest row has {plan.longest_row:,} tokens."
+        self.summary += [f"{plan.device}: {size(plan.usable_mb)} usable. {longest}"]
+        self.summary += [verdict(plan, self.settings), *plan.notes]
+        self.summary += [line for advice in plan.recommendations for line in advice_lines(advice)]

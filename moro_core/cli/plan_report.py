@@ -6,60 +6,63 @@ from collections.abc import Iterator
 import msgspec
 
 from moro_core.config.settings import Settings
-from moro_core.planning.outlook import Advice, Batch, Outlook
+from moro_core.planning.memory_plan import Advice, Batch, MemoryPlan
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.text import counted, printable, size
 
 _LABEL, _COLUMN = 13, 25
 
 
-def print_outlook(outlook: Outlook, settings: Settings) -> None:
-    lines = list(_budget(outlook))
-    if outlook.typical and outlook.worst:
-        lines += [*_subject(outlook, settings), "", *_table(outlook.typical, outlook.worst, outlook.usable_mb), ""]
+def print_plan(plan: MemoryPlan, settings: Settings) -> None:
+    lines = list(_budget(plan))
+    if plan.typical and plan.worst:
+        lines += [*_subject(plan, settings), "", *_table(plan.typical, plan.worst, plan.usable_mb), ""]
         lines += [
-            verdict(outlook, settings),
-            *(line for each in outlook.recommendations for line in advice_lines(each)),
+            verdict(plan, settings),
+            *(line for each in plan.recommendations for line in advice_lines(each)),
         ]
     else:
         lines += ["", "Name a --model and its --data to see what fits."]
-    print(printable("\n".join([*lines, *(f"Note: {note}" for note in outlook.notes)])))
+    print(printable("\n".join([*lines, *(f"Note: {note}" for note in plan.notes)])))
 
 
-def verdict(outlook: Outlook, settings: Settings) -> str:
-    worst = outlook.worst
+def verdict(plan: MemoryPlan, settings: Settings) -> str:
+    worst = plan.worst
     if worst is None or worst.level is None:
         return f"It does not fit: even the shortest row needs {size(worst.healed_peak_mb if worst else 0)}."
-    if not outlook.fits:
+    if not plan.fits:
         return f"It does not fit without healing, which is off. With it, the worst step would need level {worst.level}."
-    how = f"micro-batch {worst.micro_batch}" + " and activation checkpointing" * (worst.level == 3)
+    how = f"micro-batch {worst.micro_batch}"
+    if worst.level == 3:
+        how += " and activation checkpointing"
     fits = {0: "It fits, and needs no healing.", 4: "It fits with level 4."}.get(
         worst.level, f"It fits with level {worst.level}: the worst step takes {how}."
     )
-    if not outlook.clamped_over:
+    if not plan.clamped_over:
         return f"{fits} No token is lost."
-    which = counted(outlook.samples_clamped, "sample") if outlook.samples else "Rows"
+    which = counted(plan.samples_clamped, "sample") if plan.samples else "Rows"
     fate = "cut off" if settings.healing.clamp == "truncate" else "trained in windows"
-    return f"{fits} {which} over {'about ' * (worst.level == 4)}{outlook.clamped_over:,} tokens will be {fate}."
+    over = "over about" if worst.level == 4 else "over"
+    return f"{fits} {which} {over} {plan.clamped_over:,} tokens will be {fate}."
 
 
-def _budget(outlook: Outlook) -> Iterator[str]:
-    others = f", less {outlook.others_mb:,.0f} held by other processes" * bool(outlook.others_mb)
-    total = f"{outlook.total_mb:,.0f}{others}, less the margin of {outlook.margin_mb:,.0f}"
-    yield f"{'Device':<{_LABEL}}{outlook.device}"
-    yield f"{'Budget':<{_LABEL}}{outlook.usable_mb:,.0f} MB of {outlook.label} usable ({total})"
+def _budget(plan: MemoryPlan) -> Iterator[str]:
+    others = f", less {plan.others_mb:,.0f} held by other processes" if plan.others_mb else ""
+    total = f"{plan.total_mb:,.0f}{others}, less the margin of {plan.margin_mb:,.0f}"
+    yield f"{'Device':<{_LABEL}}{plan.device}"
+    yield f"{'Budget':<{_LABEL}}{plan.usable_mb:,.0f} MB of {plan.label} usable ({total})"
     yield f"{'':<{_LABEL}}That is for each device: cards are never pooled."
 
 
-def _subject(outlook: Outlook, settings: Settings) -> Iterator[str]:
+def _subject(plan: MemoryPlan, settings: Settings) -> Iterator[str]:
     training = settings.training
     method = f"LoRA r{settings.adapter.r}" if settings.adapter.type == "lora" else "All weights"
-    stored = f", base in {outlook.quantization}" * (outlook.quantization != "none")
-    yield f"{'Model':<{_LABEL}}{outlook.model} ({outlook.parameters:,} parameters)"
-    yield f"{'Trained':<{_LABEL}}{method} ({outlook.trainable_parameters:,} parameters), {outlook.precision}{stored}"
-    if outlook.samples and outlook.steps:
+    stored = f", base in {plan.quantization}" if plan.quantization != "none" else ""
+    yield f"{'Model':<{_LABEL}}{plan.model} ({plan.parameters:,} parameters)"
+    yield f"{'Trained':<{_LABEL}}{method} ({plan.trainable_parameters:,} parameters), {plan.precision}{stored}"
+    if plan.samples and plan.steps:
         batch = f"{training.batch_size} x {training.gradient_accumulation_steps}"
-        yield f"{'Data':<{_LABEL}}{counted(outlook.samples, 'sample')}; {counted(outlook.steps, 'step')} of {batch}"
+        yield f"{'Data':<{_LABEL}}{counted(plan.samples, 'sample')}; {counted(plan.steps, 'step')} of {batch}"
 
 
 def _table(typical: Batch, worst: Batch, usable_mb: float) -> Iterator[str]:

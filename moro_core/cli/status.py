@@ -58,7 +58,7 @@ def _workers(state: RunState) -> list[Any]:
     if not (started := state.started) or started.layout:
         return [each for each in state.workers if each.rank is not None]
     has_worker = not state.ended and state.state != "restarting"
-    return [{"rank": 0, "pid": started.pid, "host": started.host}] * has_worker
+    return [{"rank": 0, "pid": started.pid, "host": started.host}] if has_worker else []
 
 
 def _worker_lines(state: RunState) -> list[str]:
@@ -110,7 +110,7 @@ def _story(state: RunState) -> list[str]:
     if (untold := len(incidents) - _INCIDENTS_TOLD) > 0:
         lines.append(f"(the first {untold:,} are left out here; --json has them all)")
     for incident in incidents[-_INCIDENTS_TOLD:]:
-        drill, redone = " (injected)" * incident.injected, counted(incident.steps_redone, "step")
+        drill, redone = " (injected)" if incident.injected else "", counted(incident.steps_redone, "step")
         lines += ["", f"{date_and_time(incident.time)}  Step {incident.step}: {incident.fault}{drill}"]
         lines += [f"    Remedy: {remedy}" for remedy in incident.remedies]
         lines += [f"    Data:   {each.file} {each.position} ({each.action})" for each in incident.samples]

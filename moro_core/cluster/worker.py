@@ -18,13 +18,13 @@ from moro_core.device.ram import kills_for_memory
 from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
-from moro_core.run.heartbeat import OPAQUE_PATIENCE_SECONDS, STACKS_SIGNAL, Beat, read_beat
+from moro_core.run.heartbeat import OPAQUE_TIMEOUT_SECONDS, STACKS_SIGNAL, Beat, read_beat
 from moro_core.text import date_and_time, duration
 from moro_core.training.inbox import StopFlag
 from moro_core.training.job import Job
 
 _POLL_SECONDS = 0.1
-_PATIENCE_WITH_THE_KILLED_SECONDS = 120
+_KILL_TIMEOUT_SECONDS = 120
 _READINGS_OF_KILLS = 15  # a second apart: a large process takes a while to die, but not longer
 _SET_PARENT_DEATH_SIGNAL = 1
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Linux only
@@ -35,7 +35,7 @@ class Exit:
     code: int | None  # negative for a signal; None if the process cannot be killed
     cause: events.RestartCause
     description: str
-    piece: events.Piece | None = None
+    piece: events.MicroBatchShape | None = None
 
 
 def hand_over(job: Job, process: subprocess.Popen[bytes]) -> None:
@@ -55,7 +55,7 @@ class Worker:
     ) -> None:
         """`heartbeat` says where that file is now, since the run directory may move."""
         self._job, self._heartbeat, supervisor = job, heartbeat, os.getpid()
-        self._heard, self._patience, self._silence = 0.0, OPAQUE_PATIENCE_SECONDS, 0.0
+        self._heard, self._patience, self._silence = 0.0, OPAQUE_TIMEOUT_SECONDS, 0.0
         self._polled_at = self._counted_at = time.monotonic()
         self._told_to_stop = False
         self._kills = deque([kills_for_memory()], maxlen=_READINGS_OF_KILLS)
@@ -94,7 +94,7 @@ class Worker:
             self._counted_at = now
             self._kills.append(kills_for_memory())
         if (beat := self._last_beat()) and beat.time != self._heard:
-            self._heard, self._patience, self._silence, self._trainer_pid = beat.time, beat.patience, 0.0, beat.pid
+            self._heard, self._patience, self._silence, self._trainer_pid = beat.time, beat.timeout, 0.0, beat.pid
         elif self._job.script and not self._heartbeat().is_symlink():
             self._silence, self._trainer_pid = 0.0, self.pid
         if stop.reason and not self._told_to_stop:
@@ -134,7 +134,7 @@ class Worker:
         self.kill()
         description = f"The worker was silent for {duration(silence)}, and was killed; its stacks are in {stacks.name}."
         try:
-            return Exit(self._process.wait(_PATIENCE_WITH_THE_KILLED_SECONDS), "hang", description)
+            return Exit(self._process.wait(_KILL_TIMEOUT_SECONDS), "hang", description)
         except subprocess.TimeoutExpired:
             return Exit(None, "hang", f"Worker {self.pid} hangs in the kernel, and cannot be killed.")
 

@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 Auto = Literal["auto"]
 Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
-AUTOMATIC_RATES = {"lora": 2e-4, "none": 2e-5}
+AUTOMATIC_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
 DEVICES = ("auto", "cpu", "mps", "cuda")
 HUB_PREFIXES = ("hf://datasets/", "hf:")
 
@@ -202,7 +202,7 @@ class Settings(Section):
     @property
     def learning_rate(self) -> float:
         if self.training.learning_rate == "auto":
-            return AUTOMATIC_RATES[self.adapter.type]
+            return AUTOMATIC_LEARNING_RATES[self.adapter.type]
         return self.training.learning_rate
 
     def flat(self) -> dict[str, Any]:

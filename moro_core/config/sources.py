@@ -140,7 +140,9 @@ def _check_extent(text: str, origin: str) -> None:
 def _yaml_lines(path: Path, node: yaml.Node | None, prefix: str = "") -> dict[str, int]:
     """The line of each key. PyYAML would let a repeated key silently replace the first, so that is refused here."""
     lines: dict[str, int] = {}
-    for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
+    if not isinstance(node, yaml.MappingNode):
+        return lines
+    for name, value in node.value:
         if not isinstance(name, yaml.ScalarNode):
             continue
         key, line = prefix + name.value, name.start_mark.line + 1

@@ -34,7 +34,8 @@ def config_text(settings: Settings, given: Collection[str], comments: Mapping[st
     for key, value in values.items():
         if key in comments or any(f"{each}.".startswith(f"{key}.") for each in given):
             section, name = key.split(".")
-            lines += [f"{section}:"] * (f"{section}:" not in lines)
+            if f"{section}:" not in lines:
+                lines.append(f"{section}:")
             line = f"  {name}: {as_yaml(_relative(value, home) if key in _PATHS else value)}"
             lines.append(f"{line:<{_COMMENT_COLUMN}}  {comment(comments[key])}" if comments.get(key) else line)
     return "".join(f"{line}\n" for line in lines)

@@ -23,7 +23,7 @@ def preview(origin: Origin, encoding: str) -> str:
         return f"(no preview: {str(problem).removeprefix(origin.file).lstrip(':, ')})"
     except (LookupError, ValueError) as error:  # a damaged journal may name any file, line and encoding
         return f"(no preview: {first_line(error)})"
-    return text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)
+    return f"{text[:_CHARACTERS]}…" if len(text) > _CHARACTERS else text
 
 
 def _from_line(path: Path, line: int, encoding: str) -> str:

@@ -83,7 +83,8 @@ class Remarks(msgspec.Struct):
 
     def __iter__(self) -> Iterator[str]:
         for remark, (origin, count) in self.seen.items():
-            yield f"{origin.brief}{f' and {count - 1:,} more' * (count > 1)}: {remark}"
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            yield f"{origin.brief}{others}: {remark}"
 
 
 def too_large(origin: Origin) -> BadInput:

@@ -83,7 +83,7 @@ def _below(folder: Path) -> Iterator[Path]:
 def _about_folder(folder: Path, taken: list[Path], trained: list[Path]) -> Iterator[str]:
     names = [path.relative_to(folder) for path in taken]
     used = {name.parts[0] for name in names}
-    if left := [path.name + "/" * path.is_dir() for path in _visible(folder) if path.name not in used]:
+    if left := [f"{path.name}/" if path.is_dir() else path.name for path in _visible(folder) if path.name not in used]:
         yield f"Not read from {folder}: {listed(left)}"
     names = [name for name in names if folder / name in trained]
     held_out = [str(name) for name in names if _HELD_OUT_NAME.search(str(name).lower())]

@@ -128,6 +128,7 @@ def first_few(skips: Iterable[Skip]) -> list[str]:
     for skip in skips:
         by_reason.setdefault(skip.reason, []).append(skip)
     alike = list(by_reason.values())
-    lines = [f"{same[0]}{f' ({len(same) - 1:,} more like it)' * (len(same) > 1)}" for same in alike[:_A_HANDFUL]]
-    others = sum(map(len, alike[_A_HANDFUL:]))
-    return lines + [f"And {counted(others, 'more row')}, for other reasons."] * bool(others)
+    lines = [f"{first} ({len(rest):,} more like it)" if rest else str(first) for first, *rest in alike[:_A_HANDFUL]]
+    if others := sum(map(len, alike[_A_HANDFUL:])):
+        lines.append(f"And {counted(others, 'more row')}, for other reasons.")
+    return lines

@@ -62,7 +62,8 @@ class Encoder:
                 batch, characters = [], 0
             batch.append((example.origin, rendering))
             characters += len(rendering.text)
-        yield from self._encode(batch) if batch else ()
+        if batch:
+            yield from self._encode(batch)
 
     def _render(self, example: Example, remarks: Remarks) -> Rendering:
         rendering = self._renderer.render(example)

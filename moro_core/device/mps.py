@@ -7,13 +7,14 @@ from moro_core.config.settings import MemorySettings
 from moro_core.device.budget import MB, Reading
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
+from moro_core.run.events import APPLE_GPU
 
 _TORCHS_OWN_FRACTION = 1.7
 
 
 class MpsMemory(Memory):
     device = torch.device("mps")
-    name = "Apple GPU"
+    name = APPLE_GPU
     label = "VRAM"
 
     def __init__(self, settings: MemorySettings) -> None:

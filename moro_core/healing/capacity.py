@@ -1,6 +1,6 @@
-"""How many tokens a piece can hold, learned from the peaks of steps and from failures.
+"""How many tokens a micro-batch can hold, learned from the peaks of steps and from failures.
 
-A piece's load is its tokens, less what activation checkpointing saves of them.
+A micro-batch's load is its tokens, less what activation checkpointing saves of them.
 """
 
 import math
@@ -18,15 +18,14 @@ class Capacity:
 
     @property
     def measured(self) -> tuple[float, float]:
-        """The largest load and its rate. One small step alone would overrate a token, so a resumed run recalls them."""
+        """The largest load, and its MB per token. Checkpoints keep them, since one small step overrates a token."""
         return self._largest, self._mb_per_token
 
-    @measured.setter
-    def measured(self, measured: tuple[float, float]) -> None:
+    def restore(self, measured: tuple[float, float]) -> None:
         self._largest, self._mb_per_token = measured
 
     def note_peak(self, load: float, growth_mb: float) -> None:
-        """A peak also holds fixed costs and leftovers, so the best guide is the lowest rate among the largest loads."""
+        """Learn from a peak. It also holds fixed costs, so the best guide is the leanest of the largest loads."""
         self._fitted = max(self._fitted, load)
         if load > self._largest or (load >= self._largest / 2 and growth_mb / load < self._mb_per_token):
             self._largest, self._mb_per_token = max(self._largest, load), growth_mb / load
@@ -42,7 +41,7 @@ class Capacity:
         return load >= self.failed or load > self._predicted(room_mb)
 
     def safe_load(self, room_mb: float) -> float:
-        """What to bring a piece down to, once it exceeds the capacity."""
+        """Return the load to bring a micro-batch down to, once it exceeds the capacity."""
         return min(self._predicted(room_mb), max(self._fitted, _CAUTION * self.failed))
 
     def _predicted(self, room_mb: float) -> float:

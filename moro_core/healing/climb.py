@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from moro_core.healing.ladder import SHORTEST_CLAMP, Ladder, shorter_than
-from moro_core.run.events import Recompute
+from moro_core.healing.ladder import SHORTEST_CLAMP, Ladder, Limits, shorter_than
+from moro_core.run.events import CheckpointingMode
 from moro_core.run.faults import OutOfMemory
 
 
@@ -20,8 +20,8 @@ class Split:
 
 
 @dataclass(frozen=True)
-class SwitchRecompute:
-    mode: Recompute
+class SwitchCheckpointing:
+    mode: CheckpointingMode
 
 
 @dataclass(frozen=True)
@@ -30,47 +30,50 @@ class Clamp:
     length: int
 
 
-Remedy = TryAgain | Split | SwitchRecompute | Clamp
+Remedy = TryAgain | Split | SwitchCheckpointing | Clamp
 
 
 class Climb:
     """One step's way up the ladder. It is bounded: each remedy is used up, or makes something smaller."""
 
-    def __init__(self, ladder: Ladder, lengths: Sequence[int], clamp_length: int, clamps: Mapping[int, int]) -> None:
-        self._ladder, self._clamp_length, self._clamps = ladder, clamp_length, dict(clamps)
+    def __init__(self, ladder: Ladder, lengths: Sequence[int], limits: Limits, clamps: Mapping[int, int]) -> None:
+        self._ladder, self._clamps = ladder, dict(clamps)
         self._failed = self._retried_after_flush = False
         self._waits_by_sample: dict[int | None, int] = {}
-        self.start_from_the_bottom(lengths)
+        self.start_from_the_bottom(lengths, limits)
 
-    def fitted(self, growth_mb: float) -> None:
+    def note_success(self, growth_mb: float) -> None:
+        """Teach the ladder that the current plan has run, with a peak of `growth_mb` over the memory at rest."""
         longest = max(self._lengths, default=0)
-        self._ladder.fitted(self.plan, longest, growth_mb, failed=self._failed, waited=bool(self._waits_by_sample))
+        waited = bool(self._waits_by_sample)
+        self._ladder.note_success(self.plan, longest, growth_mb, failed=self._failed, waited=waited)
 
     def remedy(self, fault: OutOfMemory, flush_could_help: bool) -> Remedy | None:
-        """What to do after the flush that follows every failure. None if nothing is left."""
+        """Return what to do after the flush that follows every OOM, or None if no remedy is left."""
         self._failed = True
         if flush_could_help and not self._retried_after_flush:
             self._retried_after_flush = True
             return TryAgain()
-        part = self.plan.parts[fault.part]
+        failed = self.plan.micro_batches[fault.position]
         if not fault.injected:
-            self._ladder.remember(part)
-        if fault.sample is None and self._ladder.can_apply(2):
+            self._ladder.note_failure(failed)
+        if fault.sample is None and self._limits.can_apply(2):
             self._replan(half_of(fault.rows), self._needed_from)
             return Split(fault.rows, half_of(fault.rows))
-        if self._ladder.can_apply(3) and (stronger := self._ladder.stronger_mode(part)):
-            self._replan(self._micro_batch, {**self._needed_from, stronger: part.tokens})
-            return SwitchRecompute(stronger)
+        if self._limits.can_apply(3) and (stronger := self._ladder.stronger_mode(failed)):
+            self._replan(self._most_rows, {**self._needed_from, stronger: failed.tokens})
+            return SwitchCheckpointing(stronger)
         return self._wait_or_clamp(fault.sample, fault.length)
 
-    def start_from_the_bottom(self, lengths: Sequence[int]) -> None:
-        """After a clamp too: the rows that are left may need none of the other remedies."""
-        self._lengths = lengths
-        self._replan(self._ladder.batch_size, {})
+    def start_from_the_bottom(self, lengths: Sequence[int], limits: Limits) -> None:
+        """Plan these rows with no remedy. After a clamp, they may need none of those that were tried."""
+        self._lengths, self._limits = lengths, limits
+        self._replan(limits.batch_size, {})
 
-    def _replan(self, micro_batch: int, needed_from: Mapping[Recompute, int]) -> None:
-        self._micro_batch, self._needed_from = micro_batch, needed_from
-        self.plan = replace(self._ladder.plan(self._lengths, micro_batch, needed_from), clamps=dict(self._clamps))
+    def _replan(self, most_rows: int, needed_from: Mapping[CheckpointingMode, int]) -> None:
+        self._most_rows, self._needed_from = most_rows, needed_from
+        plan = self._ladder.plan(self._lengths, self._limits, most_rows, needed_from)
+        self.plan = replace(plan, clamps=dict(self._clamps))
 
     def _wait_or_clamp(self, sample: int | None, length: int) -> TryAgain | Clamp | None:
         waits, waited = self._ladder.waits(length), self._waits_by_sample.get(sample, 0)
@@ -79,9 +82,9 @@ class Climb:
             return TryAgain(waits[waited])
         if len(waits) > 1:
             self._ladder.stop_waiting()
-        if not self._ladder.can_apply(4) or sample is None or length <= SHORTEST_CLAMP:
+        if not self._limits.can_apply(4) or sample is None or length <= SHORTEST_CLAMP:
             return None
-        shorter = shorter_than(length, self._clamp_length)
+        shorter = shorter_than(length, self._limits.clamp_length)
         self._clamps[sample] = shorter
         self.plan = replace(self.plan, clamps=dict(self._clamps))
         return Clamp(sample, shorter)

@@ -25,7 +25,7 @@ def check_interval(total_steps: int) -> int:
 
 
 def is_check_due(step: int, total_steps: int) -> bool:
-    """Return whether the weights are checked after `step`. A rate that is far too high shows in the first few."""
+    """Return whether the weights are checked after `step`. Gross damage shows in the first few steps."""
     return step in (0, 1, 2, 4, 8) or step % check_interval(total_steps) == 0
 
 

@@ -12,7 +12,7 @@ _PACKETS_WORTH_A_WORD = 100
 
 
 def gpu_findings(now: Gpu, before: Gpu | None) -> Iterator[Finding]:
-    """Errors are counted since `before`, or else since the driver was loaded."""
+    """Yield what is wrong with a GPU. Errors are counted since `before`, or else since the driver was loaded."""
     name = now.name if now.index is None else f"GPU {now.index} ({now.name})"
 
     def new(field: str) -> int:
@@ -32,11 +32,13 @@ def gpu_findings(now: Gpu, before: Gpu | None) -> Iterator[Finding]:
 
 
 def is_too_hot(gpu: Gpu, limit_c: float | None, *, was_too_hot: bool) -> bool:
-    """A card that was too hot has to cool by some degrees, so that training does not stutter at the limit."""
+    """Return whether training has to pause. A hot card must cool by some degrees, or it would stutter at the limit."""
     if "overheated" in (gpu.throttled or ()):
         return True
     limit_c = limit_c or (gpu.slowdown_c or _USUAL_SLOWDOWN_C) - _BELOW_SLOWDOWN_C
-    return gpu.temperature_c is not None and gpu.temperature_c >= limit_c - _COOLING_C * was_too_hot
+    if was_too_hot:
+        limit_c -= _COOLING_C
+    return gpu.temperature_c is not None and gpu.temperature_c >= limit_c
 
 
 def disk_finding(free_mb: float | None, needed_mb: float) -> Finding | None:
@@ -54,7 +56,7 @@ def ram_finding(available_mb: float) -> Finding | None:
 
 
 def link_finding(now: Link | None, before: Link | None) -> Finding | None:
-    """From two readings, some seconds apart."""
+    """Return what is wrong with a network interface, from two readings that are some seconds apart."""
     if now is None or before is None:
         return None
     drops, resent = (now.drops or 0) - (before.drops or 0), (now.retransmits or 0) - (before.retransmits or 0)

@@ -9,7 +9,7 @@ _STEPS_COMPARED, _TIMES_SLOWER = 20, 1.5
 
 
 def deal(lengths: Sequence[int], workers: int) -> list[list[int]]:
-    """Positions in `lengths`. The longest goes first, each to the worker with the fewest tokens so far."""
+    """Return each worker's positions in `lengths`. The longest goes first, to the worker with the fewest tokens."""
     shares: list[list[int]] = [[] for _ in range(workers)]
     lightest = [(0, worker) for worker in range(workers)]
     for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
@@ -20,7 +20,7 @@ def deal(lengths: Sequence[int], workers: int) -> list[list[int]]:
 
 
 def dissenters(fingerprints: Sequence[int], kinds: Sequence[Hashable]) -> list[int] | None:
-    """The places of those who differ from the majority of their kind. None if a kind has no majority."""
+    """Return the positions of the workers that differ from the majority of their kind, or None without a majority."""
     found: list[int] = []
     for kind in set(kinds):
         alike = {place: each for place, each in enumerate(fingerprints) if kinds[place] == kind}
@@ -39,7 +39,7 @@ class Paces:
         self._steps, self._named = 0, set[str]()
 
     def stragglers(self, seconds_per_token: Mapping[str, float]) -> dict[str, float]:
-        """Takes one step's paces, by worker. Returns how many times slower each new straggler is."""
+        """Take in one step's speeds, and return how many times slower each new straggler is."""
         for worker, pace in seconds_per_token.items():
             self._seconds_per_token[worker].append(pace)
         self._steps += 1

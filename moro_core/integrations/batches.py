@@ -27,7 +27,7 @@ class Span(NamedTuple):
 class ScriptBatch:
     """Tensors, in any nest of tuples, lists and dicts, whose first dimension is that of the samples."""
 
-    is_text = is_joined = False
+    is_text = is_packed = False
 
     def __init__(self, content: Any) -> None:
         self.content = content

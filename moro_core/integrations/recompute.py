@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from moro_core.integrations.patching import replaced
-from moro_core.model.layers import Recomputing
-from moro_core.run.events import Recompute
+from moro_core.model.layers import ActivationCheckpointing
+from moro_core.run.events import CheckpointingMode
 
 _recomputed = partial(checkpoint, use_reentrant=False)
 
@@ -22,10 +22,10 @@ class BlockRecomputing:
 
     layers = 1
 
-    def __init__(self, containers: list[nn.Module], modes: list[Recompute]) -> None:
+    def __init__(self, containers: list[nn.Module], modes: list[CheckpointingMode]) -> None:
         self._containers, self.modes, self._patches = containers, modes, ExitStack()
 
-    def switch(self, mode: Recompute, layers: int) -> None:
+    def switch(self, mode: CheckpointingMode, layers: int) -> None:
         self._patches.close()
         for container in self._containers if mode != "off" else ():
             if isinstance(container, nn.Sequential):
@@ -35,14 +35,14 @@ class BlockRecomputing:
                     self._patches.enter_context(replaced(block, forward=partial(_recomputed, block.forward)))
 
 
-def recomputing_for(model: nn.Module, device_type: str) -> Recomputing | BlockRecomputing:
+def recomputing_for(model: nn.Module, device_type: str) -> ActivationCheckpointing | BlockRecomputing:
     inner: Any = from_transformers(model)
     if inner is None:
         containers = list(_containers(model))
         return BlockRecomputing(containers, ["off", "on"] if containers else ["off"])
     if any(getattr(each, "gradient_checkpointing", False) for each in inner.modules()):
         return BlockRecomputing([], ["on"])  # the script's own, which is left as it is
-    return Recomputing(inner, device_type)
+    return ActivationCheckpointing(inner, device_type)
 
 
 def from_transformers(model: nn.Module) -> nn.Module | None:

@@ -23,8 +23,8 @@ class TextBatch(ScriptBatch):
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.content, self._shape = content, content["input_ids"].shape
         self._targets = content["labels"].cpu() != IGNORED
-        self.is_joined = _is_joined(content, self._targets)
-        self._extents = self._joined_extents() if self.is_joined else self._padded_extents()  # row, start and end
+        self.is_packed = _is_packed(content, self._targets)
+        self._extents = self._packed_extents() if self.is_packed else self._padded_extents()  # row, start and end
         self.samples = [self._span(place, 0, end - start, 1) for place, (_, start, end) in enumerate(self._extents)]
 
     @staticmethod
@@ -48,9 +48,9 @@ class TextBatch(ScriptBatch):
             elif isinstance(value, Tensor) and value.shape == self._shape:
                 parts = [self._tokens(name, span, number) for number, span in enumerate(spans)]
                 padding = IGNORED if name == "labels" else 0
-                fields[name] = torch.cat(parts)[None] if self.is_joined else pad_sequence(parts, True, padding)
+                fields[name] = torch.cat(parts)[None] if self.is_packed else pad_sequence(parts, True, padding)
             else:
-                fields[name] = select(value, rows[:1] if self.is_joined else rows, self._shape[0])
+                fields[name] = select(value, rows[:1] if self.is_packed else rows, self._shape[0])
         return like(self.content, fields)
 
     def windows(self, sample: Span, length: int, mode: ClampMode) -> list[Span]:
@@ -86,7 +86,7 @@ class TextBatch(ScriptBatch):
         elif name == "position_ids" and span.start:
             part = (part - part[0]).clamp(min=0)
         elif name == "seq_idx":
-            part.fill_(number if self.is_joined else 0)
+            part.fill_(number if self.is_packed else 0)
         return part
 
     def _padded_extents(self) -> list[tuple[int, int, int]]:
@@ -96,12 +96,12 @@ class TextBatch(ScriptBatch):
         ends = (in_use * torch.arange(1, self._shape[1] + 1)).amax(1).clamp(min=1)
         return [(row, 0, end) for row, end in enumerate(ends.tolist())]
 
-    def _joined_extents(self) -> list[tuple[int, int, int]]:
+    def _packed_extents(self) -> list[tuple[int, int, int]]:
         starts = ((row == 0).nonzero().flatten().tolist() for row in self.content["position_ids"])
         return [(row, *ends) for row, each in enumerate(starts) for ends in pairwise([*each, self._shape[1]])]
 
 
-def _is_joined(content: Mapping[str, Any], targets: Tensor) -> bool:
+def _is_packed(content: Mapping[str, Any], targets: Tensor) -> bool:
     """Packed, or free of padding: a sample begins wherever the position is 0, and none is predicted from another."""
     if content.get("attention_mask") is not None or not isinstance(positions := content.get("position_ids"), Tensor):
         return False

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moro_core.data.rows import Origin
 from moro_core.data.samples import tokens_outside
 from moro_core.healing.damage import REFERENCE_ROWS
-from moro_core.healing.packing import Batched, Packing
+from moro_core.healing.micro_batches import BatchSplitter, MicroBatchPlanner
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.loss import Backward, Loss, Undo
 from moro_core.integrations.patching import replaced
@@ -24,7 +24,7 @@ from moro_core.integrations.splitting import Splitting, normalises_by_batch, not
 from moro_core.integrations.text_batches import TextBatch
 from moro_core.integrations.weighing import Weighing
 from moro_core.model.layers import check_in_after, layers_of
-from moro_core.run.events import Action, Recompute, SampleTouched
+from moro_core.run.events import Action, CheckpointingMode, SampleTouched
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.training.surroundings import Surroundings
 from moro_core.training.workload import Batch
@@ -55,7 +55,7 @@ class ScriptWorkload:
     Its first batches are kept as the reference rows, under their step's number with a minus sign.
     """
 
-    packing = Packing()
+    planner = MicroBatchPlanner()
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class ScriptWorkload:
         self._around_a_check = around_a_check
         self._splitting = Splitting(model, around, learning=learning)
         self._recomputing = recomputing_for(nn.Module() if is_compiled else model, self._memory.device.type)
-        self.recompute_modes, self.layers = self._recomputing.modes, self._recomputing.layers
+        self.checkpointing_modes, self.layers = self._recomputing.modes, self._recomputing.layers
         self._buffers, self._randomness = changing_buffers(model) if learning else {}, Randomness(self._memory.device)
         self._watched = [] if is_compiled else _layers_to_watch(model)
         self.reads_text = type(from_transformers(model)).__name__.endswith(("ForCausalLM", "LMHeadModel"))
@@ -136,9 +136,9 @@ class ScriptWorkload:
                 source: [row for row in self._whole_step_of(by_source[source][0]) if row.source is source]
                 for source in partial
             }
-        joins_up_to = float("inf") if any(source.is_joined for source in by_source) else 0
-        packing = Batched(joins_up_to, sizes=[len(rows) for rows in by_source.values()])
-        return Batch([row for rows in by_source.values() for row in rows], touched, packing)
+        packs_up_to = float("inf") if any(source.is_packed for source in by_source) else 0
+        planner = BatchSplitter(packs_up_to, sizes=[len(rows) for rows in by_source.values()])
+        return Batch([row for rows in by_source.values() for row in rows], touched, planner)
 
     def begin(self, step: int) -> None:
         if self._has_run:
@@ -202,7 +202,7 @@ class ScriptWorkload:
         if level == 2:
             return self._can_split()
         if level == 3:
-            if self.recompute_modes == ["off"] and self._learning:
+            if self.checkpointing_modes == ["off"] and self._learning:
                 say("Level 3 (recompute) is skipped: the model is compiled, or has no layers that can be recomputed")
             return True
         can_clamp = all(source.is_text for source in sources) and self._can_split()
@@ -211,8 +211,8 @@ class ScriptWorkload:
             return False
         return True
 
-    def set_recompute(self, mode: Recompute, layers: int) -> None:
-        self._recomputes = mode != "off" and len(self.recompute_modes) > 1
+    def set_recompute(self, mode: CheckpointingMode, layers: int) -> None:
+        self._recomputes = mode != "off" and len(self.checkpointing_modes) > 1
         self._recomputing.switch(mode, layers)
 
     def origin(self, sample: int) -> Origin:

@@ -44,7 +44,7 @@ def _fetch(model: ModelSettings, progress: Progress, name: str) -> Path | None:
     while wait([result], timeout=0.1).not_done:
         progress.pulse()
         if counts and not announced:  # a cached file shows no bar
-            progress.begin(f"Downloading {name} of {model.name}")
+            progress.begin(f"Downloading {name} of {model.name}", in_bytes=True)
             announced = True
         if counts:
             progress.report(*counts[0])

@@ -1,4 +1,4 @@
-"""Rows as a model's inputs: padded to the longest, or joined end to end."""
+"""Rows as a model's inputs: padded to the longest, or packed end to end."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from moro_core.data.samples import Sample
 
 IGNORED = -100
 _ROW_BY_ROW, _IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
-Joining = Literal["row_by_row", "in_one_kernel", "not_at_all"]
+Packing = Literal["row_by_row", "in_one_kernel", "not_at_all"]
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
@@ -30,14 +30,14 @@ def padded(rows: Sequence[Sample]) -> dict[str, Any]:
     return {"input_ids": ids, "labels": labels, "attention_mask": mask}
 
 
-class Joiner:
-    """Every layer sees one long row, but attention sees each of its parts alone. For a model that uses SDPA.
+class Packer:
+    """Packs rows into one long sequence, in which each row attends only to itself. The model must use SDPA.
 
-    Rows that are not joined still do without a mask, for which transformers would wait for the GPU."""
+    Rows that are not packed still do without a mask, for which transformers would wait for the GPU."""
 
-    def __init__(self, model: Any, joining: Joining) -> None:
-        self._config, self.joins = model.config.get_text_config(), joining != "not_at_all"
-        self._attention = _IN_ONE_KERNEL if joining == "in_one_kernel" else _ROW_BY_ROW
+    def __init__(self, model: Any, packing: Packing) -> None:
+        self._config, self.packs = model.config.get_text_config(), packing != "not_at_all"
+        self._attention = _IN_ONE_KERNEL if packing == "in_one_kernel" else _ROW_BY_ROW
         windows = (getattr(self._config, name, None) for name in _WINDOWS)
         self.longest_row: float = min(
             (each for each in windows if isinstance(each, int) and each > 0), default=math.inf
@@ -50,7 +50,7 @@ class Joiner:
             self.leave()
             return padded(rows)
         self._config._attn_implementation = self._attention  # under a name of ours, transformers builds no mask
-        if not self.joins:
+        if not self.packs:
             inputs = padded(rows)
             return {"input_ids": inputs["input_ids"], "labels": inputs["labels"], "row_lengths": [max(lengths)]}
         ids = np.concatenate([row.ids for row in rows]).astype(np.int64)[None]

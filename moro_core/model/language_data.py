@@ -23,7 +23,8 @@ def tokenize(data: Survey, source: ModelSource, settings: Settings, progress: Pr
         if emptied == samples:
             fix = f"Raise dataset.max_seq_length (p95 is {corpus.length_at(95):,}), or set healing.clamp to window."
             raise BadInput(f"{problem}. {fix}")
-        corpus.remarks += [problem] * bool(emptied)
+        if emptied:
+            corpus.remarks.append(problem)
     return corpus
 
 

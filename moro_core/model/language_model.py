@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.data.samples import Sample
-from moro_core.model.inputs import IGNORED, Joiner, padded
-from moro_core.model.layers import Recomputing, check_in_after, layers_of
+from moro_core.model.inputs import IGNORED, Packer, padded
+from moro_core.model.layers import ActivationCheckpointing, check_in_after, layers_of
 from moro_core.model.loss import chunked_loss, chunked_token_losses, own_loss, own_token_losses
 
 
@@ -19,8 +19,8 @@ class LanguageModel:
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
         self.device, self.dtype, self._check_in = device, dtype, check_in
         self.chunk: int | None = None  # for how many positions logits are computed at once; None: by the model's loss
-        self.joiner: Joiner | None = None
-        self.recomputing = Recomputing(self.inner, device.type)
+        self.packer: Packer | None = None
+        self.checkpointing = ActivationCheckpointing(self.inner, device.type)
         check_in_after(layers_of(self.inner), check_in)
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -56,7 +56,7 @@ class LanguageModel:
 
     def _inputs(self, rows: Sequence[Sample]) -> tuple[Tensor, dict[str, Any], Any]:
         """Return the token ids, the model's other arguments, and the labels, which alone stay on the host."""
-        inputs = self.joiner.inputs(rows) if self.joiner else padded(rows)
+        inputs = self.packer.inputs(rows) if self.packer else padded(rows)
         ids, labels = inputs.pop("input_ids"), inputs.pop("labels")
         if self.chunk:
             inputs.pop("attention_mask", None)  # a causal model needs none for padding on the right

@@ -1,4 +1,4 @@
-"""The layers of a model from transformers: recomputing them, and checking in between them."""
+"""The layers of a model from transformers: activation checkpointing, and hooks between them."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -8,17 +8,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from moro_core.config.settings import TrainingSettings
-from moro_core.run.events import Recompute
+from moro_core.run.events import CheckpointingMode
 
 
-class Recomputing:
+class ActivationCheckpointing:
+    """Switches transformers' activation checkpointing on and off, layer by layer."""
+
     def __init__(self, model: Any, device_type: str) -> None:
-        self._model, self.modes, self._now = model, recompute_modes(model, device_type), ("off", 0)
+        self._model, self.modes, self._now = model, checkpointing_modes(model, device_type), ("off", 0)
         self._switches = [layer for layer in layers_of(model) if hasattr(layer, "gradient_checkpointing")]
         self.layers = max(1, len(self._switches))
 
-    def switch(self, mode: Recompute, layers: int) -> None:
-        """In the first `layers` layers: by the time that they are run again, the others have let go of their memory."""
+    def switch(self, mode: CheckpointingMode, layers: int) -> None:
+        """Checkpoint the first `layers` layers. By the time that these run again, the others have freed memory."""
         if (mode, layers) == self._now:
             return
         if mode == "off":
@@ -33,7 +35,7 @@ class Recomputing:
 
 
 def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) -> list[RemovableHandle]:
-    """In the forward pass, and in the backward pass."""
+    """Have `check_in` called after each layer, in the forward pass and in the backward pass."""
 
     def after(_layer: nn.Module, _inputs: Any, output: Any) -> None:
         check_in()
@@ -44,14 +46,14 @@ def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) ->
     return [layer.register_forward_hook(after) for layer in layers]
 
 
-def recompute_modes(model: Any, device_type: str) -> list[Recompute]:
+def checkpointing_modes(model: Any, device_type: str) -> list[CheckpointingMode]:
     if not model.supports_gradient_checkpointing:
         return ["off"]
     offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
     return ["off", "on", "offload"] if offloads and device_type == "cuda" else ["off", "on"]
 
 
-def modes_in_use(modes: list[Recompute], training: TrainingSettings) -> list[Recompute]:
+def modes_in_use(modes: list[CheckpointingMode], training: TrainingSettings) -> list[CheckpointingMode]:
     return modes[1:] or modes if training.gradient_checkpointing else modes
 
 

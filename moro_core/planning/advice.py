@@ -8,7 +8,7 @@ from moro_core.config.changes import apply_changes
 from moro_core.config.settings import Settings
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.forecast import forecast
-from moro_core.planning.outlook import NEED_BITSANDBYTES, Advice, Batch
+from moro_core.planning.memory_plan import NEED_BITSANDBYTES, Advice, Batch
 from moro_core.planning.steps import Steps
 from moro_core.text import size
 

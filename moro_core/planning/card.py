@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moro_core.config.settings import MemorySettings
 from moro_core.device.budget import Budget, Reading
-from moro_core.planning.outlook import Outlook
+from moro_core.planning.memory_plan import MemoryPlan
 from moro_core.text import size
 
 
@@ -16,9 +16,9 @@ class Card:
     precision: str  # what `auto` gives on it
     notes: tuple[str, ...] = ()
 
-    def outlook(self) -> Outlook:
+    def memory_plan(self) -> MemoryPlan:
         budget = self.budget
-        return Outlook(
+        return MemoryPlan(
             device=self.name,
             label="RAM" if self.type == "cpu" else "VRAM",
             total_mb=round(budget.reading.total_mb, 1),

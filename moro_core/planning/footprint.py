@@ -9,15 +9,15 @@ from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.choice import DTYPES
 from moro_core.model import quantization
-from moro_core.model.layers import layers_of, modes_in_use, recompute_modes
+from moro_core.model.layers import checkpointing_modes, layers_of, modes_in_use
 from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
 from moro_core.planning.card import Card
-from moro_core.planning.outlook import Parts
+from moro_core.planning.memory_plan import Parts
 from moro_core.planning.steps import RowSizes
 from moro_core.planning.tracing import Tracer, Transient
-from moro_core.run.events import Recompute
-from moro_core.training.language_workload import packing_for
+from moro_core.run.events import CheckpointingMode
+from moro_core.training.language_workload import planner_for
 
 # What an allocator holds beyond the tensors of a pass. Only the CPU's share has been measured.
 _SLACK = {"cpu": 0.2, "cuda": 0.1, "mps": 0.1}
@@ -30,43 +30,43 @@ class Footprint:
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
-        self.modes = modes_in_use(recompute_modes(source.outline, card.type), settings.training)
+        self.modes = modes_in_use(checkpointing_modes(source.outline, card.type), settings.training)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
         with suppress(Exception):  # the model's code looks at values, and may then raise anything
             self._tracer = Tracer(source, settings, self._dtype, card.type)
-        self.packing = self._tracer.packing if self._tracer else packing_for(None, settings.training, card.type)
+        self.planner = self._tracer.planner if self._tracer else planner_for(None, settings.training, card.type)
         self._transient = cache(self._trace_or_guess)
 
     @property
     def is_rough(self) -> bool:
         return self._tracer is None
 
-    def tokens(self, piece: RowSizes) -> int:
-        return self.packing.tokens([length for length, _ in piece])
+    def tokens(self, rows: RowSizes) -> int:
+        return self.planner.tokens([length for length, _ in rows])
 
-    def parts(self, piece: RowSizes, mode: Recompute) -> Parts:
-        sizes, held = self.sizes, self._transient(piece, mode)
+    def parts(self, rows: RowSizes, mode: CheckpointingMode) -> Parts:
+        sizes, held = self.sizes, self._transient(rows, mode)
         activations_mb = held.activations_mb + self._unpacked_weight_mb
         slack_mb = _SLACK[self._card.type] * (activations_mb + held.logits_mb)
-        overhead_mb = slack_mb + self._process_mb * (self._card.type == "cpu")
+        overhead_mb = slack_mb + (self._process_mb if self._card.type == "cpu" else 0)
         parts = sizes.weights_mb, sizes.gradients_mb, sizes.optimizer_mb, activations_mb, held.logits_mb, overhead_mb
         return Parts(*(round(part, 1) for part in parts))
 
-    def fits(self, piece: RowSizes, mode: Recompute) -> bool:
+    def fits(self, rows: RowSizes, mode: CheckpointingMode) -> bool:
         usable_mb = self._card.budget.usable_mb
-        return self.sizes.total_mb <= usable_mb and self.parts(piece, mode).total <= usable_mb  # a trace is slow
+        return self.sizes.total_mb <= usable_mb and self.parts(rows, mode).total <= usable_mb  # a trace is slow
 
-    def _trace_or_guess(self, piece: RowSizes, mode: Recompute) -> Transient:
+    def _trace_or_guess(self, rows: RowSizes, mode: CheckpointingMode) -> Transient:
         with suppress(Exception):
             if self._tracer:
-                return self._tracer.trace(piece, mode)
+                return self._tracer.trace(rows, mode)
         self._tracer = None
-        return self._guess(piece, mode)
+        return self._guess(rows, mode)
 
-    def _guess(self, piece: RowSizes, mode: Recompute) -> Transient:
+    def _guess(self, rows: RowSizes, mode: CheckpointingMode) -> Transient:
         """A layer keeps about the input and the output of each of its matrices."""
-        layers, tokens = layers_of(self._source.outline), self.tokens(piece)
+        layers, tokens = layers_of(self._source.outline), self.tokens(rows)
         experts = getattr(self._source.config.get_text_config(), "num_experts_per_tok", None) or 1
         matrices = [each for each in layers.parameters() if each.ndim > 1]
         values = sum(sum(each.shape[-2:]) * (experts if each.ndim > 2 else 1) for each in matrices)

@@ -7,25 +7,25 @@ from moro_core.config.settings import Settings
 from moro_core.healing.climb import half_of
 from moro_core.healing.ladder import SHORTEST_CLAMP
 from moro_core.planning.footprint import Footprint
-from moro_core.planning.outlook import Batch
+from moro_core.planning.memory_plan import Batch
 from moro_core.planning.steps import Candidates, RowSizes
-from moro_core.run.events import Recompute
+from moro_core.run.events import CheckpointingMode
 
 _LENGTHS_TRIED = 64
 
 
 def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batch:
     batch_size, first_mode = settings.training.batch_size, footprint.modes[0]
-    whole = step.largest_piece(footprint.packing, batch_size)
+    whole = step.largest_micro_batch(footprint.planner, batch_size)
     level: int | None
     for micro_batch, mode in _rungs(batch_size, footprint.modes):
-        if footprint.fits(piece := step.largest_piece(footprint.packing, micro_batch), mode):
+        if footprint.fits(rows := step.largest_micro_batch(footprint.planner, micro_batch), mode):
             level = 3 if mode != first_mode else 2 if micro_batch < batch_size else 0
             break
     else:
         length = longest_that_fits(footprint, step.longest)
-        level, piece = 4 if length else None, _alone(length or SHORTEST_CLAMP)
-    parts, healed = footprint.parts(whole, first_mode), footprint.parts(piece, mode)
+        level, rows = 4 if length else None, _alone(length or SHORTEST_CLAMP)
+    parts, healed = footprint.parts(whole, first_mode), footprint.parts(rows, mode)
     return Batch(
         len(whole), whole[0][0], footprint.tokens(whole), parts, parts.total, level, micro_batch, mode, healed.total
     )
@@ -43,7 +43,7 @@ def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
     return lengths[bisect_left(lengths, True, key=fails) - 1]
 
 
-def _rungs(micro_batch: int, modes: Sequence[Recompute]) -> Iterator[tuple[int, Recompute]]:
+def _rungs(micro_batch: int, modes: Sequence[CheckpointingMode]) -> Iterator[tuple[int, CheckpointingMode]]:
     while micro_batch > 1:
         yield micro_batch, modes[0]
         micro_batch = half_of(micro_batch)

@@ -1,4 +1,4 @@
-"""From settings to an outlook."""
+"""From settings to a memory plan."""
 
 import gc
 
@@ -11,7 +11,7 @@ from moro_core.model.loading import ModelSource
 from moro_core.planning.advice import advise
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.forecast import forecast, longest_that_fits
-from moro_core.planning.outlook import Outlook
+from moro_core.planning.memory_plan import MemoryPlan
 from moro_core.planning.steps import Steps
 from moro_core.planning.this_machine import card_for
 from moro_core.run.progress import Progress
@@ -38,25 +38,25 @@ class Planner:
         trim_heap()
         self._process_mb = resident_mb() + _KERNELS_MB  # a trainer holds the same libraries, tokenizer and index
 
-    def outlook(self, settings: Settings) -> Outlook:
-        footprint, outlook, steps = self.footprint(settings), self._card.outlook(), self.steps
-        outlook.model, outlook.samples, outlook.steps = settings.model.name, self._samples, steps.count
-        outlook.parameters, outlook.trainable_parameters = footprint.sizes.parameters, footprint.sizes.trained
-        outlook.precision, outlook.quantization = footprint.precision, footprint.quantization
-        outlook.typical = forecast(steps.typical, footprint, settings)
-        outlook.worst = worst = forecast(steps.worst, footprint, settings)
-        outlook.peak_mb, outlook.level, outlook.longest_row = worst.peak_mb, worst.level, steps.worst.longest
-        outlook.fits = worst.level is not None if settings.healing.enabled else worst.level == 0
+    def memory_plan(self, settings: Settings) -> MemoryPlan:
+        footprint, plan, steps = self.footprint(settings), self._card.memory_plan(), self.steps
+        plan.model, plan.samples, plan.steps = settings.model.name, self._samples, steps.count
+        plan.parameters, plan.trainable_parameters = footprint.sizes.parameters, footprint.sizes.trained
+        plan.precision, plan.quantization = footprint.precision, footprint.quantization
+        plan.typical = forecast(steps.typical, footprint, settings)
+        plan.worst = worst = forecast(steps.worst, footprint, settings)
+        plan.peak_mb, plan.level, plan.longest_row = worst.peak_mb, worst.level, steps.worst.longest
+        plan.fits = worst.level is not None if settings.healing.enabled else worst.level == 0
         clamped_over = longest_that_fits(footprint, steps.worst.longest) if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):
-            outlook.clamped_over, outlook.samples_clamped = clamped_over, clamped
-        outlook.recommendations = list(advise(steps, settings, footprint, self.footprint))
-        outlook.notes += self._notes
+            plan.clamped_over, plan.samples_clamped = clamped_over, clamped
+        plan.recommendations = list(advise(steps, settings, footprint, self.footprint))
+        plan.notes += self._notes
         if steps.count and (warning := too_little_training(settings, steps.count)):
-            outlook.notes.append(f"{warning}.")
+            plan.notes.append(f"{warning}.")
         if footprint.is_rough:
-            outlook.notes.append("This model cannot be run without its weights, so its activations are a rough guess.")
-        return outlook
+            plan.notes.append("This model cannot be run without its weights, so its activations are a rough guess.")
+        return plan
 
     def footprint(self, settings: Settings) -> Footprint:
         return Footprint(self._source, settings, self._card, self._process_mb)

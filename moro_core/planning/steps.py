@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus, SampleOrder
-from moro_core.healing.packing import Packing
+from moro_core.healing.micro_batches import MicroBatchPlanner
 
 _STEPS_SEARCHED = 20_000  # and a whole epoch at least
 _CANDIDATES = 100
@@ -19,15 +19,15 @@ RowSizes = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Candidates:
-    """It may stand for several: one step can hold the longest row, and another the largest piece."""
+    """Some steps that are judged together, since the longest row and the largest micro-batch may be in two."""
 
     candidates: list[list[tuple[int, int]]]  # each row's length and target tokens
 
-    def largest_piece(self, packing: Packing, micro_batch: int) -> RowSizes:
+    def largest_micro_batch(self, planner: MicroBatchPlanner, micro_batch: int) -> RowSizes:
         def of(rows: list[tuple[int, int]]) -> RowSizes:
-            return tuple(rows[row] for row in packing.pieces([length for length, _ in rows], micro_batch)[0])
+            return tuple(rows[row] for row in planner.group([length for length, _ in rows], micro_batch)[0])
 
-        return max(map(of, self.candidates), key=lambda piece: packing.tokens([length for length, _ in piece]))
+        return max(map(of, self.candidates), key=lambda rows: planner.tokens([length for length, _ in rows]))
 
     @property
     def longest(self) -> int:

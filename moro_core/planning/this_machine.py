@@ -17,7 +17,7 @@ def card_for(wanted: str, memory: MemorySettings) -> Card:
     if wanted.startswith("cuda:") and wanted != "cuda:0":
         return replace(declared, precision=here.precision)
     is_smaller = here.budget.usable_mb < declared.budget.usable_mb
-    notes = (f"Here and now, {here.name} has {here.budget.explain()}.",) * is_smaller
+    notes = (f"Here and now, {here.name} has {here.budget.explain()}.",) if is_smaller else ()
     return replace(declared, precision=here.precision, notes=notes)
 
 

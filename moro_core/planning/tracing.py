@@ -24,8 +24,8 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
 from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.planning.steps import RowSizes
-from moro_core.run.events import Recompute
-from moro_core.training.language_workload import packing_for
+from moro_core.run.events import CheckpointingMode
+from moro_core.training.language_workload import planner_for
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.
 _LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5
@@ -56,11 +56,12 @@ class Tracer:
         with self._fake, self._tally:
             _move_to_the_cpu(module)
             self._model = LanguageModel(module, _CPU, dtype, lambda: None)
-            for path in candidates(self._model, settings, device_type)[0] if settings.training.fast_paths else ():
-                path.apply(ExitStack())
-        self.packing = packing_for(self._model, settings.training, device_type)
-        if self._model.joiner:
-            self._model.joiner.longest_row = math.inf  # a window's mask is small beside the rest
+            if settings.training.fast_paths:
+                for path in candidates(self._model, settings, device_type)[0]:
+                    path.apply(ExitStack())
+        self.planner = planner_for(self._model, settings.training, device_type)
+        if self._model.packer:
+            self._model.packer.longest_row = math.inf  # a window's mask is small beside the rest
         else:
             _build_no_mask(base)
         for layer in layers:
@@ -68,15 +69,15 @@ class Tracer:
         self._after_layers: list[int] = []
         self._peak_of_the_head = 0
 
-    def trace(self, piece: RowSizes, mode: Recompute) -> Transient:
-        rows = [
-            Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in piece
+    def trace(self, rows: RowSizes, mode: CheckpointingMode) -> Transient:
+        samples = [
+            Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in rows
         ]
-        recomputing = self._model.recomputing
-        recomputing.switch("on" if mode == "offload" else mode, recomputing.layers * (mode != "off"))
+        checkpointing = self._model.checkpointing
+        checkpointing.switch("on" if mode == "offload" else mode, 0 if mode == "off" else checkpointing.layers)
         self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
         with self._fake, self._tally:
-            loss = self._model.loss(rows)
+            loss = self._model.loss(samples)
             kept = self._after_layers.copy()  # the backward pass may run the layers again
             loss.backward()
         per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1) if mode != "offload" else 0
@@ -126,7 +127,7 @@ def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
 
 
 def _move_to_the_cpu(module: nn.Module) -> None:
-    """`Module.to` cannot make fake tensors. Each trained weight gets the gradient that an earlier piece would leave."""
+    """Give a module fake weights, which `Module.to` cannot, and the gradients of an earlier micro-batch."""
     moved: dict[Tensor, nn.Parameter] = {}
     for weight in module.parameters():
         moved[weight] = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)

@@ -12,7 +12,7 @@ class Curve:
     def __init__(self) -> None:
         self.steps, self.tokens = array("q"), array("q")
         self.losses, self.emas, self.seconds = array("d"), array("d"), array("d")
-        self.rates, self.grad_norms, self.memory_mb = array("f"), array("f"), array("f")
+        self.lrs, self.grad_norms, self.memory_mb = array("f"), array("f"), array("f")
 
     def extend(self, steps: Sequence[events.Step]) -> None:
         nan = math.nan
@@ -21,7 +21,7 @@ class Curve:
         self.losses.fromlist([nan if each.loss is None else each.loss for each in steps])
         self.emas.fromlist([nan if each.ema is None else each.ema for each in steps])
         self.seconds.fromlist([each.seconds for each in steps])
-        self.rates.fromlist([each.lr for each in steps])
+        self.lrs.fromlist([each.lr for each in steps])
         self.grad_norms.fromlist([each.grad_norm for each in steps])
         self.memory_mb.fromlist([each.memory_mb for each in steps])
 

@@ -12,7 +12,7 @@ from moro_core.errors import BadInput
 from moro_core.files import FollowedFolder, is_locked, set_aside, try_lock
 from moro_core.text import did_you_mean
 
-_LOCK_PATIENCE_SECONDS = 1.0
+_LOCK_TIMEOUT_SECONDS = 1.0
 
 
 class _Inside:
@@ -30,7 +30,7 @@ class RunDirectory:
     events = _Inside("events.jsonl")
     log = _Inside("train.log")
     ledger = _Inside("lineage.jsonl")
-    lessons = _Inside("healing.json")
+    healing_state = _Inside("healing.json")
     crash_report = _Inside("crash.txt")
     stacks = _Inside("stacks.txt")
     output = _Inside("output.log")
@@ -108,7 +108,7 @@ class RunDirectory:
             self.control.mkdir(parents=True, exist_ok=True)
             lock = self._lock.open("a")
         with lock, self.followed():
-            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a viewer's probe holds it for a moment
+            deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS  # a viewer's probe holds it for a moment
             while not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     self.refuse_if_taken()
@@ -151,7 +151,7 @@ class RunDirectory:
 
     def start_over(self, *, with_results: bool = True) -> Path | None:
         """Move the earlier run into a run directory of its own, and say where. A script's results are its own."""
-        parts = (self.config, self.events, self.log, self.ledger, self.lessons, self.crash_report)
+        parts = (self.config, self.events, self.log, self.ledger, self.healing_state, self.crash_report)
         if not with_results and not self.events.exists():
             return None
         results = (self.tensorboard, self.final, self.best) if with_results else ()

@@ -11,11 +11,12 @@ import msgspec
 from moro_core.text import position
 
 FORMAT_VERSION = 1
+APPLE_GPU = "Apple GPU"  # the `device` of a budget on MPS
 
 Status = Literal["done", "stopped", "gave_up", "crashed"]
 Verdict = Literal["improved", "overfit", "unchanged", "worse", "unmeasured"]
 Phase = Literal["forward", "backward", "optimizer", "evaluation"]
-Recompute = Literal["off", "on", "offload"]
+CheckpointingMode = Literal["off", "on", "offload"]
 ClampMode = Literal["window", "truncate"]
 Action = ClampMode | Literal["skip"]
 Severity = Literal["info", "restart", "hardware"]
@@ -62,6 +63,7 @@ class Loading(Event, kw_only=True, tag="loading"):
     message: str
     done: float = 0
     total: float = 0  # 0: unknown
+    in_bytes: bool = False
 
 
 class Ready(Event, kw_only=True, tag="ready"):
@@ -105,7 +107,7 @@ class Step(Event, kw_only=True, tag="step", gc=False):
     world_size: int = 1
     ema: float | None = None
     micro_batch: int = 0
-    recompute: Recompute = "off"
+    recompute: CheckpointingMode = "off"
     cache_mb: float = 0.0  # the part of `memory_mb` that held no tensor
 
 
@@ -216,12 +218,12 @@ class Notice(OfAWorker, kw_only=True, tag="notice"):
     message: str
 
 
-class Piece(msgspec.Struct, frozen=True):
-    """Rows that are run together."""
+class MicroBatchShape(msgspec.Struct, frozen=True):
+    """The size of a micro-batch, and how it was run."""
 
     rows: int
     length: int  # of the longest
-    recompute: Recompute
+    recompute: CheckpointingMode
     learning: bool
     tokens: int = 0  # with any padding
 
@@ -234,7 +236,7 @@ class Restart(Event, kw_only=True, tag="restart"):
     message: str
     attempt: int  # since the last progress
     wait_seconds: float
-    piece: Piece | None = None  # what was running at a kill for memory
+    piece: MicroBatchShape | None = None  # what was running at a kill for memory
     injected: bool = False
 
 
@@ -324,7 +326,7 @@ class Ending(msgspec.Struct, frozen=True):
 
     cause: LossCause
     message: str
-    piece: Piece | None = None  # what was running at a kill for memory
+    piece: MicroBatchShape | None = None  # what was running at a kill for memory
 
 
 class WorkerLost(OfAWorker, kw_only=True, tag="worker_lost"):
@@ -333,7 +335,7 @@ class WorkerLost(OfAWorker, kw_only=True, tag="worker_lost"):
     pid: int
     cause: LossCause
     message: str
-    piece: Piece | None = None
+    piece: MicroBatchShape | None = None
     injected: bool = False
 
 

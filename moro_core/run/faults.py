@@ -15,10 +15,10 @@ class OutOfMemory:
     message: str
     rows: int = 0
     length: int = 0  # of the longest row
-    sample: int | None = None  # set when the piece held a single row
+    sample: int | None = None  # set when the micro-batch held a single row
     injected: bool = False
     origin: tuple[str, int, int | None] | None = None  # the file and line of the longest row
-    part: int = 0  # its place in the plan
+    position: int = 0  # of the micro-batch in its plan
 
 
 @dataclass(frozen=True)

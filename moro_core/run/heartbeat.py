@@ -16,7 +16,7 @@ from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import Activity
 
-OPAQUE_PATIENCE_SECONDS = 900.0
+OPAQUE_TIMEOUT_SECONDS = 900.0
 STACKS_SIGNAL = signal.SIGUSR2  # asks a silent trainer for them
 _FILE_BYTES = 4096
 _SECONDS_BETWEEN_WRITES = 0.1
@@ -43,14 +43,14 @@ class Card(msgspec.Struct):
 class Beat(msgspec.Struct):
     pid: int
     time: float
-    patience: float  # how many seconds of silence after this beat are no hang
-    piece: events.Piece | None = None
+    timeout: float = msgspec.field(name="patience")  # more seconds of silence than this are a hang
+    piece: events.MicroBatchShape | None = None
     backlog: Backlog | None = None
     card: Card | None = None
 
     @property
     def is_overdue(self) -> bool:
-        return time.time() - self.time > self.patience
+        return time.time() - self.time > self.timeout
 
     def encode(self) -> bytes:
         if len(content := msgspec.json.encode(self)) > _FILE_BYTES:
@@ -77,7 +77,7 @@ class Heartbeat:
         self._last = self._written = time.monotonic()
         self._longest_gap = 0.0
         self._opaque_depth = 0
-        self._piece: events.Piece | None = None
+        self._micro_batch: events.MicroBatchShape | None = None
         self.backlog: Backlog | None = None
         self.card: Card | None = None
 
@@ -99,9 +99,9 @@ class Heartbeat:
             self._written = now
             self._write()
 
-    def running(self, piece: events.Piece | None) -> None:
-        """If the kernel kills the process for memory, this tells the next one what was too large."""
-        self._piece = piece
+    def running(self, micro_batch: events.MicroBatchShape | None) -> None:
+        """Record the micro-batch that runs now. After a kill for lack of RAM, it shows what was too large."""
+        self._micro_batch = micro_batch
         self.beat(at_once=True)
 
     @contextmanager
@@ -118,10 +118,10 @@ class Heartbeat:
 
     def _write(self) -> None:
         # A machine that has been slow between two beats is given longer.
-        patience = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
+        timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
         if self._opaque_depth:
-            patience = max(patience, OPAQUE_PATIENCE_SECONDS)
-        content = Beat(os.getpid(), time.time(), patience, self._piece, self.backlog, self.card).encode()
+            timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
+        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self.backlog, self.card).encode()
         for descriptor in self._descriptors:
             with suppress(OSError):
                 os.pwrite(descriptor, content, 0)

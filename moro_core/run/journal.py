@@ -77,7 +77,8 @@ class Journal:
                 self.state, self._files, self._clock_jump = state, _Files(run), state.clock_jump
                 self._run, self._run_path = run, run.path
             opened.callback(self._close_files)
-            self.listeners += [listener] if listener else []
+            if listener:
+                self.listeners.append(listener)
             if self._settings.notify.urls:
                 self.listeners.append(notifier := Notifier(self._settings, state, self.warn))
                 opened.callback(self.heartbeat.opaque()(notifier.close))
@@ -180,8 +181,9 @@ class Journal:
             self._files = files
             run.config.write_bytes(to_toml(self._settings, self.state.settings.__contains__))
         self.warn(f"The run directory {before} has been deleted")
-        for step in [] if self._settings.training.checkpoint_dir else list(self.state.checkpoints):
-            self.emit(events.Checkpoint(step=step, status="removed"))
+        if not self._settings.training.checkpoint_dir:
+            for step in list(self.state.checkpoints):
+                self.emit(events.Checkpoint(step=step, status="removed"))
 
     def _note_the_clock(self, event: events.Event) -> None:
         """Measure a jump of the wall clock against the monotonic one, so that no duration includes it."""

@@ -32,10 +32,7 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
             return f"[INFO] Validation loss at step {event.step}: {loss}"
         case events.Oom():
-            device = _kind_of_memory(state.budget)
-            piece = f"token length {event.length:,}" if event.length != 1 else counted(event.rows, "sample")
-            where = "in the optimizer update" if event.phase == "optimizer" else piece
-            return f"[WARN] {device} OOM at step {event.step} ({where}{', evaluating' * (event.phase == 'evaluation')})"
+            return f"[WARN] {_kind_of_memory(state.budget)} OOM at step {event.step} ({_what_ran(event)})"
         case events.Divergence(applied=True):
             return f"[WARN] The weights are damaged after step {event.step}: {event.message}"
         case events.Divergence():
@@ -61,7 +58,7 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
         case events.Restart():
             return f"[WARN] {event.message} Restart {event.attempt} follows in {duration(event.wait_seconds)}"
         case events.WorkerLost():
-            spare = "A spare: " * (event.rank is None)
+            spare = "A spare: " if event.rank is None else ""
             return f"[{'INFO' if event.cause == 'drained' else 'WARN'}] {spare}{event.message}"
         case events.Regrouped():
             return f"[{'RESUME' if state.story.open else 'INFO'}] {event.message}"
@@ -77,10 +74,17 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
     return None
 
 
+def _what_ran(event: events.Oom) -> str:
+    if event.phase == "optimizer":
+        return "in the optimizer update"
+    rows = f"token length {event.length:,}" if event.length != 1 else counted(event.rows, "sample")
+    return f"{rows}, evaluating" if event.phase == "evaluation" else rows
+
+
 def _kind_of_memory(budget: events.Budget | None) -> str:
     if not budget or budget.label == "RAM":
         return "RAM"
-    return "MPS" if budget.device.startswith("Apple") else "CUDA"
+    return "MPS" if budget.device == events.APPLE_GPU else "CUDA"
 
 
 def _step(event: events.Step, state: RunState) -> str | None:
@@ -89,7 +93,8 @@ def _step(event: events.Step, state: RunState) -> str | None:
         return None
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
     memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"
-    return f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}{' (STABLE)' * state.just_healed}"
+    line = f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}"
+    return f"{line} (STABLE)" if state.just_healed else line
 
 
 def _checkpoint(event: events.Checkpoint) -> str | None:
@@ -125,7 +130,7 @@ def _sample(event: events.SampleTouched) -> str:
         "truncate": f"cut to {event.clamp_length or 0:,}",
         "skip": "skipped",
     }[event.action]
-    tokens = f" ({event.tokens:,} tokens)" * (event.tokens != 1)
+    tokens = f" ({event.tokens:,} tokens)" if event.tokens != 1 else ""
     return f"[DATA] {PurePath(event.file).name} {event.position}{tokens} {what}: {event.reason}"
 
 

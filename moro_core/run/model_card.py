@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from moro_core.config.settings import AUTOMATIC_RATES, HUB_PREFIXES
+from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, HUB_PREFIXES
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.run.verdict import judge
@@ -60,8 +60,8 @@ def _heading(state: RunState, is_adapter: bool) -> Iterator[str]:
     version = state.started.version if state.started else ""
     yield f"{kind} {_literal(PurePath(base).name if is_local else base)}, trained with moro {version}."
     if state.settings["adapter.type"] == "lora" and not is_adapter:
-        is_quantized = state.settings["model.quantization"] != "none"
-        yield "Its LoRA adapter is merged into the weights" + ", which are not quantized" * is_quantized + "."
+        note = "" if state.settings["model.quantization"] == "none" else ", which are not quantized"
+        yield f"Its LoRA adapter is merged into the weights{note}."
 
 
 def _standing(state: RunState, step: int, is_over: bool) -> Iterator[str]:
@@ -98,15 +98,17 @@ def _training(state: RunState, step: int) -> Iterator[str]:
         is_moot = key.startswith("adapter.") and key != "adapter.type" and state.settings["adapter.type"] != "lora"
         if not is_moot and (value := state.settings.get(key)) is not None:
             if (key, value) == ("training.learning_rate", "auto"):
-                value = AUTOMATIC_RATES[state.settings["adapter.type"]]
-            facts[f"`{key}`"] = _literal(value) + " (changed during the run)" * (key in state.steered)
+                value = AUTOMATIC_LEARNING_RATES[state.settings["adapter.type"]]
+            note = " (changed during the run)" if key in state.steered else ""
+            facts[f"`{key}`"] = _literal(value) + note
     yield from ("## Training", "", "| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items()))
 
 
 def _data(state: RunState, step: int) -> Iterator[str]:
     yield from ("## Data", "", "| File | SHA-256 |", "|---|---|")
-    for file, checksum in state.ready.fingerprints.items() if state.ready else ():
-        yield f"| {_literal(PurePath(file).name)} | `{checksum}` |"
+    if state.ready:
+        for file, checksum in state.ready.fingerprints.items():
+            yield f"| {_literal(PurePath(file).name)} | `{checksum}` |"
     loss = state.data_loss.up_to(step)
     yield f"\nThe ledger: {loss.summary()}."
     entries = list({(entry.place, entry.action): entry for entry in loss.entries}.values())
@@ -119,7 +121,7 @@ def _data(state: RunState, step: int) -> Iterator[str]:
 
 def _ledger_row(entry: events.SampleTouched) -> str:
     """Without the reason, which may quote the row."""
-    place = f"{entry.line}" + f" (row {entry.row})" * (entry.row not in (None, entry.line))
+    place = entry.line if entry.row in (None, entry.line) else f"{entry.line} (row {entry.row})"
     cells = _literal(PurePath(entry.file).name), place, entry.step or "", _FATES[entry.action], entry.tokens_dropped
     return f"| {' | '.join(map(str, cells))} |"
 

@@ -12,7 +12,7 @@ from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.state import RunState
 
-_PATIENCE_AT_THE_END_SECONDS = 20
+_CLOSING_TIMEOUT_SECONDS = 20
 
 
 def open_services(urls: list[str]) -> Any:
@@ -41,15 +41,15 @@ class Notifier:
 
     def __call__(self, event: events.Event, line: str | None) -> None:
         if line and (news := _news(event)):
-            self._messages.put(
-                (f"moro: {self._name} {news[0]}" + " (drill)" * getattr(event, "injected", False), line, news[1])
-            )
+            headline, kind = news
+            drill = " (drill)" if getattr(event, "injected", False) else ""
+            self._messages.put((f"moro: {self._name} {headline}{drill}", line, kind))
 
     def close(self) -> None:
         self._closed = True
         self._messages.put(None)
         if self._state.state != "restarting":  # the supervisor lives on, and must not keep its worker waiting
-            self._thread.join(_PATIENCE_AT_THE_END_SECONDS)
+            self._thread.join(_CLOSING_TIMEOUT_SECONDS)
 
     def _send(self) -> None:
         while message := self._messages.get():

@@ -18,11 +18,11 @@ class Progress:
     ) -> None:
         """`beat` is a sign of life. `pulse` may raise, to stop the work."""
         self._emit, self._beat, self.pulse = emit, beat, pulse
-        self._message, self._reported_at = "", 0.0
+        self._message, self._in_bytes, self._reported_at = "", False, 0.0
 
-    def begin(self, message: str) -> None:
+    def begin(self, message: str, *, in_bytes: bool = False) -> None:
         self.pulse()
-        self._message, self._reported_at = message, time.monotonic()
+        self._message, self._in_bytes, self._reported_at = message, in_bytes, time.monotonic()
         self._emit(Loading(message=message))
 
     def report(self, done: float, total: float) -> bool:
@@ -31,7 +31,7 @@ class Progress:
         due = time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS
         if due and done:
             self._reported_at = time.monotonic()
-            self._emit(Loading(message=self._message, done=done, total=total))
+            self._emit(Loading(message=self._message, done=done, total=total, in_bytes=self._in_bytes))
         return due
 
     def advance(self, done: float, total: float) -> None:

@@ -38,7 +38,7 @@ class RunState:
     completed: bool = False  # ended well, and not trained since
     just_healed: bool = False  # the last step is the first after a fault
     damage: events.Divergence | None = None  # that has not been healed
-    measured_rate: float | None = None  # the peak learning rate after the last measured cut that still holds
+    measured_lr: float | None = None  # the peak learning rate after the last measured cut that still holds
 
     curve: Curve = field(default_factory=Curve)
     abandoned: deque[Curve] = field(default_factory=lambda: deque(maxlen=_BRANCHES_KEPT))
@@ -117,14 +117,16 @@ class RunState:
                 self.last_drill = event.kind
             case events.Restart():
                 self.state, self.loading = "restarting", None
-                self.memory_kills += [event] if event.cause == "memory" else []
+                if event.cause == "memory":
+                    self.memory_kills.append(event)
             case events.Health():
                 self.health = event
             case events.Workers():
                 self.workers = event.workers
             case events.WorkerLost():
                 self.lost.append(event)
-                self.memory_kills += [event] if event.cause == "memory" else []
+                if event.cause == "memory":
+                    self.memory_kills.append(event)
             case events.Regrouped():
                 self.writer = event.host, event.pid
                 self.lost = [each for each in self.lost if (each.host, each.pid) not in event.back]
@@ -189,7 +191,7 @@ class RunState:
         if event.lr_scale is not None:
             self.lr_scale = event.lr_scale
         if event.learning_rate is not None:
-            self.measured_rate = event.learning_rate or None
+            self.measured_lr = event.learning_rate or None
 
     def _on_command(self, event: events.Answer) -> None:
         self.settings |= event.changes

@@ -115,8 +115,8 @@ class Story:
 def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None:
     match event:
         case events.Oom():
-            piece = f"at {event.length:,} tokens" if event.length != 1 else f"with {counted(event.rows, 'sample')}"
-            where = "in the optimizer update" if event.phase == "optimizer" else piece
+            rows = f"at {event.length:,} tokens" if event.length != 1 else f"with {counted(event.rows, 'sample')}"
+            where = "in the optimizer update" if event.phase == "optimizer" else rows
             return Incident(
                 event.time,
                 event.step,

@@ -147,9 +147,9 @@ def _model_to_use(state: RunState, name: events.Verdict) -> str:
 
 
 def _rate_to_use(state: RunState) -> str:
-    if state.measured_rate is None:
+    if state.measured_lr is None:
         return ""
-    return f"The learning rate was too high, and was cut to {state.measured_rate:g}: set that next time."
+    return f"The learning rate was too high, and was cut to {state.measured_lr:g}: set that next time."
 
 
 def _loss(validation: events.Validation) -> float:

@@ -11,13 +11,15 @@ def headcount(workers: list[Worker]) -> str:
     spares = sum(each.rank is None for each in workers)
     loading = sum(each.rank is None and each.state == "loading" for each in workers)
     ready = counted(spares - loading, "spare") if spares > loading else "no spare"
-    return f"{len(workers) - spares:,} with a rank, {ready}" + f", {loading:,} loading" * bool(loading)
+    text = f"{len(workers) - spares:,} with a rank, {ready}"
+    return f"{text}, {loading:,} loading" if loading else text
 
 
 def cells(worker: Worker, now: float) -> dict[str, str]:
     degrees = "" if worker.temperature_c is None else f" {worker.temperature_c}°C"
+    rank = "-" if worker.rank is None else str(worker.rank)
     texts = (
-        "-" if worker.rank is None else f"{worker.rank}{' leads' * worker.leads}",
+        f"{rank} leads" if worker.leads else rank,
         worker.host,
         str(worker.pid),
         worker.device + degrees,

@@ -9,7 +9,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from moro_core.healing.ladder import Part, Plan
+from moro_core.healing.ladder import MicroBatch, Plan
 from moro_core.run import events
 from moro_core.run.faults import Halt, OutOfMemory
 from moro_core.text import first_line
@@ -22,7 +22,7 @@ from moro_core.training.workload import R, Totals, Workload
 @dataclass(frozen=True)
 class _Piece(Generic[R]):
     place: int
-    part: Part
+    part: MicroBatch
     rows: list[R]
 
 
@@ -39,7 +39,9 @@ class Attempts(Generic[R]):
 
     def run(self, step: int, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory:
         target_tokens = sum(row.target_tokens for row in rows)
-        pieces = [_Piece(place, part, [rows[row] for row in part.rows]) for place, part in enumerate(plan.parts)]
+        pieces = [
+            _Piece(place, part, [rows[row] for row in part.rows]) for place, part in enumerate(plan.micro_batches)
+        ]
         if pieces and self.learner and self._around.drills.fire("oom", step):
             return self._fault("forward", "fire drill", max(pieces, key=lambda piece: len(piece.rows)), injected=True)
         self._running = pieces[0] if pieces else None
@@ -89,10 +91,10 @@ class Attempts(Generic[R]):
         self._running, self._phase = piece, "forward" if self.learner else "evaluation"
         self._around.pulse()
         rows, part, learning = piece.rows, piece.part, self.learner is not None
-        mode = part.recompute if part.layers == self.workload.layers else "off"
-        self._heartbeat.running(events.Piece(len(rows), len(rows[0]), mode, learning, part.tokens))
+        mode = part.checkpointing if part.layers == self.workload.layers else "off"
+        self._heartbeat.running(events.MicroBatchShape(len(rows), len(rows[0]), mode, learning, part.tokens))
         if learning:
-            self.workload.set_recompute(part.recompute, part.layers)
+            self.workload.set_recompute(part.checkpointing, part.layers)
         with torch.set_grad_enabled(learning):
             if learning:
                 loss = self.workload.learn(rows, target_tokens, self._backward)

@@ -72,7 +72,7 @@ class Checks(Generic[R]):
     @property
     def rate_is_untried(self) -> bool:
         """Whether the learning rate has only just been this high: at the start, in warm-up, or after a change."""
-        rates = self._state.curve.rates
+        rates = self._state.curve.lrs
         return max(rates[-_STEPS_THAT_PROVE_A_RATE:], default=0) > max(rates[:-_STEPS_THAT_PROVE_A_RATE], default=0)
 
     def are_sound(self) -> bool | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic
 
-from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchRecompute, TryAgain
-from moro_core.healing.ladder import Ladder, Plan, lethal_pieces
+from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchCheckpointing, TryAgain
+from moro_core.healing.ladder import Ladder, Limits, Plan, lethal_shapes
 from moro_core.run import events
 from moro_core.run.faults import DoesNotFit, Halt, NeedsRestart, OutOfMemory
 from moro_core.text import duration
@@ -33,11 +33,11 @@ class Fitter(Generic[R]):
         self._attempts, self._workload, self._learner = attempts, attempts.workload, attempts.learner
         self._around, self._memory, self._journal = surroundings, surroundings.budget.memory, surroundings.journal
         kills, learning = self._journal.state.memory_kills, self._learner is not None
-        modes = [mode for mode in self._workload.recompute_modes if mode != "offload" or not kills]  # it takes RAM
-        batch_size, workload = surroundings.settings.training.batch_size, self._workload
+        modes = [mode for mode in self._workload.checkpointing_modes if mode != "offload" or not kills]  # it takes RAM
+        workload = self._workload
         modes = modes if learning else modes[:1]
-        lethal = lethal_pieces([kill.piece for kill in kills if kill.piece], learning, modes[0])
-        self._ladder = Ladder(batch_size, workload.packing, modes, workload.layers, lethal, workload.can_apply)
+        lethal = lethal_shapes([kill.piece for kill in kills if kill.piece], learning, modes[0])
+        self._ladder = Ladder(modes, workload.layers, lethal)
         self.capacity, self._rows_of_a_step = self._ladder.capacity, 0
         self._loaded_mb = self._memory.used_mb() - (self._learner.lazy_state_mb if self._learner else 0)
 
@@ -47,43 +47,45 @@ class Fitter(Generic[R]):
 
     def fit(self, step: int, samples: Sequence[int]) -> Fitted:
         self._note_budget()
-        batch, clamp_length = self._batch(step, samples, {}), self._workload.clamp_length
+        batch = self._batch(step, samples, {})
         lengths = {row.index: len(row) for row in batch.rows}
-        if clamps := self._ladder.lethal_clamps(lengths, clamp_length):
+        if clamps := self._ladder.lethal_clamps(lengths, self._limits):
             batch = self._batch(step, samples, clamps)
         for sample, length in clamps.items():
             self._record(step, 4, self._clamped(sample, lengths[sample], length))
-        climb = Climb(self._ladder, [len(row) for row in batch.rows], clamp_length, clamps)
+        climb = Climb(self._ladder, [len(row) for row in batch.rows], self._limits, clamps)
         self._report_foresight(step, climb.plan)
         while True:
             began, room_mb = time.monotonic(), self._memory.room_mb()
             outcome = self._attempts.run(step, batch.rows, climb.plan)
             if isinstance(outcome, Totals):
-                climb.fitted(self._memory.peak_mb() - self._memory.cache_mb() - self._resting_mb)
+                climb.note_success(self._memory.peak_mb() - self._memory.cache_mb() - self._resting_mb)
                 return Fitted(outcome, climb.plan, batch.touched, began)
             if isinstance(self._heal(step, outcome, climb, room_mb), Clamp):
                 batch = self._batch(step, samples, climb.plan.clamps)
-                climb.start_from_the_bottom([len(row) for row in batch.rows])
+                climb.start_from_the_bottom([len(row) for row in batch.rows], self._limits)
 
     def _batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]:
         batch, training = self._workload.batch(step, samples, clamps), self._around.settings.training
         self._rows_of_a_step = max(training.effective_batch, len(samples))  # a script's rows may hold several samples
-        if batch.packing:
-            self._ladder.packing = batch.packing
-            self._ladder.batch_size = max([training.batch_size, *batch.packing.sizes])
+        size = max([training.batch_size, *batch.planner.sizes]) if batch.planner else training.batch_size
+        planner = batch.planner or self._workload.planner
+        self._limits = Limits(size, planner, self._workload.clamp_length, self._workload.can_apply)
         return batch
 
     def _report_foresight(self, step: int, plan: Plan) -> None:
         def record(level: int, how: str, **details: Any) -> None:
             self._record(step, level, f"Step {step} is long, and starts with {how}", foreseen=True, **details)
 
-        if not self._learner or not plan.parts:
+        if not self._learner or not plan.micro_batches:
             return
         ladder, largest = self._ladder, plan.largest
-        if plan.micro_batch < ladder.batch_size:
-            record(2, f"micro-batch {plan.micro_batch}", micro_batch=(ladder.batch_size, plan.micro_batch))
-        if largest.recompute != ladder.modes[0]:
-            how = "offloading" if largest.recompute == "offload" else "checkpointing"
+        if plan.micro_batch_size < self._limits.batch_size:
+            record(
+                2, f"micro-batch {plan.micro_batch_size}", micro_batch=(self._limits.batch_size, plan.micro_batch_size)
+            )
+        if largest.checkpointing != ladder.modes[0]:
+            how = "offloading" if largest.checkpointing == "offload" else "checkpointing"
             record(3, f"activation {how} in {largest.layers} of {ladder.layers} layers", layers=largest.layers)
 
     def _heal(self, step: int, fault: OutOfMemory, climb: Climb, room_before_mb: float) -> Remedy:
@@ -110,7 +112,7 @@ class Fitter(Generic[R]):
             case Split(old, new):
                 before, after = (math.ceil(self._rows_of_a_step / n) for n in (old, new))
                 record(2, f"Micro-batch {old} -> {new}, Accum {before} -> {after}", micro_batch=(old, new))
-            case SwitchRecompute(mode):
+            case SwitchCheckpointing(mode):
                 what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
                 record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
             case Clamp(sample, length):

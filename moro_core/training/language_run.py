@@ -148,7 +148,7 @@ class LanguageRun:
         _require_room(self._memory, self._memory.used_mb(), self._settings)
         for notice in notices:
             self._journal.inform(notice)
-        if self._settings.training.gradient_checkpointing and model.recomputing.modes == ["off"]:
+        if self._settings.training.gradient_checkpointing and model.checkpointing.modes == ["off"]:
             self._journal.warn("This model has no activation checkpointing, so it trains without")
         return model, learner, fingerprint
 

@@ -15,10 +15,10 @@ from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.rows import Origin
 from moro_core.data.samples import Sample
 from moro_core.healing.damage import REFERENCE_ROWS
-from moro_core.healing.packing import Packing
+from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import modes_in_use
-from moro_core.run.events import Recompute, SampleTouched
+from moro_core.run.events import CheckpointingMode, SampleTouched
 from moro_core.training.workload import Batch
 
 _ENOUGH_TOKENS_ON_A_CPU = 448
@@ -35,7 +35,7 @@ class LanguageWorkload:
         last = [row for row in order.last_of_the_first_epoch(2 * REFERENCE_ROWS) if corpus.target_tokens[row]]
         self._reference = [[row] for row in sorted(last, key=self.length)[:REFERENCE_ROWS]]
         self._percentiles: dict[float, int] = {}
-        self.layers, self.packing = model.recomputing.layers, packing_for(model, settings.training, model.device.type)
+        self.layers, self.planner = model.checkpointing.layers, planner_for(model, settings.training, model.device.type)
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="moro-data")
         self._ahead: deque[tuple[Sequence[int], Future[list[Sample]]]] = deque(maxlen=2)
 
@@ -43,8 +43,8 @@ class LanguageWorkload:
         self._reader.shutdown()
 
     @property
-    def recompute_modes(self) -> Sequence[Recompute]:
-        return modes_in_use(self._model.recomputing.modes, self._settings.training)
+    def checkpointing_modes(self) -> Sequence[CheckpointingMode]:
+        return modes_in_use(self._model.checkpointing.modes, self._settings.training)
 
     @property
     def clamp_length(self) -> int:
@@ -102,8 +102,8 @@ class LanguageWorkload:
     def can_apply(self, level: int) -> bool:
         return True
 
-    def set_recompute(self, mode: Recompute, layers: int) -> None:
-        self._model.recomputing.switch(mode, layers)
+    def set_recompute(self, mode: CheckpointingMode, layers: int) -> None:
+        self._model.checkpointing.switch(mode, layers)
 
     def origin(self, sample: int) -> Origin:
         return self._corpus.origin(sample)
@@ -116,7 +116,7 @@ class LanguageWorkload:
         return [self._corpus.sample(index) for index in samples]
 
 
-def packing_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> Packing:
+def planner_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> MicroBatchPlanner:
     automatic = _ENOUGH_TOKENS_ON_A_CPU if device_type == "cpu" and training.fast_paths else math.inf
     enough = automatic if training.micro_batch_tokens == "auto" else training.micro_batch_tokens
-    return Packing(model.joiner.longest_row if model and model.joiner and model.joiner.joins else 0, enough)
+    return MicroBatchPlanner(model.packer.longest_row if model and model.packer and model.packer.packs else 0, enough)

@@ -93,7 +93,7 @@ def _begin(start: Start, trainee: Trainee[Any], timeline: Timeline, checks: Chec
         if saved.step:
             news += _measure_the_untrained_model(saved, trainee, checks)
         timeline.restore(checkpoint, saved)
-        timeline.recall_lessons(otherwise=saved.lessons)
+        timeline.recall_lessons(otherwise=saved.healing)
         news.append(timeline.clear_measured_cuts())
         around.budget.memory.flush()
         trainee.step.recall_capacity(saved.capacity)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from typing import Generic
 
 from moro_core.checkpoints.folder import Checkpoint
-from moro_core.healing.lessons import Cut, Lessons
+from moro_core.healing.state import Cut, HealingState
 from moro_core.run import events
 from moro_core.training.checks import Checks, Damage
 from moro_core.training.trainee import Trainee
@@ -21,7 +21,7 @@ class RateCuts(Generic[R]):
         self._state = trainee.surroundings.journal.state
 
     def for_damage(
-        self, step: int, damage: Damage, sound: Checkpoint, lessons: Lessons, *, is_sudden: bool
+        self, step: int, damage: Damage, sound: Checkpoint, lessons: HealingState, *, is_sudden: bool
     ) -> Cut | None:
         """Return a measured cut if the rate is plainly at fault, and else a backoff. This destroys the weights.
 
@@ -55,16 +55,16 @@ class RateCuts(Generic[R]):
     def _harmful_rate(self, sound: Checkpoint, peak: float) -> float:
         """Return the learning rate that did the damage since `sound`, as a peak of the schedule."""
         curve = self._state.curve
-        highest = max(curve.rates[bisect_right(curve.steps, sound.step) :], default=peak)
+        highest = max(curve.lrs[bisect_right(curve.steps, sound.step) :], default=peak)
         # Only a script's own schedule can go above its peak. Otherwise the user has lowered the setting since.
         if highest > peak and (not self._state.script or "training.learning_rate" in self._state.steered):
             return highest
-        is_warming_up = len(curve.rates) == 1 or (len(curve.rates) > 1 and curve.rates[-1] > curve.rates[-2])
-        return (min(peak, curve.rates[-1]) or peak) if is_warming_up else peak
+        is_warming_up = len(curve.lrs) == 1 or (len(curve.lrs) > 1 and curve.lrs[-1] > curve.lrs[-2])
+        return (min(peak, curve.lrs[-1]) or peak) if is_warming_up else peak
 
     def _updates_reach(self, sound: Checkpoint) -> bool:
         """Return whether the optimizer, at the rates on record, can have moved the weights as far as they are."""
         curve = self._state.curve
         first = bisect_right(curve.steps, sound.step)
-        reach = sum(map(self._learner.longest_move, curve.rates[first:], curve.grad_norms[first:]))
+        reach = sum(map(self._learner.longest_move, curve.lrs[first:], curve.grad_norms[first:]))
         return reach > 0 and largest_change(self._learner, sound) <= reach

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, Literal
 
-from moro_core.healing.lessons import Cut
+from moro_core.healing.state import Cut
 from moro_core.run import events
 from moro_core.run.faults import Diverged, DoesNotFit, GaveUp, Halt, OutOfMemory
 from moro_core.run.verdict import is_worse_than_at_the_start

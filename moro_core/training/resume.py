@@ -44,7 +44,7 @@ class Start:
     def commit(self, job: Job) -> list[Path]:
         shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
-            job.run.lessons.unlink(missing_ok=True)
+            job.run.healing_state.unlink(missing_ok=True)
             shelves.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)

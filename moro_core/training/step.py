@@ -65,7 +65,7 @@ class HealedStep(Generic[R]):
         return {self._conditions: self._training.capacity.measured}
 
     def recall_capacity(self, saved: Mapping[str, tuple[float, float]]) -> None:
-        self._training.capacity.measured = saved.get(self._conditions, (0.0, 0.0))
+        self._training.capacity.restore(saved.get(self._conditions, (0.0, 0.0)))
 
     @property
     def _conditions(self) -> str:
@@ -223,6 +223,6 @@ class HealedStep(Generic[R]):
             cache_mb=round(self._memory.cache_mb(), 1),
             world_size=self.peers.world_size,
             ema=self._detector.history.ema,
-            micro_batch=fitted.plan.micro_batch,
-            recompute=fitted.plan.recompute,
+            micro_batch=fitted.plan.micro_batch_size,
+            recompute=fitted.plan.checkpointing,
         )

@@ -12,7 +12,7 @@ from moro_core.checkpoints.tensors import read_tensors
 from moro_core.config.settings import TrainingSettings
 from moro_core.device.budget import MB
 from moro_core.files import write_atomically
-from moro_core.healing.lessons import Lessons
+from moro_core.healing.state import HealingState
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.training.trainee import Trainee
@@ -23,7 +23,7 @@ class Timeline:
         self.store, self.learner, self.detector = store, trainee.learner, trainee.detector
         self._trainee, self._memory, self._run = trainee, trainee.surroundings.budget.memory, run
         self._state, self._heartbeat = trainee.surroundings.journal.state, trainee.surroundings.journal.heartbeat
-        self.lessons = Lessons()
+        self.lessons = HealingState()
         self._saved_at = time.monotonic()
         self._unchecked_save: tuple[int, int] | None = None  # the rewinds and the step of the last
 
@@ -48,7 +48,7 @@ class Timeline:
             step=step,
             identity=self._trainee.identity,
             history=self.detector.history,
-            lessons=self.lessons,
+            healing=self.lessons,
             scaler=self.learner.scaler_state,
             touched=[entry for entry in self._state.data_loss.entries if entry.step],  # the data tells the rest
             capacity=self._trainee.step.measured_capacity(),
@@ -80,7 +80,7 @@ class Timeline:
     def keep_lessons(self) -> None:
         """They are newer than the checkpoint that a rollback returns to, so they have a file of their own."""
         with suppress(OSError):  # the next checkpoint holds them too
-            write_atomically(self._run.lessons, msgspec.json.encode(self.lessons))
+            write_atomically(self._run.healing_state, msgspec.json.encode(self.lessons))
 
     def clear_measured_cuts(self) -> events.Heal | None:
         """Drop the measured cuts if the user has set another learning rate, and return the event that says so."""
@@ -93,8 +93,8 @@ class Timeline:
         message += f"The run goes on at {rate * scale:.3g}"
         return events.Heal(step=self._state.step, level=5, message=message, lr_scale=scale, learning_rate=0)
 
-    def recall_lessons(self, otherwise: Lessons) -> None:
+    def recall_lessons(self, otherwise: HealingState) -> None:
         try:
-            self.lessons = msgspec.json.decode(self._run.lessons.read_bytes(), type=Lessons)
+            self.lessons = msgspec.json.decode(self._run.healing_state.read_bytes(), type=HealingState)
         except (OSError, ValueError, msgspec.DecodeError):
             self.lessons = otherwise

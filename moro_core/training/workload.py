@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from moro_core.data.rows import Origin
-from moro_core.healing.packing import Batched, Packing
-from moro_core.run.events import Recompute, SampleTouched
+from moro_core.healing.micro_batches import BatchSplitter, MicroBatchPlanner
+from moro_core.run.events import CheckpointingMode, SampleTouched
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,12 +33,12 @@ R = TypeVar("R", bound=Row)
 class Batch(Generic[R]):
     rows: list[R]
     touched: list[SampleTouched]  # for the ledger, if the step is applied
-    packing: Batched | None = None  # for rows that come in micro-batches
+    planner: BatchSplitter | None = None  # for rows that come in micro-batches
 
 
 class Workload(Protocol[R]):
     @property
-    def recompute_modes(self) -> Sequence[Recompute]:
+    def checkpointing_modes(self) -> Sequence[CheckpointingMode]:
         """From the fastest to the leanest."""
 
     @property
@@ -50,7 +50,7 @@ class Workload(Protocol[R]):
         """Whether it is a causal language model."""
 
     @property
-    def packing(self) -> Packing: ...
+    def planner(self) -> MicroBatchPlanner: ...
 
     @property
     def clamp_length(self) -> int:
@@ -85,7 +85,7 @@ class Workload(Protocol[R]):
     def can_apply(self, level: int) -> bool:
         """Of the ladder, from 2 to 4. Asked only when it is needed, and while there is no gradient."""
 
-    def set_recompute(self, mode: Recompute, layers: int) -> None: ...
+    def set_recompute(self, mode: CheckpointingMode, layers: int) -> None: ...
 
     def origin(self, sample: int) -> Origin: ...
 

@@ -17,7 +17,7 @@ from moro_tui.dialogs.frame import Dialog, Frame, key_hints
 
 _FIELDS = {
     "healing.spike_factor": ("Spike factor", "roll back above this × the ema"),
-    "healing.lr_backoff": ("Rate backoff", "× the rate at each rollback"),
+    "healing.lr_backoff": ("LR backoff", "× the learning rate per rollback"),
     "healing.clamp_percentile": ("Clamp percentile", "of the samples' lengths"),
     "memory.safety_margin_mb": ("Safety margin", "MB kept free"),
     "training.learning_rate": ("Learning rate", "at its peak, or auto"),

@@ -28,7 +28,7 @@ def column(values: "array[Any]") -> Floats:
 
 _METRICS: dict[str, Callable[[Curve], Floats]] = {
     "Loss": lambda curve: column(curve.losses),
-    "Learning rate": lambda curve: column(curve.rates),
+    "Learning rate": lambda curve: column(curve.lrs),
     "Gradient norm": lambda curve: column(curve.grad_norms),
     "Tokens/s": lambda curve: column(curve.tokens) / np.maximum(column(curve.seconds), 1e-9),
     "Memory, MB": lambda curve: column(curve.memory_mb),
@@ -91,7 +91,7 @@ class Chart(Pane):
         if place is None or place < 0:
             return [self.metric]
         value = f"{self.metric} {number(float(_METRICS[self.metric](curve)[place]))}".replace("nan", "none")
-        parts = [f"Step {self.cursor:,}" if self.cursor else "", value, "log" * self.log_scale]
+        parts = [f"Step {self.cursor:,}" if self.cursor else "", value, "log" if self.log_scale else ""]
         if self.metric != "Loss":
             return parts
         validated = [
@@ -103,7 +103,7 @@ class Chart(Pane):
             f"ema {number(curve.emas[place])}",
             f"val {number(validated[-1])}" if validated else "",
             f"{speed:,.0f} tok/s" if speed else "",
-            f"lr {number(curve.rates[place])}",
+            f"lr {number(curve.lrs[place])}",
             f"spike at {number(self._thresholds([curve.steps[place]], [curve.emas[place]])[0])}",
         ]
 
@@ -194,7 +194,7 @@ class Chart(Pane):
             rows = [Content(one_line(loading.message) + "…")]
         if loading and loading.total and not state.ended:
             share = loading.done / loading.total
-            of_bytes = f" of {size(loading.total / 2**20)}" if loading.message.startswith("Downloading") else ""
+            of_bytes = f" of {size(loading.total / 2**20)}" if loading.in_bytes else ""
             rows.append(bar(share, width // 2, "$primary") + f" {share:.0%}{of_bytes}")
         blank = [Content()] * max(0, (height - len(rows)) // 2)
         return [*blank, *(row.pad_left(max(0, (width - row.cell_length) // 2)) for row in rows)]

@@ -66,9 +66,11 @@ class MemoryGauge(Pane):
             ("┃", "$error", f"margin {budget.margin_mb:,.0f} MB"),
             ("╎", "$foreground", f"peak {size(max(self.state.peak_mb, self._used_mb))}"),
             ("■", colour, "this run"),
-            *[("▚", colour, f"cache {size(cache_mb)}")] * bool(cache_mb),
-            *[("▒", FAINT, f"others {size(budget.others_mb)}")] * bool(others),
         ]
+        if cache_mb:
+            legend.append(("▚", colour, f"cache {size(cache_mb)}"))
+        if others:
+            legend.append(("▒", FAINT, f"others {size(budget.others_mb)}"))
         while len(legend) > 1 and sum(len(text) + 4 for _, _, text in legend) - 2 > width:
             legend.pop()
         keys = Content("  ").join(

@@ -74,14 +74,9 @@ class HealLog(ScrollView, can_focus=True):
         if matches:
             self._choose(matches[bisect_left(matches, len(self.entries) if self.chosen is None else self.chosen) - 1])
 
-    def lay_out(self, first: int = 0) -> None:
-        if not first:
-            notes = ["faults only"] * self.faults_only + [f'with "{one_line(self.sought)}"'] * bool(
-                self.sought and self.filters
-            )
-            self._rows, self.border_title = [], Content(" · ".join(["Heal log", *notes]))
-        width, sought = self._text_width, self.sought if self.filters else ""
-        for place in range(first, len(self.entries)) if width else ():
+    def _add_rows(self, first: int, width: int) -> None:
+        sought = self.sought if self.filters else ""
+        for place in range(first, len(self.entries)):
             line = self.entries[place].line
             if (sought and sought not in line.casefold()) or (self.faults_only and line.startswith("[INFO]")):
                 continue
@@ -89,6 +84,15 @@ class HealLog(ScrollView, can_focus=True):
                 self._rows.append((place, line))
             else:
                 self._rows += [(place, part.plain) for part in Content(line).wrap(width)]
+
+    def lay_out(self, first: int = 0) -> None:
+        if not first:
+            notes = ["faults only"] if self.faults_only else []
+            if self.sought and self.filters:
+                notes.append(f'with "{one_line(self.sought)}"')
+            self._rows, self.border_title = [], Content(" · ".join(["Heal log", *notes]))
+        if width := self._text_width:
+            self._add_rows(first, width)
         follows, self.virtual_size = self._follows, Size(0, len(self._rows))
         if follows:
             self.action_scroll_end()
@@ -143,8 +147,9 @@ class HealLog(ScrollView, can_focus=True):
         part = next((part for part in entry.line.split("\n") if text.strip() in part), entry.line)  # each has its tag
         colour = next((colour for tag, colour in _COLOURS.items() if part.startswith(tag)), "")
         line = fitted(Content.assemble((stamp, FAINT), (text, colour)), width)
-        for match in re.finditer(re.escape(self.sought), line.plain, re.IGNORECASE) if self.sought else ():
-            line = line.stylize("bold underline", *match.span())
+        if self.sought:
+            for match in re.finditer(re.escape(self.sought), line.plain, re.IGNORECASE):
+                line = line.stylize("bold underline", *match.span())
         if place == self.chosen:
             line = line.stylize("reverse $foreground")
         return Visual.to_strips(self, line, width, 1, self.visual_style)[0]

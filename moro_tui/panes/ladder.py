@@ -25,7 +25,9 @@ class LadderPane(Pane):
             count, detail = f"×{uses}" if uses else "", details[level] if width > 26 else ""
             rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ", (detail, FAINT)))
         summary = self._summary()
-        rows += [Content()] * (height > len(rows) + len(summary)) + summary
+        if height > len(rows) + len(summary):
+            rows.append(Content())
+        rows += summary
         faults = (each for each in reversed(self.state.story.incidents) if not each.was_asked_for)
         if latest := [_told(fault, width) for fault in islice(faults, max(0, height - len(rows) - 2))]:
             rows += [Content(), Content.styled("Latest faults", "bold"), *latest]
@@ -69,13 +71,15 @@ class LadderPane(Pane):
         if loss.tokens_dropped:
             facts.append(("", f"{loss.tokens_dropped:,} tokens dropped", "$warning"))
         if state.lr_scale != 1:
-            facts.append(("rate", f"×{state.lr_scale:.3g}", "$warning"))
+            facts.append(("LR scale", f"×{state.lr_scale:.3g}", "$warning"))
         if state.step:
             facts.append(("goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)}", ""))
         return [Content.assemble((f"{label:<10}", FAINT), (text, style)) for label, text, style in facts]
 
 
 def _told(incident: Incident, width: int) -> Content:
-    kind, cost = incident.kind.replace("_", " ") + " drill" * incident.injected, duration(incident.seconds)
+    kind, cost = incident.kind.replace("_", " "), duration(incident.seconds)
+    if incident.injected:
+        kind += " drill"
     start = f"{incident.step:<9,} {kind}"
     return Content.assemble((start[:10], FAINT), start[10:], (cost.rjust(width - len(start)), FAINT))

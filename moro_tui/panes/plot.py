@@ -110,4 +110,4 @@ def _rounded_out(low: float, high: float) -> tuple[float, float]:
     span = max(high - low, abs(high) / 25) or 1.0
     unit = 10.0 ** math.floor(math.log10(span / 4))
     low, high = math.floor(low / unit) * unit, math.ceil(high / unit) * unit
-    return low - unit * 1e-6 * (low != 0), max(high, low + unit) + unit * 1e-6
+    return low - unit * 1e-6 if low else low, max(high, low + unit) + unit * 1e-6

@@ -39,7 +39,7 @@ class WorkersPane(Pane):
 
     def heading(self) -> list[str]:
         unwell = sum(each.state not in {"training", "spare"} for each in self.state.workers)
-        return ["Workers", headcount(self.state.workers), f"{unwell} not training" * bool(unwell)]
+        return ["Workers", headcount(self.state.workers), f"{unwell} not training" if unwell else ""]
 
     def body(self, width: int, height: int) -> list[Content]:
         if not (workers := self.state.workers):

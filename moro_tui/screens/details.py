@@ -67,7 +67,7 @@ class Ledger(Details):
         return [
             (
                 f"{e.step:,}",
-                f"{PurePath(e.file).name}:{e.line}" + f" row {e.row}" * (e.row not in (None, e.line)),
+                f"{PurePath(e.file).name}:{e.line}" + ("" if e.row in (None, e.line) else f" row {e.row}"),
                 e.action,
                 f"{e.tokens:,}",
                 f"{e.tokens_dropped:,}",
@@ -116,7 +116,8 @@ class Config(Details):
     def rows(self) -> list[Row]:
         state = self._link.state
         return [
-            (key, _shown(value) + " (changed live)" * (key in state.steered)) for key, value in state.settings.items()
+            (key, f"{_shown(value)} (changed live)" if key in state.steered else _shown(value))
+            for key, value in state.settings.items()
         ]
 
 

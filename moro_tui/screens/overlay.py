@@ -27,7 +27,7 @@ class _Curves(Framed):
         self.readers, self.log_scale = readers[:_MOST_RUNS], False
 
     def heading(self) -> list[str]:
-        return ["Smoothed loss", "log" * self.log_scale]
+        return ["Smoothed loss", "log" if self.log_scale else ""]
 
     def body(self, width: int, height: int) -> list[Content]:
         """Each curve ends in its number, so that colour alone tells nothing."""

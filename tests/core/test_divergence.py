@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moro_core.data.corpus import SampleOrder
-from moro_core.healing.lessons import Cut, Lessons
+from moro_core.healing.state import Cut, HealingState
 from moro_core.model.language_model import LanguageModel
 from tests.support.models import build_model, byte_tokenizer, write_model
 from tests.support.workshop import assert_same_weights, texts
@@ -124,7 +124,7 @@ def test_stops_around_a_rollback_change_nothing(shop, stops):
 
 
 def test_giving_up_takes_back_only_the_cuts_since_the_last_progress():
-    lessons = Lessons()
+    lessons = HealingState()
     lessons.note_rollback(10, Cut(10, 0.8))
     assert lessons.made_progress(15, healthy_steps=5)
     lessons.note_rollback(20, None)

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from moro_core.model.fast import fused, products
-from moro_core.model.inputs import Joiner
+from moro_core.model.inputs import Packer
 from moro_core.model.language_model import LanguageModel
 from moro_core.run.events import Ready
 from tests.support.models import FAMILIES, build_model, write_model
@@ -120,7 +120,7 @@ def test_rows_that_cannot_be_joined_are_padded_without_a_look_at_their_values(sh
             monkeypatch.delattr("transformers.masking_utils.find_packed_sequence_indices")
 
     slow = shop.train(SLOW, "slow")
-    monkeypatch.setattr("moro_core.model.fast.paths._cannot_join", lambda *_: "not here")
+    monkeypatch.setattr("moro_core.model.fast.paths._cannot_pack", lambda *_: "not here")
     fast = shop.train(on_event=forbid_the_search)
     assert "given a mask" not in fast.log
     assert_same_gradients(fast, slow)
@@ -140,7 +140,7 @@ def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypa
 
     calls = []
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    monkeypatch.setattr("moro_core.model.fast.paths.Joiner", lambda model, _: Joiner(model, "in_one_kernel"))
+    monkeypatch.setattr("moro_core.model.fast.paths.Packer", lambda model, _: Packer(model, "in_one_kernel"))
     shop.settings["model.name"] = str(write_model(shop.folder / "grouped", num_key_value_heads=1))
     fast = shop.train()
     assert calls and "padded" not in fast.log

@@ -6,45 +6,50 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moro_core.config.settings import HealingSettings
-from moro_core.healing.climb import Clamp, Climb, Split, SwitchRecompute, TryAgain
+from moro_core.healing.climb import Clamp, Climb, Split, SwitchCheckpointing, TryAgain
 from moro_core.healing.detector import Detector
-from moro_core.healing.ladder import QUIET_STEPS, Ladder, lethal_pieces
-from moro_core.healing.packing import Packing
-from moro_core.run.events import Piece
+from moro_core.healing.ladder import QUIET_STEPS, Ladder, Limits, lethal_shapes
+from moro_core.healing.micro_batches import MicroBatchPlanner
+from moro_core.run.events import MicroBatchShape
 from moro_core.run.faults import OutOfMemory
 
-LAYERS, PADDED, JOINED = 12, Packing(), Packing(joins_up_to=math.inf)
+LAYERS, PADDED, PACKED = 12, MicroBatchPlanner(), MicroBatchPlanner(packs_up_to=math.inf)
+LIMITS = Limits(4, PADDED, 100, lambda _level: True)
 
 
-def new_ladder(batch_size=4, packing=PADDED, room_mb=math.inf, lethal=()):
-    """Without a room, it learns from failures only."""
-    ladder = Ladder(batch_size, packing, ["off", "on"], LAYERS, lethal)
+def new_ladder(batch_size=4, planner=PADDED, room_mb=math.inf, lethal=(), modes=("off", "on")):
+    """Without a room, it learns from failures only. It carries the limits that its steps are planned with."""
+    ladder = Ladder(modes, LAYERS, lethal)
+    ladder.limits = Limits(batch_size, planner, 100, lambda _level: True)
     ladder.note_budget(1000, 1000, room_mb)
     return ladder
 
 
-def megabytes(part):
+def megabytes(micro_batch):
     """A token takes one, and a quarter of that with every layer recomputed."""
-    return part.tokens * max(0.25, 1 - 0.9 * part.layers / LAYERS)
+    return micro_batch.tokens * max(0.25, 1 - 0.9 * micro_batch.layers / LAYERS)
 
 
 def take_step(ladder, lengths, room, flush_could_help=False):
     """Returns the remedies, and the plan that fitted or None."""
-    climb, remedies = Climb(ladder, lengths, 100, {}), []
+    climb, remedies = Climb(ladder, lengths, ladder.limits, {}), []
     while True:
         plan = climb.plan
-        place, part = next((each for each in enumerate(plan.parts) if megabytes(each[1]) > room), (0, None))
-        if part is None:
-            climb.fitted(max(map(megabytes, plan.parts)))
+        place, micro_batch = next(
+            (each for each in enumerate(plan.micro_batches) if megabytes(each[1]) > room), (0, None)
+        )
+        if micro_batch is None:
+            climb.note_success(max(map(megabytes, plan.micro_batches)))
             return remedies, plan
-        sample, rows = part.rows[0], len(part.rows)
+        sample, rows = micro_batch.rows[0], len(micro_batch.rows)
         length = plan.clamps.get(sample, lengths[sample])
-        fault = OutOfMemory("forward", "", rows, length, sample if rows == 1 else None, part=place)
+        fault = OutOfMemory("forward", "", rows, length, sample if rows == 1 else None, position=place)
         if (remedy := climb.remedy(fault, flush_could_help)) is None:
             return remedies, None
         remedies.append(remedy)
         if isinstance(remedy, Clamp):
-            climb.start_from_the_bottom([climb.plan.clamps.get(index, each) for index, each in enumerate(lengths)])
+            clamped = [climb.plan.clamps.get(index, each) for index, each in enumerate(lengths)]
+            climb.start_from_the_bottom(clamped, ladder.limits)
         assert len(remedies) < 500
 
 
@@ -52,12 +57,19 @@ def rung(ladder, lengths, room):
     """Of a step that meets no failure."""
     remedies, plan = take_step(ladder, lengths, room)
     assert not remedies
-    return plan.micro_batch, plan.recompute
+    return plan.micro_batch_size, plan.checkpointing
 
 
 def test_the_levels_come_in_order():
     remedies, _ = take_step(new_ladder(), [10, 900, 10, 10], room=15, flush_could_help=True)
-    assert remedies[:6] == [TryAgain(), Split(4, 2), Split(2, 1), SwitchRecompute("on"), TryAgain(2.0), Clamp(1, 100)]
+    assert remedies[:6] == [
+        TryAgain(),
+        Split(4, 2),
+        Split(2, 1),
+        SwitchCheckpointing("on"),
+        TryAgain(2.0),
+        Clamp(1, 100),
+    ]
     assert [each for each in remedies[6:] if isinstance(each, Clamp)] == [Clamp(1, 50)]
 
 
@@ -73,18 +85,18 @@ def test_only_the_steps_that_need_a_remedy_pay_for_it():
 
 
 def test_a_long_row_is_set_apart_and_recomputed_in_as_many_layers_as_it_needs_before_it_fails():
-    ladder = new_ladder(packing=JOINED, room_mb=1000)
+    ladder = new_ladder(planner=PACKED, room_mb=1000)
     take_step(ladder, [100] * 8, room=1000)
     for length, layers in ((900, 0), (1200, 4), (2000, 8)):
         remedies, plan = take_step(ladder, [length, *[100] * 8], room=1000)
         assert not remedies
-        assert (plan.parts[0].rows, plan.parts[0].layers) == ([0], layers)
-        assert [(len(part.rows), part.layers) for part in plan.parts[1:]] == [(4, 0)] * 2
+        assert (plan.micro_batches[0].rows, plan.micro_batches[0].layers) == ([0], layers)
+        assert [(len(micro_batch.rows), micro_batch.layers) for micro_batch in plan.micro_batches[1:]] == [(4, 0)] * 2
 
 
 def test_a_peak_that_is_mostly_noise_predicts_nothing():
     ladder = new_ladder(room_mb=1000)
-    Climb(ladder, [5], 100, {}).fitted(growth_mb=40)
+    Climb(ladder, [5], ladder.limits, {}).note_success(growth_mb=40)
     assert rung(ladder, [200] * 4, room=1000) == (4, "off")
 
 
@@ -117,25 +129,25 @@ def test_a_neighbour_is_waited_for_a_minute_but_only_once():
 
 
 LENGTHS = st.lists(st.integers(2, 5000), min_size=1, max_size=20)
-PACKINGS = st.builds(Packing, st.sampled_from([0, 300, math.inf]), st.sampled_from([512, math.inf]))
+PLANNERS = st.builds(MicroBatchPlanner, st.sampled_from([0, 300, math.inf]), st.sampled_from([512, math.inf]))
 
 
-@given(st.lists(st.tuples(LENGTHS, st.integers(0, 9000)), max_size=6), PACKINGS, st.sampled_from([-5, 900, math.inf]))
-def test_every_climb_ends_and_clamps_only_what_cannot_fit_alone(steps, packing, believed_room):
-    ladder = new_ladder(7, packing, believed_room)
+@given(st.lists(st.tuples(LENGTHS, st.integers(0, 9000)), max_size=6), PLANNERS, st.sampled_from([-5, 900, math.inf]))
+def test_every_climb_ends_and_clamps_only_what_cannot_fit_alone(steps, planner, believed_room):
+    ladder = new_ladder(7, planner, believed_room)
     for lengths, room in steps:
         _, plan = take_step(ladder, lengths, room)
         assert plan is not None or room * 4 < 16
         assert all(lengths[sample] > room * 4 for sample in (plan.clamps if plan else ()))
 
 
-@given(LENGTHS, PACKINGS, st.integers(1, 8), st.integers(0, 9000))
-def test_every_row_is_in_one_piece_and_only_a_lone_row_may_exceed_a_limit(lengths, packing, micro_batch, most):
-    pieces = packing.pieces(lengths, micro_batch, most)
-    assert sorted(row for piece in pieces for row in piece) == list(range(len(lengths)))
-    for piece in ([lengths[row] for row in piece] for piece in pieces if len(piece) > 1):
-        assert len(piece) <= micro_batch and packing.tokens(piece) <= min(most, packing.enough_tokens)
-        assert piece[0] == max(piece) and len({length > packing.joins_up_to for length in piece}) == 1
+@given(LENGTHS, PLANNERS, st.integers(1, 8), st.integers(0, 9000))
+def test_every_row_is_in_one_micro_batch_and_only_a_lone_row_may_exceed_a_limit(lengths, planner, micro_batch, most):
+    groups = planner.group(lengths, micro_batch, most)
+    assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
+    for group in ([lengths[row] for row in group] for group in groups if len(group) > 1):
+        assert len(group) <= micro_batch and planner.tokens(group) <= min(most, planner.enough_tokens)
+        assert group[0] == max(group) and len({length > planner.packs_up_to for length in group}) == 1
 
 
 def detector_after(*losses):
@@ -156,38 +168,37 @@ def test_a_spike_must_pass_both_the_factor_and_the_floor():
     assert detector_after(1.0).judge(3.1, 1.0) is None, "warming up"
 
 
-def test_a_piece_that_got_a_process_killed_is_never_tried_again():
-    ladder = new_ladder(lethal=[Piece(4, 500, "off", True)])
+def test_a_micro_batch_that_got_a_process_killed_is_never_tried_again():
+    ladder = new_ladder(lethal=[MicroBatchShape(4, 500, "off", True)])
     for _ in range(QUIET_STEPS + 1):
         assert rung(ladder, [450] * 4, room=9000) == (2, "off")
     assert rung(ladder, [50] * 4, room=9000) == (4, "off")
 
 
 def test_evaluation_splits_what_killed_training_but_is_not_clamped_for_it():
-    killed = [Piece(4, 500, "on", True), *[Piece(1, 900, "off", True)] * 2]
-    evaluating = Ladder(4, PADDED, ["off"], LAYERS, lethal_pieces(killed, False, "off"))
-    evaluating.note_budget(1000, 1000, math.inf)
+    killed = [MicroBatchShape(4, 500, "on", True), *[MicroBatchShape(1, 900, "off", True)] * 2]
+    evaluating = new_ladder(lethal=lethal_shapes(killed, False, "off"), modes=["off"])
     assert rung(evaluating, [450] * 4, room=9000) == (2, "off")
-    assert evaluating.lethal_clamps({0: 900}, 100) == {}
+    assert evaluating.lethal_clamps({0: 900}, LIMITS) == {}
 
 
 def test_only_a_second_kill_of_a_lone_sample_clamps():
-    alone = Piece(1, 900, "on", True)
-    assert new_ladder(lethal=[alone]).lethal_clamps({0: 900}, 100) == {}
-    assert new_ladder(lethal=[alone] * 2).lethal_clamps({0: 900, 1: 400}, 100) == {0: 100}
+    alone = MicroBatchShape(1, 900, "on", True)
+    assert new_ladder(lethal=[alone]).lethal_clamps({0: 900}, LIMITS) == {}
+    assert new_ladder(lethal=[alone] * 2).lethal_clamps({0: 900, 1: 400}, LIMITS) == {0: 100}
 
 
 def test_kills_at_two_lengths_clamp_only_what_is_as_long_as_both():
-    ladder = new_ladder(lethal=[Piece(1, 120, "on", True), Piece(1, 3000, "on", True)])
-    assert ladder.lethal_clamps({0: 130, 1: 2000, 2: 3000}, 100) == {2: 100}
+    ladder = new_ladder(lethal=[MicroBatchShape(1, 120, "on", True), MicroBatchShape(1, 3000, "on", True)])
+    assert ladder.lethal_clamps({0: 130, 1: 2000, 2: 3000}, LIMITS) == {2: 100}
 
 
-def test_a_failed_row_has_the_smaller_pieces_of_its_step_run_as_usual():
-    _, plan = take_step(new_ladder(packing=Packing(math.inf, 500)), [2000] + [100] * 12, room=600)
-    assert [part.layers for part in plan.parts] == [LAYERS, 0, 0, 0]
+def test_a_failed_row_has_the_smaller_micro_batches_of_its_step_run_as_usual():
+    _, plan = take_step(new_ladder(planner=MicroBatchPlanner(math.inf, 500)), [2000] + [100] * 12, room=600)
+    assert [micro_batch.layers for micro_batch in plan.micro_batches] == [LAYERS, 0, 0, 0]
 
 
-def test_rows_too_long_to_be_joined_are_padded_together():
-    packing, lengths = Packing(joins_up_to=512), [600, 100, 700, 200]
-    assert packing.pieces(lengths, 4) == [[2, 0], [3, 1]]
-    assert (packing.tokens([700, 600]), packing.tokens([200, 100])) == (1400, 300)
+def test_rows_too_long_to_be_packed_are_padded_together():
+    planner, lengths = MicroBatchPlanner(packs_up_to=512), [600, 100, 700, 200]
+    assert planner.group(lengths, 4) == [[2, 0], [3, 1]]
+    assert (planner.tokens([700, 600]), planner.tokens([200, 100])) == (1400, 300)

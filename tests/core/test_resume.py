@@ -192,7 +192,7 @@ def test_a_writer_thread_that_never_starts_would_count_as_a_hang(shop, monkeypat
 
     def note_the_patience(thread):
         if thread.name.startswith("moro-checkpoints"):
-            patience.append(last_beat(shop.record().run).patience)
+            patience.append(last_beat(shop.record().run).timeout)
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", note_the_patience)

@@ -39,8 +39,12 @@ def _batches(content: Any, kind: str) -> Iterator[Any]:
         table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
         yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
         return
-    reader = pyarrow.ipc.open_file(content) if kind == "Arrow" else pyarrow.ipc.open_stream(content)
-    for batch in map(reader.get_batch, range(reader.num_record_batches)) if kind == "Arrow" else reader:
+    if kind == "Arrow":
+        reader = pyarrow.ipc.open_file(content)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(content)
+    for batch in batches:
         yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
 
 

@@ -15,5 +15,6 @@ class Rendering:
         """They are part of an answer that begins there."""
         self.text = self.text[:at] + words + self.text[at:]
         self.answers = [
-            (start + len(words) * (start > at), end + len(words) * (end >= at)) for start, end in self.answers
+            (start + len(words) if start > at else start, end + len(words) if end >= at else end)
+            for start, end in self.answers
         ]

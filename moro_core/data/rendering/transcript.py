@@ -16,5 +16,7 @@ def transcript(conversation: Conversation, end_token: str) -> Rendering:
             text += f"{turn.role.capitalize()}:"
         if turn.learned:
             spans.append((len(text), len(text) + len(content)))
-        text += content + end_token * (turn.role == "assistant")
+        text += content
+        if turn.role == "assistant":
+            text += end_token
     return Rendering(text, spans)

@@ -14,7 +14,10 @@ from moro_core.text import first_line
 def switch_on(
     model: LanguageModel, settings: Settings, ran_out: Callable[[BaseException], bool], *, is_quantized: bool
 ) -> list[str]:
-    """Before the first step, and before a checkpoint is restored. Returns a notice for each path that stays off."""
+    """Switch on the fast paths that pass their check, and return a notice for each that stays off.
+
+    Call it before a checkpoint is restored: the check overwrites a new adapter's zeros, and puts zeros back.
+    """
     paths, notices = candidates(model, settings, model.device.type)
     with Probe(model, is_quantized=is_quantized) as probe:
 
@@ -29,12 +32,14 @@ def switch_on(
                         raise
                     return first_line(error)
 
-        sound = paths if objection(paths) is None else []
-        for path in paths if not sound else ():
-            if why := objection([*sound, path]):
-                notices.append(f"{path.without} ({why})")
-            else:
-                sound.append(path)
+        sound = paths
+        if objection(paths):
+            sound = []
+            for path in paths:
+                if why := objection([*sound, path]):
+                    notices.append(f"{path.without} ({why})")
+                else:
+                    sound.append(path)
     for path in sound:
         path.apply(ExitStack())
     return notices

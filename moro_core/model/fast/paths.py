@@ -12,12 +12,12 @@ from torch import nn
 
 from moro_core.config.settings import Settings
 from moro_core.model.fast import fused, products
-from moro_core.model.inputs import Joiner, Joining
+from moro_core.model.inputs import Packer, Packing
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import has_a_plain_loss, positions_per_chunk
 
 _OWN_LOSS = "This model has a loss of its own, which needs more memory on long samples"
-_PADDED = "Rows are sorted by length and padded, not joined"
+_PADDED = "Rows are sorted by length and padded, not packed"
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
         notices.append(_OWN_LOSS)
     if model.inner.config._attn_implementation != "sdpa" or not model.inner._supports_attention_backend:
         notices.append(f"{_PADDED} (this model has an attention of its own)")
-    elif why := _cannot_join(model, settings, device_type):
+    elif why := _cannot_pack(model, settings, device_type):
         notices.append(f"{_PADDED} ({why})")
-        paths.append(FastPath("Padded rows are given a mask", partial(_join_rows, model, "not_at_all")))
+        paths.append(FastPath("Padded rows are given a mask", partial(_pack_rows, model, "not_at_all")))
     else:
-        joining: Joining = "in_one_kernel" if model.device.type == "cuda" else "row_by_row"
-        paths.append(FastPath(_PADDED, partial(_join_rows, model, joining)))
+        packing: Packing = "in_one_kernel" if model.device.type == "cuda" else "row_by_row"
+        paths.append(FastPath(_PADDED, partial(_pack_rows, model, packing)))
     multiply = products.fastest(model.dtype, device_type)
     for without, forward_for in (
         ("Linear layers use PyTorch's usual products", partial(products.linear_forward, multiply)),
@@ -53,9 +53,9 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
     return paths, notices
 
 
-def _cannot_join(model: LanguageModel, settings: Settings, device_type: str) -> str | None:
+def _cannot_pack(model: LanguageModel, settings: Settings, device_type: str) -> str | None:
     if getattr(model.inner.config.get_text_config(), "attn_temperature_tuning", False):
-        return "this model's attention depends on a token's place in the joined row"
+        return "this model's attention depends on a token's place in the packed row"
     if device_type == "cpu":
         return None
     if device_type != "cuda" or not find_spec("torch.nn.attention.varlen"):
@@ -70,10 +70,10 @@ def _chunk_the_loss(model: LanguageModel, device_type: str, undo: ExitStack) -> 
     undo.callback(setattr, model, "chunk", None)
 
 
-def _join_rows(model: LanguageModel, joining: Joining, undo: ExitStack) -> None:
-    model.joiner = Joiner(model.inner, joining)
-    undo.callback(setattr, model, "joiner", None)
-    undo.callback(model.joiner.leave)
+def _pack_rows(model: LanguageModel, packing: Packing, undo: ExitStack) -> None:
+    model.packer = Packer(model.inner, packing)
+    undo.callback(setattr, model, "packer", None)
+    undo.callback(model.packer.leave)
 
 
 def _replace_forwards(forwards: Iterable[tuple[nn.Module, Any]], undo: ExitStack) -> None:

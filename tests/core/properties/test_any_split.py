@@ -63,7 +63,7 @@ def test_any_split_gives_the_same_gradient(family, adapter, fast, placed, recomp
         (twin(input_ids=ids, labels=labels).loss * row.target_tokens / targets).backward()
     for place, layers in enumerate(recomputed):
         if piece := sorted((row for row, at in placed if at == place), key=len, reverse=True):
-            model.recomputing.switch("on" if layers else "off", layers)
+            model.checkpointing.switch("on" if layers else "off", layers)
             (model.loss(piece) / targets).backward()
     ours, theirs = gradient_of(model.module), gradient_of(twin)
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()

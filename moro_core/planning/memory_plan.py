@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from moro_core.run.events import Recompute
+from moro_core.run.events import CheckpointingMode
 
 NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 
@@ -34,7 +34,7 @@ class Batch(msgspec.Struct):
     peak_mb: float  # without healing
     level: int | None  # of the ladder; 0 if it needs none, and None if none helps
     micro_batch: int
-    recompute: Recompute
+    recompute: CheckpointingMode
     healed_peak_mb: float
 
 
@@ -43,7 +43,7 @@ class Advice(msgspec.Struct):
     settings: dict[str, Any] = {}
 
 
-class Outlook(msgspec.Struct):
+class MemoryPlan(msgspec.Struct):
     device: str
     label: str
     total_mb: float

@@ -1,4 +1,4 @@
-"""What level 5 has learned. A rollback restores everything but this."""
+"""What level 5 has decided so far. A rollback restores everything but this."""
 
 import math
 
@@ -6,6 +6,8 @@ import msgspec
 
 
 class Cut(msgspec.Struct, frozen=True):
+    """One cut of the learning rate."""
+
     step: int  # whose failure caused it
     factor: float
     injected: bool = False
@@ -15,7 +17,9 @@ class Cut(msgspec.Struct, frozen=True):
         return self.step == step and not self.injected and not self.measured_at
 
 
-class Lessons(msgspec.Struct):
+class HealingState(msgspec.Struct):
+    """The cuts of the learning rate, the rollbacks since the last progress, and the samples that are skipped."""
+
     cuts: list[Cut] = []
     rollbacks: int = 0  # since the last progress
     without_a_cut: int = 0  # of those
@@ -40,14 +44,14 @@ class Lessons(msgspec.Struct):
             self.without_a_cut += 1
 
     def blame_data(self, step: int) -> None:
-        """The rate was not at fault: undo its cuts, and do not hold their rollbacks against the run."""
+        """Undo the cuts that `step` caused and forgive their rollbacks, since the data was at fault."""
         kept = [cut for cut in self.cuts if not cut.is_a_backoff_at(step)]
         self.rollbacks = max(0, self.rollbacks - (len(self.cuts) - len(kept)))
         self.cuts = kept
 
-    def clear_cuts_measured_at_another(self, rate: float) -> bool:
-        """Drop the cuts that were measured for another setting than `rate`, and return whether there were any."""
-        kept = [cut for cut in self.cuts if cut.measured_at in (None, rate)]
+    def clear_cuts_measured_at_another(self, learning_rate: float) -> bool:
+        """Drop the cuts that were measured for another setting than `learning_rate`. Return whether there were any."""
+        kept = [cut for cut in self.cuts if cut.measured_at in (None, learning_rate)]
         if len(kept) == len(self.cuts):
             return False
         self.cuts = kept
@@ -55,12 +59,12 @@ class Lessons(msgspec.Struct):
         return True
 
     def give_up(self) -> None:
-        """The cuts that did not help are taken back, so that a start with better settings has a fresh chance."""
+        """Take back the cuts that did not help, so that a start with better settings has a fresh chance."""
         self.cuts = self.cuts[: max(0, len(self.cuts) - self.rollbacks + self.without_a_cut)]
         self.rollbacks = self.without_a_cut = self.furthest_failure = 0
 
     def made_progress(self, step: int, healthy_steps: int) -> bool:
-        """Scraping past a failure is no progress: the run has to stay healthy for a while beyond it."""
+        """Forgive the rollbacks if the run has stayed healthy well past its last failure, and return whether so."""
         if self.rollbacks and step >= self.furthest_failure + healthy_steps:
             self.rollbacks = self.without_a_cut = self.furthest_failure = 0
             return True
