@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from moro_core.gradients import sketch
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.loss import Loss, Run
 from moro_core.integrations.patching import replaced
@@ -17,7 +18,6 @@ from moro_core.run.faults import Halt, StopRequested
 from moro_core.text import first_line
 from moro_core.training.surroundings import Surroundings
 
-_WEIGHTS_COMPARED, _VALUES_OF_EACH = 16, 4096
 _IN_FP32, _ON_A_GPU, _IN_16_BITS = 5e-4, 5e-3, 5e-2  # a GPU's convolutions keep 10 bits
 
 
@@ -101,7 +101,7 @@ class Splitting:
                 nn.modules.module.register_module_forward_hook(note_the_precision),
             ):
                 loss = run(batch.cut(spans), backward).detach().double().cpu()
-            gradient = _spread_of_gradients(weights)
+            gradient = sketch(weights)
         except (Halt, StopRequested):
             raise
         except Exception as error:
@@ -145,12 +145,3 @@ def not_training(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for module in modules:
             module.training = True
-
-
-def _spread_of_gradients(weights: list[nn.Parameter]) -> Tensor:
-    chosen = weights[:: -max(1, len(weights) // _WEIGHTS_COMPARED) | 1]  # an odd stride meets both of LoRA's halves
-    gradients = [
-        (each.new_zeros(each.shape) if each.grad is None else each.grad.to_dense()).flatten() for each in chosen
-    ]
-    spreads = [each[:: max(1, len(each) // _VALUES_OF_EACH)].cpu().double() for each in gradients]
-    return torch.cat([torch.zeros(0, dtype=torch.float64), *spreads])

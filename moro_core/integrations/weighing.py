@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from moro_core.gradients import distance
 from moro_core.integrations.batches import Span
 
 
@@ -71,12 +73,11 @@ def _error(weighing: Weighing, alone: dict[Span, Trial], together: Trial) -> flo
     if not all(trial.is_finite for trial in trials):
         return math.inf
 
-    def distance(whole: Tensor, parts: list[Tensor]) -> float:
+    def apart(whole: Tensor, parts: list[Tensor]) -> float:
         weighted = [part * share for part, share in zip(parts, shares, strict=True)]
-        size = max(1e-30, float(whole.norm()), *(float(part.norm()) for part in weighted))
-        return float((whole - sum(weighted)).norm()) / size
+        return distance(whole, torch.stack(weighted).sum(0), max(1e-30, *(float(part.norm()) for part in weighted)))
 
     return max(
-        distance(together.loss, [trial.loss for trial in trials]),
-        distance(together.gradient, [trial.gradient for trial in trials]),
+        apart(together.loss, [trial.loss for trial in trials]),
+        apart(together.gradient, [trial.gradient for trial in trials]),
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moro_core import gradients
 from moro_core.training.learner import Learner
 from moro_core.training.surroundings import Surroundings
 
@@ -30,21 +31,13 @@ class Mismatch(Exception):
 @dataclass(frozen=True)
 class _Result:
     loss: float
-    gradients: Tensor | None  # each weight's norm and sum; None after an ordinary fp16 overflow
+    gradient: Tensor | None  # its sketch; None after an ordinary fp16 overflow
 
     def distance(self, other: "_Result") -> float:
-        pairs = [(torch.tensor(self.loss).double(), torch.tensor(other.loss).double(), 1.0)]
-        if self.gradients is not None and other.gradients is not None:
-            pairs.append((self.gradients, other.gradients, 1e-12))
-        distance = 0.0
-        for one, two, least_size in pairs:
-            finite = bool(one.isfinite().all()), bool(two.isfinite().all())
-            if finite[0] != finite[1]:
-                return math.inf
-            if finite[0]:
-                size = max(least_size, min(float(one.norm()), float(two.norm())))
-                distance = max(distance, float((one - two).abs().max()) / size)
-        return distance
+        distances = [gradients.distance(torch.tensor(self.loss), torch.tensor(other.loss), least_size=1.0)]
+        if self.gradient is not None and other.gradient is not None:
+            distances.append(gradients.distance(self.gradient, other.gradient, least_size=1e-12))
+        return max((each for each in distances if not math.isnan(each)), default=0.0)
 
 
 class Auditor:
@@ -93,10 +86,7 @@ class Auditor:
             self.tolerance = max(self.tolerance, _TIMES_THE_NOISE * noise)
 
     def _result(self, loss: float) -> _Result:
-        gradients = self._learner.gradients()
-        if not gradients:
-            return _Result(loss, None)
-        summary = torch.stack([part for each in gradients for part in (each.norm(), each.sum())]).cpu().double()
+        summary = gradients.sketch(self._learner.weights.values())
         overflowed = self._learner.can_scale_down and not summary.isfinite().all()
         return _Result(loss, None if overflowed else summary)
 
