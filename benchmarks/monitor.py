@@ -73,7 +73,7 @@ def synthetic_journal(total: int) -> Iterator[events.Event]:
 def seconds_until(text: str, *arguments: str) -> tuple[float, float]:
     """And the most memory that it took, in MB."""
     began = time.monotonic()
-    with closing(Pty(*arguments, **SETTING)) as tui:
+    with closing(Pty(*arguments, cold=True, **SETTING)) as tui:
         tui.until(lambda: text.encode() in tui.output)
         seconds, process = time.monotonic() - began, Path(f"/proc/{tui.process.pid}")
         assert "attach" not in arguments or "libtorch" not in (process / "maps").read_text()
@@ -103,7 +103,7 @@ def idle() -> None:
                     return
 
         write_up_to(380)
-        with closing(Pty("attach", "live", **SETTING)) as tui:
+        with closing(Pty("attach", "live", cold=True, **SETTING)) as tui:
             tui.until(lambda: b"ema " in tui.output)
             process, settled_at = psutil.Process(tui.process.pid), time.monotonic() + 2
             tui.until(lambda: time.monotonic() > settled_at)
@@ -118,7 +118,7 @@ def idle() -> None:
 
 def keys() -> None:
     titles, delays = [b"Learning rate", b"Gradient norm", b"Tokens/s", b"Memory, MB", b"Loss "], []
-    with closing(Pty("--demo", "--run-dir", "keys", **SETTING)) as tui:
+    with closing(Pty("--demo", "--run-dir", "keys", cold=True, **SETTING)) as tui:
         tui.until(lambda: b"ema " in tui.output)
         for title in titles * 20:
             began, sent = time.monotonic(), len(tui.output)
@@ -143,7 +143,7 @@ def speed() -> None:
     for _ in range(4):
         subprocess.run([MORO_TUI, *DEMO], capture_output=True, check=True)
         headless.append(seconds_of_steps())
-        with closing(Pty(*DEMO, **SETTING)) as tui:
+        with closing(Pty(*DEMO, cold=True, **SETTING)) as tui:
             tui.until(lambda: b"ema " in tui.output)
             began, spent = time.monotonic(), screen_seconds(tui)
             while b"To use it" not in tui.output:

@@ -22,7 +22,7 @@ def soak(form: str, options: argparse.Namespace) -> dict[str, str]:
     count = round(options.faults * DRAWN_FOR_ONE_THAT_STRIKES)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        with Soak(Path(folder), options.seed, count, everything=form == "everything") as run:
+        with Soak(Path(folder), options.seed, count, everything=form == "everything", cold=True) as run:
             try:
                 run.rage()
                 difference = run.check()

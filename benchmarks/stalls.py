@@ -51,7 +51,7 @@ CASES: dict[str, tuple[str, int, Fault]] = {
 def stall(model: Path | str, recovery: str, spares: int, fault: Fault) -> float:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        cluster = Cluster(Workshop(Path(folder), model))
+        cluster = Cluster(Workshop(Path(folder), model), cold=True)
         cluster.configure({"cluster.recovery": recovery})
         try:
             cluster.launch("--nproc-per-node", 2, "--spares", spares)

@@ -1,10 +1,6 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-MORO = str(Path(sys.executable).with_name("moro"))
+from tests.support import warm
 
 
 @pytest.fixture
@@ -13,7 +9,7 @@ def start():
     processes = []
 
     def start(*arguments, **options):
-        processes.append(subprocess.Popen([MORO, *map(str, arguments)], **{"stdout": subprocess.DEVNULL} | options))
+        processes.append(warm.Process([warm.MORO, *arguments], **options))
         return processes[-1]
 
     yield start

@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
-from tests.e2e.conftest import MORO
+from tests.support import warm
 from tests.support.disk import fill, free, small_disk
+from tests.support.warm import MORO
 from tests.support.workshop import Record, assert_same_weights, wait_until
 
 
@@ -48,7 +49,7 @@ def test_status_and_commands_work_when_not_even_the_journal_can_grow(shop, start
     limit = ["prlimit", "--pid", str(trainer.pid)]
     subprocess.run([*limit, f"--fsize={run.run.events.stat().st_size}:unlimited"], check=True)
     wait_until(lambda: run.state.step > len(run.losses) + 20)
-    assert subprocess.run([MORO, "ctl", run.path, "pause"], capture_output=True).stdout.startswith(b"Paused")
+    assert warm.run(MORO, "ctl", run.path, "pause").stdout.startswith("Paused")
     assert run.state.state == "paused"
     subprocess.run([*limit, "--fsize=unlimited"], check=True)
     wait_until(lambda: run.events("command"))

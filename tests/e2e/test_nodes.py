@@ -8,8 +8,9 @@ import sys
 
 import psutil
 
-from tests.support.cluster import MORO
+from tests.support import warm
 from tests.support.namespaces import ip, one_machine, two_machines
+from tests.support.warm import MORO
 
 BLOCK_ALL_BUT_THE_STORE = "rule add to 10.9.0.1 ipproto tcp sport 32768-60999 dport 30000-60999 prohibit"
 
@@ -28,7 +29,7 @@ def test_nodes_join_wait_as_spares_and_outlive_the_first(cluster):
     flags = ("--nnodes", "1:2", "--rdzv-endpoint", free_endpoint())
     first = cluster.launch(*flags)
     cluster.begins_with(training=1)
-    other = subprocess.run([MORO, "launch", *flags, "--nproc-per-node", "2"], capture_output=True, text=True)
+    other = warm.run(MORO, "launch", *flags, "--nproc-per-node", 2)
     assert (other.returncode, "a node joins with the same" in other.stderr) == (2, True)
     second = cluster.launch(*flags, "--resume-from-checkpoint", "never")
     cluster.waits_for(training=2)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.conftest import MORO
+from tests.support.warm import MORO
 from tests.support.workshop import ENDLESS, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -26,19 +26,17 @@ def test_the_demo_learns_and_meets_every_level(shop):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_saves_and_exits_75_but_a_hang_up_does_not(shop, number):
-    run = shop.config(ENDLESS)
-    with subprocess.Popen([MORO, "train"], stdout=subprocess.PIPE) as trainer:
-        try:
-            wait_until(lambda: run.losses)
-            trainer.stdout.close()
-            trainer.send_signal(signal.SIGHUP)
-            steps = len(run.losses)
-            wait_until(lambda: len(run.losses) > steps + 5)
-            trainer.send_signal(number)
-            assert trainer.wait(60) == 75
-        finally:
-            trainer.kill()
+def test_a_signal_saves_and_exits_75_but_a_hang_up_does_not(shop, start, number):
+    run, pipe = shop.config(ENDLESS), os.pipe()
+    trainer = start("train", stdout=pipe[1])
+    wait_until(lambda: run.losses)
+    for end in pipe:
+        os.close(end)
+    trainer.send_signal(signal.SIGHUP)
+    steps = len(run.losses)
+    wait_until(lambda: len(run.losses) > steps + 5)
+    trainer.send_signal(number)
+    assert trainer.wait(60) == 75
     assert run.checkpoints[-1] == len(run.losses)
 
 

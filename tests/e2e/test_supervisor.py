@@ -13,7 +13,8 @@ import pytest
 
 from moro_core.cluster.restarts import wait_before
 from moro_core.run.commands import Command, send
-from tests.e2e.conftest import MORO
+from tests.support import warm
+from tests.support.warm import MORO
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
 RUN = {"training.max_steps": 240, "training.save_steps": 7, "adapter.dropout": 0.1, "cluster.heartbeat_timeout": 3}
@@ -145,7 +146,7 @@ def test_background_gives_the_shell_back_and_a_signal_stops_it_with_a_checkpoint
     try:
         assert f"moro-tui attach {run.path}" in result.stdout and f"tail -f {run.run.log}" in result.stdout
         assert os.getsid(supervisor) == supervisor
-        assert "another process" in subprocess.run(launch, capture_output=True, text=True).stderr
+        assert "another process" in warm.run(*launch).stderr
         worker_at(run, 3)
     finally:
         os.kill(supervisor, signal.SIGTERM)
@@ -171,11 +172,11 @@ def small_machine():
         group.rmdir()
 
 
-def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop, small_machine, start, wide_model):
+def test_after_the_kernel_kills_for_memory_the_next_worker_is_more_careful(shop, small_machine, wide_model):
     shop.write([*texts(7), {"text": text_of(2400)}])
     settings = {"training.batch_size": 8, "training.gradient_accumulation_steps": 1, "memory.safety_margin_mb": 128}
     run = shop.config(settings | {"model.name": str(wide_model), "training.fast_paths": False})
-    assert start("launch", preexec_fn=small_machine).wait() == 0
+    assert subprocess.run([MORO, "launch"], preexec_fn=small_machine, capture_output=True).returncode == 0
     first = run.events("restart")[0]
     assert (first["cause"], first["piece"]["rows"]) == ("memory", 8)
     later = run.column("restart", "piece")[1:]

@@ -3,14 +3,15 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 import termios
 from contextlib import suppress
 
 import pytest
 
-from tests.support.pty import MORO_TUI, Pty
+from tests.support import warm
+from tests.support.pty import Pty
+from tests.support.warm import MORO_TUI
 from tests.support.workshop import ENDLESS, assert_same_weights, wait_until
 
 
@@ -131,7 +132,7 @@ def test_a_dead_run_is_shown_as_such_and_a_key_resumes_it(shop, terminal):
 
 def test_a_plain_terminal_gets_no_unicode_and_no_colour(shop, terminal):
     shop.train({"project.name": "café \x1b[2J"}, inject=["nan@4"])
-    tui = terminal("attach", "run", size=(60, 16), LC_ALL="C", NO_COLOR="1")
+    tui = terminal("attach", "run", size=(60, 16), cold=True, LC_ALL="C", NO_COLOR="1")
     tui.until("[SUCCESS]")
     assert tui.output.isascii() and r"caf? \x1b" in tui.text and "5 Roll back" in tui.text
     assert not re.search(rb"\x1b\[[0-9;]*[34]8;", tui.output)
@@ -140,7 +141,7 @@ def test_a_plain_terminal_gets_no_unicode_and_no_colour(shop, terminal):
 def test_without_a_terminal_it_prints_log_lines(shop):
     shop.config()
     for arguments in ([], ["attach", "run"]):
-        result = subprocess.run([MORO_TUI, *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        result = warm.run(MORO_TUI, *arguments)
         assert result.returncode == 0 and "Step 10/10" in result.stdout and "\x1b" not in result.stdout
 
 

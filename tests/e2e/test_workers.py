@@ -4,12 +4,12 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 
 import psutil
 import pytest
 
-from tests.support.cluster import MORO
+from tests.support import warm
+from tests.support.warm import MORO
 from tests.support.workshop import Record, assert_same_training, assert_same_weights, text_of, texts
 
 FLIP_A_BIT = """
@@ -111,7 +111,7 @@ def test_replace_keeps_the_survivors_and_every_finished_step(cluster):
 
     assert cluster.run.column("worker_lost", "cause") == ["crash", "crash", "crash", "hang"]
     assert cluster.run.state.settings["healing.spike_factor"] == 7
-    status = json.loads(subprocess.check_output([MORO, "status", "run", "--json"]))
+    status = json.loads(warm.run(MORO, "status", "run", "--json").stdout)
     assert {each["rank"]: each["pid"] for each in status["workers"]} == cluster.pids
     assert len(status["spares"]) == 1
     cluster.assert_no_step_was_redone()
@@ -167,7 +167,7 @@ def test_drains_and_a_worn_card_cost_no_step(cluster):
     cluster.begins_with(training=3, spares=1)
     pids = cluster.pids
     assert "These do train: 0, 1, 2" in cluster.run.command("drain", "7")["message"]
-    assert "leaves after step" in subprocess.check_output([MORO, "ctl", "run", "drain", "0"], text=True)
+    assert "leaves after step" in warm.run(MORO, "ctl", "run", "drain", 0).stdout
     cluster.until(lambda: cluster.pids.get(0) not in (None, pids[0]))
     cluster.trains_with(3)
 
@@ -234,7 +234,7 @@ def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
 def test_a_signal_to_the_supervisor_stops_all_with_a_checkpoint(cluster):
     node = cluster.launch("--nproc-per-node", 2)
     cluster.begins_with(training=2)
-    second = subprocess.run([MORO, "launch", "--nproc-per-node", "2"], capture_output=True, text=True)
+    second = warm.run(MORO, "launch", "--nproc-per-node", 2)
     assert (second.returncode, "being trained by another process" in second.stderr) == (2, True)
     node.terminate()
     assert node.wait() == 75

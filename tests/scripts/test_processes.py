@@ -3,14 +3,14 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import MORO
+from tests.support import warm
 from tests.support.namespaces import one_machine
+from tests.support.warm import MORO
 from tests.support.workshop import Record, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -45,8 +45,7 @@ Classifier(Path("plain")).train()
 
 
 def run(*command):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+    return warm.run(*command, env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"})
 
 
 @pytest.mark.parametrize(("example", "name"), [("trainer.py", "sums"), ("sft_trainer.py", "tables")])

@@ -16,9 +16,9 @@ from moro_core.checkpoints.folder import Checkpoint, Damaged
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import Command, send
-from tests.support.cluster import MORO
 from tests.support.disk import fill, free
 from tests.support.pty import Pty
+from tests.support.warm import MORO
 
 _SQUEEZE_BYTES, _LONGEST_SQUEEZE_SECONDS = 4 << 20, 5
 _COMMANDS = (

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from moro_core.run import events
+from moro_core.run.members import Members
 from moro_core.run.reader import RunReader
 from tests.soak import faults
 from tests.support.cluster import Cluster
@@ -29,7 +30,7 @@ _ROUNDING = 2e-5
 class Soak:
     """With `everything`, three workers also meet NaNs and spikes, so that the result may differ from a calm run's."""
 
-    def __init__(self, folder, seed, count, *, everything=False):
+    def __init__(self, folder, seed, count, *, everything=False, cold=False):
         self._chance, self._everything = random.Random(seed), everything
         self.shop = Workshop(folder, _write_model(folder / "model"))
         self._texts = [text_of(self._chance.randint(20, 90), row) for row in range(ROWS)]
@@ -39,7 +40,7 @@ class Soak:
         self.epochs = -(-(count + 4) * STEPS_FOR_A_FAULT // STEPS_OF_AN_EPOCH)
         self._plan = self._draw(count)
         self.heard, self.answers, self.meddled_with, self.struck = [], Counter(), set(), Counter()
-        self._cluster = Cluster(self.shop)
+        self._cluster = Cluster(self.shop, cold=cold)
         self._cluster.settings = {
             "training.epochs": self.epochs,
             "training.batch_size": BATCH,
@@ -94,7 +95,8 @@ class Soak:
         """Waits for one. Unless it is to be `at_work`, it may still be loading."""
         while True:
             ready = {each.pid for each in self.state.workers if each.state == "training"} or {self.state.writer[1]}
-            workers = [each for each in psutil.Process(self._supervisor.pid).children() if "worker" in each.cmdline()]
+            known = {each.pid for each in Members(self.run).workers()} | {self.state.writer[1]}
+            workers = [each for each in psutil.Process(self._supervisor.pid).children() if each.pid in known]
             if at_work:
                 workers = [each for each in workers if each.pid in ready and self.state.state == "training"]
             if workers:

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,9 +10,10 @@ import psutil
 import pytest
 
 from moro_core.run.members import Members
+from tests.support import warm
+from tests.support.warm import MORO
 from tests.support.workshop import ENDLESS, wait_until
 
-MORO = str(Path(sys.executable).with_name("moro"))
 SETTINGS = ENDLESS | {
     "training.gradient_accumulation_steps": 3,
     "training.learning_rate": 2e-4,
@@ -23,8 +23,9 @@ SETTINGS = ENDLESS | {
 
 
 class Cluster:
-    def __init__(self, shop):
+    def __init__(self, shop, *, cold=False):
         self.shop, self.run, self.settings = shop, shop.record(), SETTINGS
+        self._start = subprocess.Popen if cold else warm.Process
         self.nodes = []
 
     def configure(self, settings):
@@ -37,7 +38,7 @@ class Cluster:
         meddling = {"PYTHONPATH": os.pathsep.join(path), "MEDDLING": str(self.shop.folder)}
         with (self.shop.folder / f"node-{len(self.nodes)}.log").open("w") as log:
             arguments, environment = [*through, *command, *map(str, flags)], os.environ | meddling
-            self.nodes.append(subprocess.Popen(arguments, stdout=log, stderr=log, env=environment))
+            self.nodes.append(self._start(arguments, stdout=log, stderr=log, env=environment))
         return self.nodes[-1]
 
     def output(self, node):

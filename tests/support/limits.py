@@ -1,7 +1,6 @@
 """Training under a real memory limit, in a process of its own so that its memory is known."""
 
 import gc
-import multiprocessing
 import resource
 
 import psutil
@@ -10,9 +9,7 @@ import torch
 from moro_core.device.host import resident_mb, trim_heap
 from moro_core.heap import give_each_tensor_its_own_mapping
 from moro_core.run.events import Step
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["moro_core.training.language_run", "transformers.models.llama.modeling_llama"])
+from tests.support.warm import forks
 
 
 def train_within(shop, room_mb, settings=None, name="limited"):
@@ -31,7 +28,7 @@ def train_under_rlimit(shop, room_mb, name="limited"):
 
 
 def _in_a_process(work, shop, room_mb, settings, name):
-    process = processes.Process(target=work, args=(shop, room_mb, settings, name))
+    process = forks.Process(target=work, args=(shop, room_mb, settings, name))
     process.start()
     process.join()
     assert process.exitcode == 0

@@ -5,32 +5,36 @@ import os
 import select
 import struct
 import subprocess
-import sys
 import termios
 import time
-from pathlib import Path
 
 import pyte
 
-MORO_TUI = str(Path(sys.executable).with_name("moro-tui"))
+from tests.support import warm
+from tests.support.warm import MORO_TUI
+
+
+def _take_the_terminal():
+    os.setsid()
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 class Pty:
-    def __init__(self, *arguments, size=(120, 40), program=(MORO_TUI,), **environment):
+    def __init__(self, *arguments, size=(120, 40), program=(MORO_TUI,), cold=False, **environment):
         self.master, self.slave = os.openpty()
         fcntl.ioctl(self.slave, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
         self.modes_before, self.output = termios.tcgetattr(self.slave), b""
         self.screen = pyte.Screen(*size)
         self._stream, self._shown = pyte.ByteStream(self.screen), 0
         inherited = {key: value for key, value in os.environ.items() if key not in {"LINES", "COLUMNS", "NO_COLOR"}}
-        self.process = subprocess.Popen(
+        start, preparation = (subprocess.Popen, "preexec_fn") if cold else (warm.Process, "prepare")
+        self.process = start(
             [*program, *map(str, arguments)],
             stdin=self.slave,
             stdout=self.slave,
             stderr=self.slave,
             env=inherited | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | environment,
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            **{preparation: _take_the_terminal},
         )
 
     def read(self, seconds=0.05):
