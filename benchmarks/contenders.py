@@ -26,10 +26,10 @@ def settings_of(job: dict[str, Any], more: dict[str, Any]) -> Any:
 
 
 def run_moro(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    from moro_core.launch.job import Job
+    from moro_core.launch.session import run_job
     from moro_core.run import events
     from moro_core.run.directory import RunDirectory
-    from moro_core.training.job import Job
-    from moro_core.training.session import run_job
 
     seen: list[events.Event] = []
     run = RunDirectory(folder / "run")

@@ -29,15 +29,15 @@ from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, Settings
 from moro_core.config.sources import from_mapping
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.survey import checked_survey
+from moro_core.engine.checks import Checks
 from moro_core.errors import BadInput
+from moro_core.launch.job import Job
+from moro_core.launch.session import run_job
 from moro_core.model.language_data import tokenize
 from moro_core.model.loading import ModelSource
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.progress import Progress
-from moro_core.training.checks import Checks
-from moro_core.training.job import Job
-from moro_core.training.session import run_job
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -221,7 +221,7 @@ def healthy(options: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
 
 def cost_at(options: argparse.Namespace, batch: int) -> str:
     """Every pass of a check goes through one method, which is timed."""
-    spent, evaluate = [], Checks._evaluate
+    spent, evaluate = [], Checks.evaluate
 
     def timed(*arguments: Any) -> Any:
         began = time.perf_counter()
@@ -229,11 +229,11 @@ def cost_at(options: argparse.Namespace, batch: int) -> str:
         spent.append(time.perf_counter() - began)
         return result
 
-    Checks._evaluate = timed
+    Checks.evaluate = timed
     sizes = {"training.batch_size": min(4, batch), "training.gradient_accumulation_steps": max(1, batch // 4)}
     with tempfile.TemporaryDirectory() as folder:
         _, heard = train(settings_of(options, sizes), folder)
-    Checks._evaluate = evaluate
+    Checks.evaluate = evaluate
     steps = [event.seconds for event in heard if isinstance(event, events.Step)]
     share = f"{sum(spent) / sum(steps):.1%} of the {sum(steps):.0f} s in {len(steps)} steps"
     return f"Batch {batch}: {len(spent)} measurements took {sum(spent):.2f} s, {share}"

@@ -23,10 +23,10 @@ SOAK_STEPS, SOAK_HEALS = 5000, 200
 
 
 def train(settings: Any, listen: Callable[[Any], None] = lambda _: None, drills: tuple[Any, ...] = ()) -> Any:
+    from moro_core.launch.job import Job
+    from moro_core.launch.session import run_job
     from moro_core.run.directory import RunDirectory
     from moro_core.run.reader import recorded_state
-    from moro_core.training.job import Job
-    from moro_core.training.session import run_job
 
     with tempfile.TemporaryDirectory() as folder:
         directory = RunDirectory(Path(folder, "run"))
@@ -57,13 +57,13 @@ def budget(options: argparse.Namespace) -> None:
 
 
 def guards(options: argparse.Namespace) -> None:
-    """All that is not the pieces of a step or its update, and the checks between layers within them."""
+    """All that is not the micro-batches of a step or its update, and the checks between layers within them."""
+    from moro_core.engine.audit import Auditor
+    from moro_core.engine.checks import Checks
+    from moro_core.engine.hardware import MemoryGuard
     from moro_core.model.language_model import LanguageModel
+    from moro_core.recipes.model import AdamWState
     from moro_core.run import events
-    from moro_core.training.audit import Auditor
-    from moro_core.training.checks import Checks
-    from moro_core.training.language_run import LanguageRun
-    from moro_core.training.learner import OwnLearner
 
     seconds, marks, within = Counter[str](), list[float](), list[str]()
 
@@ -85,13 +85,13 @@ def guards(options: argparse.Namespace) -> None:
 
     for owner, name in (
         (LanguageModel, "loss"),
-        *((OwnLearner, each) for each in ("backward", "gradient_norm", "update")),
+        *((AdamWState, each) for each in ("backward", "gradient_norm", "update")),
     ):
         clock(owner, name, "work")
     clock(Auditor, "calibrate", "audits")
     clock(Auditor, "spot_check", "audits")
-    clock(Checks, "_evaluate", "reference rows")
-    clock(LanguageRun, "_check_in", "checks")
+    clock(Checks, "evaluate", "reference rows")
+    clock(MemoryGuard, "between_layers", "checks")
     train(
         settings_of(job_of(options), {}),
         lambda event: marks.append(event.time) if isinstance(event, events.Ready | events.Step) else None,
@@ -110,14 +110,14 @@ def guards(options: argparse.Namespace) -> None:
 
 def retry(options: argparse.Namespace) -> None:
     """From the error to the next forward pass, with the ladder's foresight out of the way."""
+    from moro_core.engine.oom import _Attempt
     from moro_core.healing.capacity import Capacity
-    from moro_core.training.attempt import Attempts
-    from moro_core.training.language_workload import LanguageWorkload
+    from moro_core.recipes.sft import SftTask
 
-    failed, delays, fault, loss = list[float](), list[float](), Attempts._fault, LanguageWorkload.learn
+    failed, delays, fault, loss = list[float](), list[float](), _Attempt._fault, SftTask.forward_backward
     Capacity.is_exceeded_by = lambda *_: False
-    Attempts._fault = lambda *arguments: failed.append(time.perf_counter()) or fault(*arguments)
-    LanguageWorkload.learn = lambda *each: (
+    _Attempt._fault = lambda *arguments: failed.append(time.perf_counter()) or fault(*arguments)
+    SftTask.forward_backward = lambda *each: (
         delays.extend(time.perf_counter() - failed.pop() for _ in failed[:]) or loss(*each)
     )
     train(settings_of(job_of(options), {}))
@@ -131,26 +131,26 @@ def soak(options: argparse.Namespace) -> None:
     import torch
 
     from moro_core.device.host import resident_mb
+    from moro_core.engine.drills import Drill
+    from moro_core.recipes.model import AdamWState
     from moro_core.run import events
-    from moro_core.training.drills import Drill
-    from moro_core.training.learner import OwnLearner
     from tests.support.models import write_model
 
-    every, backward, samples, due = SOAK_STEPS // SOAK_HEALS, OwnLearner.backward, dict[int, float](), list[int]()
+    every, backward, samples, due = SOAK_STEPS // SOAK_HEALS, AdamWState.backward, dict[int, float](), list[int]()
 
     def fail(_: Any) -> None:
         raise torch.OutOfMemoryError("out of memory, for the soak")
 
-    def failing_backward(learner: OwnLearner, loss: Any) -> None:
-        with list(learner.weights.values())[5].register_hook(fail if due and due.pop() else lambda _: None):
-            backward(learner, loss)
+    def failing_backward(state: AdamWState, loss: Any) -> None:
+        with list(state.weights.values())[5].register_hook(fail if due and due.pop() else lambda _: None):
+            backward(state, loss)
 
     def listen(event: Any) -> None:
         if isinstance(event, events.Step) and event.step not in samples:
             samples[event.step] = resident_mb()
             due.extend([event.step] * (event.step % every == 1 and event.step % (4 * every) != 1))
 
-    OwnLearner.backward = failing_backward
+    AdamWState.backward = failing_backward
     drills = tuple(Drill("nan", step) for step in range(10, SOAK_STEPS, 4 * every))
     with tempfile.TemporaryDirectory() as folder:
         tiny = {"model.name": str(write_model(Path(folder, "tiny"))), "training.max_steps": SOAK_STEPS}

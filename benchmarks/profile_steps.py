@@ -29,14 +29,14 @@ def main() -> None:
     restart_with_a_tight_heap()
     import torch
 
+    from moro_core.engine.trainer import Trainer
+    from moro_core.launch.job import Job
+    from moro_core.launch.session import run_job
     from moro_core.run.directory import RunDirectory
-    from moro_core.training.job import Job
-    from moro_core.training.loop import Loop
-    from moro_core.training.session import run_job
 
-    job, train, seconds = job_of(parser_of_a_job(__doc__, steps=2).parse_args()), Loop.train, Counter[str]()
+    job, train, seconds = job_of(parser_of_a_job(__doc__, steps=2).parse_args()), Trainer.train, Counter[str]()
 
-    def profiled(loop: Loop) -> None:
+    def profiled(loop: Trainer) -> None:
         with torch.profiler.profile() as profile:
             began = time.perf_counter()
             train(loop)
@@ -46,7 +46,7 @@ def main() -> None:
                 seconds[kind] += row.self_cpu_time_total / 1e6
         seconds["Python, autograd, allocation and the profiler"] = rest - seconds.total()
 
-    Loop.train = profiled
+    Trainer.train = profiled
     with tempfile.TemporaryDirectory() as folder:
         run_job(Job(settings_of(job, {}), RunDirectory(Path(folder, "run"))))
     print("| | Seconds | Share |\n|---|---|---|")

@@ -15,12 +15,12 @@ from typing import Any
 
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import from_mapping
+from moro_core.engine.audit import Auditor
+from moro_core.engine.checkpointer import Checkpointer
+from moro_core.launch.job import Job
+from moro_core.launch.session import run_job
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import recorded_state
-from moro_core.training.audit import Auditor
-from moro_core.training.job import Job
-from moro_core.training.session import run_job
-from moro_core.training.timeline import Timeline
 
 seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=150)
     options = parser.parse_args()
-    for owner, name in ((Timeline, "save"), (Auditor, "calibrate"), (Auditor, "spot_check"), (Auditor, "confirm")):
+    for owner, name in ((Checkpointer, "save"), (Auditor, "calibrate"), (Auditor, "spot_check"), (Auditor, "confirm")):
         clock(owner, name)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,8 +11,8 @@ from textual.binding import Binding, BindingType
 from textual.filter import LineFilter, NoColor
 from textual.screen import Screen
 
+from moro_core.run.commands import StopFlag
 from moro_core.text import printable
-from moro_core.training.inbox import StopFlag
 from moro_tui import actions
 from moro_tui.dialogs.palette import Palette
 from moro_tui.filters import AsciiOnly

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moro_core.cli.launch import background_hints
-from moro_core.cli.shell import Run, new_app, run_app, run_argument, show_version, stop_on_signals
+from moro_core.cli.shell import Run, new_app, run_app, run_argument, show_version
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
-from moro_core.cluster.background import detach
 from moro_core.errors import BadInput, ExitCode
+from moro_core.launch.background import detach
+from moro_core.launch.session import check_job
+from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
-from moro_core.training.inbox import StopFlag
-from moro_core.training.session import check_job
 from moro_tui.handover import inherited_job, replace_this_process
 from moro_tui.link import Link
 from moro_tui.plain import follow, list_runs
 from moro_tui.replay import Replay
 from moro_tui.terminal import Terminal
-from moro_tui.trainer_thread import TO_THE_BACKGROUND, TrainerThread
+from moro_tui.trainer_thread import TrainerThread
 
 if TYPE_CHECKING:
     from moro_tui.app import MoroApp
@@ -95,7 +95,7 @@ def _watch(link: Link | None, ascii_only: bool) -> None:
     if not _has_terminal():
         raise typer.Exit(follow(link.run) if link and link.run else list_runs())
     leave = StopFlag()
-    stop_on_signals(leave)
+    leave.take_signals()
     shown = _show(link, ascii_only, leave)
     if link and link.owns_run and link.state.finished:
         raise typer.Exit(link.state.finished.exit_code)
@@ -106,7 +106,7 @@ def _watch(link: Link | None, ascii_only: bool) -> None:
 
 
 def _train(trainer: TrainerThread, ascii_only: bool) -> int:
-    stop_on_signals(trainer.stop)
+    trainer.stop.take_signals()
     link = Link(trainer=trainer)
     shown = _show(link, ascii_only, StopFlag())
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -117,7 +117,7 @@ def _train(trainer: TrainerThread, ascii_only: bool) -> int:
     while trainer.is_alive() and not trainer.is_hung():
         trainer.join(0.2)
 
-    is_leaving = trainer.stop.reason == TO_THE_BACKGROUND
+    is_leaving = trainer.stop.hands_over
     after_fault = trainer.needs_a_new_process() and (is_leaving or not trainer.stop.reason)
     hands_over = after_fault or link.wants_resume or (is_leaving and trainer.exit_code == ExitCode.STOPPED)
     if hands_over and (job := trainer.job_to_hand_over(after_fault=after_fault)):

@@ -1,8 +1,8 @@
 """An entry of the heal log, or a whole run, in plain words."""
 
-from moro_core.data.rows import Origin
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
+from moro_core.run.ledger import Origin
 from moro_core.run.state import RunState
 from moro_core.run.verdict import final_verdict, model_to_use
 from moro_core.text import counted, duration

@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import NoReturn
 
 from moro_core.cli.train_options import TrainOptions
-from moro_core.cluster.background import detach
 from moro_core.config.layout import Layout
 from moro_core.errors import BadInput
+from moro_core.launch.background import detach
+from moro_core.launch.job import Job
+from moro_core.launch.session import check_job
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import RunReader
-from moro_core.training.job import Job
-from moro_core.training.session import check_job
 
 _KILL_TIMEOUT_SECONDS = 30
 

@@ -13,7 +13,6 @@ from moro_core.text import counted, duration, printable
 from moro_tui.dialogs.question import Question
 from moro_tui.handover import resume_in_background
 from moro_tui.link import Link
-from moro_tui.trainer_thread import TO_THE_BACKGROUND
 
 _MARGIN_STEP_MB = 128
 
@@ -115,17 +114,19 @@ class Steering:
             return
         detail = "Stop with a checkpoint, or leave the run training in the background. No finished step is lost."
         choices = {
-            "y": ("stop and quit", partial(self._quit, "on request")),
-            "l": ("leave it running", partial(self._quit, TO_THE_BACKGROUND)),
+            "y": ("stop and quit", partial(self._quit, leaves_it_running=False)),
+            "l": ("leave it running", partial(self._quit, leaves_it_running=True)),
         }
         self._app.push_screen(Question("Quit?", detail, choices))
 
-    def _quit(self, reason: str) -> None:
-        """The monitor closes once the trainer has saved."""
+    def _quit(self, *, leaves_it_running: bool) -> None:
+        """Ask for what quitting takes. The monitor closes once the trainer has saved."""
         link = self._link
         if link.trainer:
-            link.trainer.stop.reason, link.stopping = reason, True
-        elif reason == TO_THE_BACKGROUND:
+            reason = "to go on in the background" if leaves_it_running else "on request"
+            link.trainer.stop.request(reason, hands_over=leaves_it_running)
+            link.stopping = True
+        elif leaves_it_running:
             self._app.exit()
         else:
             link.stopping = self.send("stop")

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
+from moro_core.launch.job import Job
+from moro_core.launch.session import run_job
 from moro_core.run import events
+from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import last_beat
 from moro_core.text import first_line, printable
-from moro_core.training.inbox import StopFlag
-from moro_core.training.job import Job
-from moro_core.training.session import run_job
 
-TO_THE_BACKGROUND = "to go on in the background"
 _SECONDS_TO_BE_SURE = 1.0
 
 

@@ -4,13 +4,14 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from moro_core.checkpoints.identity import Identity
 from moro_core.errors import BadInput
 from moro_core.files import set_aside, sha256, write_atomically
-from moro_core.healing.detector import LossHistory
+from moro_core.healing.spikes import LossHistory
 from moro_core.healing.state import HealingState
 from moro_core.run.events import SampleTouched
 
@@ -18,22 +19,8 @@ FORMAT_VERSION = 1
 _STATE, _MANIFEST, _SOUND, _CERTIFICATE = "state.json", "manifest.json", "sound", "certified"
 
 
-class Identity(msgspec.Struct):
-    """What a run must share with a checkpoint to go on from it."""
-
-    settings: dict[str, Any]
-    data: list[tuple[str, str]]  # each file's name and SHA-256
-    model_name: str
-    model: str = ""  # a fingerprint of its weights; empty until they are loaded
-    tokens: str = ""  # a fingerprint of the samples; empty until they are tokenized
-    reader: str = ""  # the version of the code that made them
-    reading: dict[str, Any] = {}  # the settings that it was given
-    tokenizer: str = ""  # a fingerprint that no upgrade of moro changes
-    samples: str = ""  # of a script: a fingerprint of a few; empty if they cannot be read twice alike
-
-
 class SavedState(msgspec.Struct):
-    """Everything but the tensors."""
+    """What a checkpoint holds beside its tensors."""
 
     step: int
     identity: Identity
@@ -126,3 +113,14 @@ class Checkpoint:
         if _STATE not in manifest.files:
             raise Damaged(f"{_MANIFEST} does not list its files")
         return manifest
+
+
+class Saved(NamedTuple):
+    """A checkpoint that has been verified, and the state that was read from it."""
+
+    checkpoint: Checkpoint
+    state: SavedState
+
+    @property
+    def step(self) -> int:
+        return self.state.step

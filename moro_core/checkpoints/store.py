@@ -33,9 +33,13 @@ class Store:
         # Short of memory, Python can wait for ever for a thread to start. In a save, that would pass for a slow disk.
         self._writer.submit(lambda: None)
         self._jobs: list[Future[None]] = []
-        self._on_probation = [saved.step for saved in Checkpoint.all_in(folder()) if saved.awaits_its_certificate]
+        self._on_probation: list[int] = []
         self.failures = 0  # writes in a row
-        for remnant in folder().glob(f".step-*{PARTIAL_SUFFIX}"):  # of a process that died in the middle of a write
+
+    def take_over(self) -> None:
+        """Go on where the last process that wrote checkpoints left off. Only the holder of the run's lock may."""
+        self._on_probation = [saved.step for saved in Checkpoint.all_in(self._folder) if saved.awaits_its_certificate]
+        for remnant in self._folder.glob(f".step-*{PARTIAL_SUFFIX}"):  # of a write that was cut short
             shutil.rmtree(remnant, ignore_errors=True)
 
     def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float) -> None:

@@ -8,8 +8,9 @@ from rich.text import Text
 from moro_core.cli.shell import report_console
 from moro_core.config.settings import Settings
 from moro_core.data.profile import Profile, Shown
-from moro_core.data.rows import Origin, Skip
+from moro_core.data.rows import Skip
 from moro_core.data.survey import first_few
+from moro_core.run.ledger import Origin
 from moro_core.text import counted, listed, printable
 
 _BAR_WIDTH, _CHARACTERS_OF_A_PASSAGE = 40, 700

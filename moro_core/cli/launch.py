@@ -1,12 +1,11 @@
 """`moro launch`, and the commands that it starts."""
 
-import faulthandler
 import shlex
 import shutil
 import sys
 import tempfile
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -14,23 +13,23 @@ from typing import Annotated
 import typer
 
 from moro_core.cli.printer import Printer
-from moro_core.cli.shell import exit_at_once, stop_on_signals
+from moro_core.cli.shell import exit_at_once
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
-from moro_core.cluster.background import detach, detach_script
-from moro_core.cluster.member import run_member
-from moro_core.cluster.node import Node
-from moro_core.cluster.script_supervisor import ScriptSupervisor
-from moro_core.cluster.supervisor import Supervisor
 from moro_core.config.layout import Layout
 from moro_core.errors import BadInput
 from moro_core.heap import here_to_stay
+from moro_core.launch.background import detach, detach_script
+from moro_core.launch.job import Job
+from moro_core.launch.member import run_member
+from moro_core.launch.node import Node
+from moro_core.launch.script_supervisor import ScriptSupervisor
+from moro_core.launch.session import check_job
+from moro_core.launch.supervisor import Supervisor
+from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
-from moro_core.run.heartbeat import STACKS_SIGNAL
+from moro_core.run.heartbeat import stacks_on_request
 from moro_core.text import printable
-from moro_core.training.inbox import StopFlag
-from moro_core.training.job import Job
-from moro_core.training.session import check_job
 
 
 @with_train_options
@@ -96,27 +95,24 @@ def supervisor() -> None:
 
 def worker() -> None:
     job = Job.decode(sys.stdin.buffer.read())
-    with suppress(OSError):
-        stacks = job.run.stacks.open("a")
-        faulthandler.enable(stacks)
-        faulthandler.register(STACKS_SIGNAL, stacks)
-    if not job.layout:
-        raise typer.Exit(train_with_log_lines(lambda: job))
-    stop = StopFlag()
-    stop_on_signals(stop)
-    exit_at_once(run_member(job, job.layout, None, stop))
+    with stacks_on_request(job.run, and_on_a_crash=True):
+        if not job.layout:
+            raise typer.Exit(train_with_log_lines(lambda: job))
+        stop = StopFlag()
+        stop.take_signals()
+        exit_at_once(run_member(job, job.layout, None, stop))
 
 
 def store(run: Path, address: str, port: int, listener: int) -> None:
     with here_to_stay():
-        from moro_core.cluster.store import serve
+        from moro_core.launch.store import serve
 
     serve(RunDirectory(run), address, port, listener)
 
 
 def _supervise(job: Job) -> int:
     stop = StopFlag()
-    stop_on_signals(stop)
+    stop.take_signals()
     with closing(Printer()) as printer:
         if job.layout:
             return Node(job, job.layout, printer, stop).run()

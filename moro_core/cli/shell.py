@@ -2,12 +2,10 @@
 
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
@@ -16,7 +14,6 @@ import typer
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
-from moro_core.training.inbox import StopFlag
 from moro_core.version import __version__
 
 if TYPE_CHECKING:
@@ -83,16 +80,3 @@ def show_version(wanted: bool) -> None:
     if wanted:
         print(f"moro {__version__}")
         raise typer.Exit
-
-
-def stop_on_signals(stop: StopFlag) -> None:
-    """A second Ctrl-C ends the process at once. A dropped connection ends nothing."""
-
-    def request_stop(number: int, _frame: FrameType | None) -> None:
-        stop.reason = f"by {signal.Signals(number).name}"
-        if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, request_stop)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)

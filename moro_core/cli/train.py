@@ -6,12 +6,12 @@ from contextlib import closing
 import typer
 
 from moro_core.cli.printer import Printer
-from moro_core.cli.shell import exit_at_once, stop_on_signals
+from moro_core.cli.shell import exit_at_once
 from moro_core.cli.train_options import TrainOptions, with_train_options
-from moro_core.cluster.torchrun import run_under_torchrun, torchruns_layout
-from moro_core.training.inbox import StopFlag
-from moro_core.training.job import Job
-from moro_core.training.session import run_job
+from moro_core.launch.job import Job
+from moro_core.launch.member import run_under_torchrun, torchruns_layout
+from moro_core.launch.session import run_job
+from moro_core.run.commands import StopFlag
 
 
 @with_train_options
@@ -22,7 +22,7 @@ def train(options: TrainOptions) -> None:
 
 def train_with_log_lines(make_job: Callable[[], Job]) -> int:
     stop = StopFlag()
-    stop_on_signals(stop)
+    stop.take_signals()
     with closing(Printer()) as printer:
         if not (layout := torchruns_layout()):
             return run_job(make_job(), printer, stop)

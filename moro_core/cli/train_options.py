@@ -19,10 +19,10 @@ from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL, resolve
 from moro_core.config.settings import DEVICES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given, from_assignment, from_file, from_mapping
 from moro_core.config.thresholds import saved_thresholds, thresholds_file
+from moro_core.engine.drills import KINDS, Drill
 from moro_core.errors import BadInput
+from moro_core.launch.job import Job
 from moro_core.run.directory import RunDirectory
-from moro_core.training.drills import KINDS, Drill
-from moro_core.training.job import Job
 
 _DEFAULT_CONFIGS = ("moro.yaml", "moro.yml", "moro.toml")
 

@@ -12,6 +12,7 @@ Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
 AUTOMATIC_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
 DEVICES = ("auto", "cpu", "mps", "cuda")
 HUB_PREFIXES = ("hf://datasets/", "hf:")
+_FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _LONGEST_VALIDATION_INTERVAL = 4, 10, 100
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -149,6 +150,14 @@ class TrainingSettings(Section):
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
 
+    def validation_interval(self, total_steps: int, held_out_rows: int) -> int:
+        """Return the steps between two validations. A short run gets a curve, of fewer points where they are costly."""
+        if self.eval_steps != "auto":
+            return self.eval_steps
+        affordable = total_steps * self.effective_batch // (2 * max(1, held_out_rows))
+        validations = min(_MOST_VALIDATIONS, max(_FEWEST_VALIDATIONS, affordable))
+        return min(_LONGEST_VALIDATION_INTERVAL, math.ceil(total_steps / validations))
+
 
 class MemorySettings(Section):
     vram_gb: Positive | Auto = "auto"
@@ -204,6 +213,15 @@ class Settings(Section):
         if self.training.learning_rate == "auto":
             return AUTOMATIC_LEARNING_RATES[self.adapter.type]
         return self.training.learning_rate
+
+    def learning_rate_at(self, step: int, total_steps: int) -> float:
+        """Return the scheduled learning rate. It is never zero, so that the first and the last step train too."""
+        warm_up = math.ceil(round(self.training.warmup_ratio * total_steps, 6))
+        if step <= warm_up:
+            return self.learning_rate * step / warm_up
+        done = (step - warm_up - 1) / (total_steps - warm_up)
+        share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * share[self.training.lr_scheduler]
 
     def flat(self) -> dict[str, Any]:
         """Every value under its `section.key`."""

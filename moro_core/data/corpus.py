@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.config.settings import DatasetSettings
-from moro_core.data.rows import Origin, Remarks, Skip
+from moro_core.data.rows import Remarks, Skip
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey
 from moro_core.data.token_store import TokenStore
 from moro_core.data.tokens import Encoded, Encoder
 from moro_core.errors import BadInput
 from moro_core.run.events import SampleTouched
+from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
 from moro_core.text import counted
 

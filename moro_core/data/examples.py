@@ -12,9 +12,10 @@ from moro_core.config.settings import Columns, DatasetSettings
 from moro_core.config.template import as_yaml
 from moro_core.data.columns import SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_name
 from moro_core.data.json_values import embedded
-from moro_core.data.rows import Origin, Record, Remarks, Skip, Unusable, Unwanted
+from moro_core.data.rows import Record, Remarks, Skip, Unusable, Unwanted
 from moro_core.data.turns import Turn, as_text, read_tools, read_turns, truth
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from moro_core.text import listed
 
 _FIRST_ROWS = 100  # they decide what holds for the whole file

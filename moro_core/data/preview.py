@@ -6,9 +6,10 @@ from pathlib import Path
 
 from moro_core.config.settings import DatasetSettings
 from moro_core.data.containers import DataFile
-from moro_core.data.rows import Origin, Record, Remarks
+from moro_core.data.rows import Record, Remarks
 from moro_core.data.streams import open_text
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from moro_core.text import first_line
 
 _CHARACTERS = 240

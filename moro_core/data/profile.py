@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.data.corpus import Corpus
-from moro_core.data.rows import Origin
 from moro_core.data.survey import Survey
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from moro_core.text import counted
 
 _BARS = 10

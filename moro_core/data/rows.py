@@ -1,46 +1,15 @@
 """What a reader yields: a row with its place in a file, or the reason why it has none to give."""
 
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from moro_core.errors import BadInput
-from moro_core.run.events import Action, SampleTouched
-from moro_core.text import position
+from moro_core.run.ledger import Origin
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_NESTING = 64
-
-
-class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    file: str
-    line: int
-    row: int | None = None  # in a JSON array, whose rows may share a line, or in a file without lines
-
-    def __str__(self) -> str:
-        return f"{self.file}, {position(self.line, self.row)}"
-
-    @property
-    def brief(self) -> str:
-        return f"{PurePath(self.file).name} {position(self.line, self.row)}"
-
-    def touched(
-        self, step: int, action: Action, reason: str, tokens: int, *, dropped: int, clamp_length: int | None = None
-    ) -> SampleTouched:
-        """An entry for the ledger."""
-        return SampleTouched(
-            step=step,
-            action=action,
-            file=self.file,
-            line=self.line,
-            row=self.row,
-            reason=reason,
-            tokens=tokens,
-            clamp_length=clamp_length,
-            tokens_dropped=dropped,
-        )
 
 
 class Record(msgspec.Struct):

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from moro_core.charsets import encoding_of
-from moro_core.data.rows import MAX_ROW_CHARACTERS, Origin, too_large
+from moro_core.data.rows import MAX_ROW_CHARACTERS, too_large
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 
 _COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")

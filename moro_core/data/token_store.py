@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.data import cache
-from moro_core.data.rows import Origin, Remarks, Skip
+from moro_core.data.rows import Remarks, Skip
 from moro_core.data.tokens import Encoded
 from moro_core.files import sha256
+from moro_core.run.ledger import Origin
 from moro_core.text import printable
 
 _IS_TARGET = np.uint32(1 << 31)

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from moro_core.data.examples import Conversation, Example
 from moro_core.data.rendering import Renderer
 from moro_core.data.rendering.result import Rendering
-from moro_core.data.rows import Origin, Remarks, Skip, Unusable, Unwanted
+from moro_core.data.rows import Remarks, Skip, Unusable, Unwanted
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 
 _CHARACTERS_AT_ONCE = 1 << 17
 Spans = list[tuple[int, int]]

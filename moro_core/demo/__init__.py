@@ -6,13 +6,13 @@ from pathlib import Path
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import Given, from_mapping
 from moro_core.demo.conversations import write_conversations
+from moro_core.engine.drills import Drill
 from moro_core.errors import BadInput
 from moro_core.files import atomic_folder
 from moro_core.heap import here_to_stay
+from moro_core.launch.job import Job
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import recorded_state
-from moro_core.training.drills import Drill
-from moro_core.training.job import Job
 
 _ROOM_FOR_STEPS_MB = 420
 _DRILL = Drill("nan", 108)

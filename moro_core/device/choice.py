@@ -1,6 +1,8 @@
 """Which device trains, and in what precision."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -89,6 +91,18 @@ def _free_card(cards: int, retired: Mapping[str, str]) -> int | None:
             if gpu.used_mb is not None and gpu.used_mb < _IDLE_MB and not gpu.ecc_uncorrected and not gpu.lost:
                 return index
     return None
+
+
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """Have torch compute the same bits each time. Enter it before CUDA starts."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:

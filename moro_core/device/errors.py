@@ -29,6 +29,11 @@ _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
 )
 
 
+def is_a_failed_write(error: BaseException) -> bool:
+    """Return whether an error comes from the disk. safetensors and tokenizers have no type of their own for that."""
+    return isinstance(error, OSError) or classify(error) == "disk" or "I/O" in str(error)
+
+
 def classify(error: BaseException) -> ErrorClass:
     if isinstance(error, MemoryError):
         return "host_oom"

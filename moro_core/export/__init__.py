@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moro_core.checkpoints.folder import Checkpoint, Damaged, SavedState
+from moro_core.checkpoints.folder import Checkpoint, Damaged, Saved
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
 from moro_core.files import PARTIAL_SUFFIX
 from moro_core.heap import here_to_stay
+from moro_core.launch.resume import newest_trusted
 from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.model_card import write_card
@@ -20,7 +21,6 @@ from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
 from moro_core.run.verdict import best_step, final_verdict
 from moro_core.text import first_line, listed
-from moro_core.training.resume import newest_trusted
 
 
 def export_run(
@@ -41,9 +41,9 @@ def export_run(
     else:
         saved = _checkpoint_of(step, checkpoints, state)
     has_given_up = bool(state.finished and state.finished.status == "gave_up" and state.finished.verdict)
-    if not state.ready or not (written or (saved and (saved[1].step or step == 0 or has_given_up))):
+    if not state.ready or not (written or (saved and (saved.step or step == 0 or has_given_up))):
         raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
-    weights, step = (saved[0], saved[1].step) if saved and not written else (written or run.final, step or 0)
+    weights, step = (saved.checkpoint, saved.step) if saved and not written else (written or run.final, step or 0)
     try:
         with _filling(folder) as draft:
             if written and is_a_copy:
@@ -53,7 +53,7 @@ def export_run(
                 with here_to_stay():
                     from moro_core.export.weights import rebuild
 
-                fingerprint = saved[1].identity.model if saved else None
+                fingerprint = saved.state.identity.model if saved else None
                 rebuild(settings, state.ready.precision, weights, fingerprint, draft, progress, merge=merge)
             write_card(draft, state, step, is_over=state.completed or has_given_up, merged=merge)
     except OSError as error:
@@ -88,16 +88,14 @@ def _written_models(run: RunDirectory, state: RunState) -> dict[int | None, Path
     return {step: folder for step, folder in folders.items() if step is not None and folder.is_dir()}
 
 
-def _checkpoint_of(
-    step: int | None, checkpoints: list[Checkpoint], state: RunState
-) -> tuple[Checkpoint, SavedState] | None:
+def _checkpoint_of(step: int | None, checkpoints: list[Checkpoint], state: RunState) -> Saved | None:
     if step is None:
         return newest_trusted(checkpoints, state).saved
     if not (checkpoint := next((each for each in checkpoints if each.step == step), None)):
         kept = listed([str(each.step) for each in checkpoints], at_most=20) or "none"
         raise BadInput(f"--step {step}: the run has no checkpoint of that step. It has: {kept}.")
     try:
-        return checkpoint, checkpoint.verified()
+        return Saved(checkpoint, checkpoint.verified())
     except Damaged as damage:
         raise BadInput(f"{checkpoint.path} is damaged: {damage}. Choose another --step.") from None
 

@@ -57,22 +57,22 @@ class Climb:
         failed = self.plan.micro_batches[fault.position]
         if not fault.injected:
             self._ladder.note_failure(failed)
-        if fault.sample is None and self._limits.can_apply(2):
+        if fault.sample is None and self.limits.can_apply(2):
             self._replan(half_of(fault.rows), self._needed_from)
             return Split(fault.rows, half_of(fault.rows))
-        if self._limits.can_apply(3) and (stronger := self._ladder.stronger_mode(failed)):
+        if self.limits.can_apply(3) and (stronger := self._ladder.stronger_mode(failed)):
             self._replan(self._most_rows, {**self._needed_from, stronger: failed.tokens})
             return SwitchCheckpointing(stronger)
         return self._wait_or_clamp(fault.sample, fault.length)
 
     def start_from_the_bottom(self, lengths: Sequence[int], limits: Limits) -> None:
         """Plan these rows with no remedy. After a clamp, they may need none of those that were tried."""
-        self._lengths, self._limits = lengths, limits
+        self._lengths, self.limits = lengths, limits
         self._replan(limits.batch_size, {})
 
     def _replan(self, most_rows: int, needed_from: Mapping[CheckpointingMode, int]) -> None:
         self._most_rows, self._needed_from = most_rows, needed_from
-        plan = self._ladder.plan(self._lengths, self._limits, most_rows, needed_from)
+        plan = self._ladder.plan(self._lengths, self.limits, most_rows, needed_from)
         self.plan = replace(plan, clamps=dict(self._clamps))
 
     def _wait_or_clamp(self, sample: int | None, length: int) -> TryAgain | Clamp | None:
@@ -82,9 +82,9 @@ class Climb:
             return TryAgain(waits[waited])
         if len(waits) > 1:
             self._ladder.stop_waiting()
-        if not self._limits.can_apply(4) or sample is None or length <= SHORTEST_CLAMP:
+        if not self.limits.can_apply(4) or sample is None or length <= SHORTEST_CLAMP:
             return None
-        shorter = shorter_than(length, self._limits.clamp_length)
+        shorter = shorter_than(length, self.limits.clamp_length)
         self._clamps[sample] = shorter
         self.plan = replace(self.plan, clamps=dict(self._clamps))
         return Clamp(sample, shorter)

@@ -6,13 +6,17 @@ overfitting lower their loss, and damage raises it.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
 
+from moro_core.run.faults import Diverged
+
 REFERENCE_ROWS = 8
 NOT_FINITE = 1e30  # stands for such a loss, which JSON cannot hold
+NOT_FINITE_WEIGHTS = Diverged("nan", "some of them are not finite", applied=True)
 _SHARE_OF_THE_GAIN, _SHARE_OF_THE_LOSS = 0.25, 0.05
 _SHARE_OF_ALL_ROWS = 0.25
 _FRACTIONS = (0.5, 0.25, *(digit * 10.0**-power for power in range(1, 10) for digit in (1, 0.3)))
@@ -44,6 +48,22 @@ def robust_loss(losses: Iterable[float]) -> float:
 
 def storable(loss: float) -> float:
     return min(loss, NOT_FINITE) if math.isfinite(loss) else NOT_FINITE
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A rise of the reference loss that has been found to be the weights' fault."""
+
+    before: float  # the reference loss of the sound weights
+    loss: float | None  # None: not finite
+
+    def as_fault(self, *, applied: bool = False) -> Diverged:
+        return Diverged("nan" if self.loss is None else "spike", str(self), loss=self.loss, applied=applied)
+
+    def __str__(self) -> str:
+        if self.loss is None:
+            return "the loss on the reference rows is not finite"
+        return f"the loss on the reference rows rose from {self.before:.3g} to {self.loss:.3g}"
 
 
 class Comparison(NamedTuple):

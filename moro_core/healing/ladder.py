@@ -53,7 +53,7 @@ class Limits:
     batch_size: int  # the most rows in a micro-batch
     planner: MicroBatchPlanner
     clamp_length: int  # what a sample that does not fit is first clamped to
-    can_apply: Callable[[int], bool]  # of a level from 2 to 4; it is asked only when that level is needed
+    can_apply: Callable[[int], bool] = lambda _level: True  # it is asked only when that level is needed
 
 
 class Ladder:

@@ -32,6 +32,21 @@ class HealingState(msgspec.Struct):
     def lr_scale(self) -> float:
         return math.prod((cut.factor for cut in self.cuts), start=1.0)
 
+    @property
+    def last_fault(self) -> int | None:
+        """The furthest step at which a real fault has caused a cut."""
+        return max((cut.step for cut in self.cuts if not cut.injected), default=None)
+
+    @property
+    def last_cut_failed(self) -> bool:
+        """Whether the run has made no progress since its last cut."""
+        return self.rollbacks > 0 and self.last_fault == self.furthest_failure
+
+    def count_a_hard_step(self) -> int:
+        """Count one more step whose loss spiked with sound weights, and return how many there have been."""
+        self.hard_steps += 1
+        return self.hard_steps
+
     def failed_before(self, step: int) -> bool:
         return any(cut.is_a_backoff_at(step) for cut in self.cuts)
 

@@ -1,7 +1,7 @@
-"""The healed step inside a user's own script. Internal, but for the names that `moro_core` exports.
+"""The engine inside a user's own script. Internal, but for the names that `moro_core` exports.
 
-    trainer ▸ trainer_run ┐
-    plain ────────────────┴▸ run ▸ the loop's parts, with a `workload` and a `learner` made from the `script`
+    trainer ▸ trainer_internals ┐
+    plain ──────────────────────┴▸ run ▸ the engine's trainer, with a `task` and a `state` made from the `script`
 
-A set-up that cannot be healed gets a `watch` instead of a `run`.
+A set-up that cannot be healed gets `monitoring` instead.
 """

@@ -11,17 +11,16 @@ from typing import Any, TypeVar, Unpack
 import torch
 from torch import Tensor, nn
 
+from moro_core.engine.task import Backward
 from moro_core.errors import BadInput
 from moro_core.integrations.batches import ScriptBatch
-from moro_core.integrations.learner import ScriptLearner
-from moro_core.integrations.loss import Backward, Loss
+from moro_core.integrations.model import is_compiled
+from moro_core.integrations.monitoring import monitored
 from moro_core.integrations.options import HealingOptions, Options
 from moro_core.integrations.randomness import Randomness
-from moro_core.integrations.recompute import is_compiled
-from moro_core.integrations.run import script_run
-from moro_core.integrations.script import Script, Stateful
-from moro_core.integrations.streams import READ_ONCE
-from moro_core.integrations.watch import watched
+from moro_core.integrations.run import READ_ONCE, script_run
+from moro_core.integrations.script import Loss, Script, Stateful
+from moro_core.integrations.state import ScriptState
 
 B = TypeVar("B")
 _NONE_LEFT = object()
@@ -68,6 +67,7 @@ def healed_steps(
         backward(loss := loss_of(batch))
         return loss
 
+    makes_batches = getattr(loader, "batch_sampler", None) is not None
     generators = (getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None)))
     script = Script(
         Path(run_dir),
@@ -75,9 +75,7 @@ def healed_steps(
         optimizer,
         total_steps,
         feed.length,
-        samples=_length_of(getattr(loader, "dataset", None))
-        if getattr(loader, "batch_sampler", None) is not None
-        else 0,
+        samples=_length_of(getattr(loader, "dataset", None)) if makes_batches else 0,
         batch_size=getattr(loader, "batch_size", None) or 1,
         dataset=getattr(loader, "dataset", loader),
         loss_function=loss_of,
@@ -92,7 +90,7 @@ def healed_steps(
     )
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if is_distributed and torch.distributed.get_world_size() > 1:
-        return _watched(script, checked, feed, Loss(run))
+        return _monitored(script, checked, feed, Loss(run))
     return _healed(script, checked, feed, Loss(run), resume)
 
 
@@ -100,7 +98,7 @@ def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume:
     with script_run(script, options, resume) as run:
         while True:
             run.between_steps()
-            run.has_gone_back()  # the feed has gone back with it
+            run.state.take_was_restored()  # the feed has gone back with it
             if not run.is_at_its_end:
                 if (proposal := run.propose([feed.next(run.randomness)], loss)) and (report := run.apply(proposal)):
                     feed.note_applied()
@@ -109,21 +107,21 @@ def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume:
                 return
 
 
-def _watched(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -> Iterator[TrainedStep]:
+def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -> Iterator[TrainedStep]:
     with ExitStack() as held:
         is_first, randomness = torch.distributed.get_rank() == 0, Randomness(script.device)
-        watch = held.enter_context(watched(script, options, "a loop with several processes")) if is_first else None
-        learner = ScriptLearner(script, {}, held)
+        monitor = held.enter_context(monitored(script, options, "a loop with several processes")) if is_first else None
+        state = ScriptState(script, {}, held)
         for step in range(1, script.total_steps + 1):
             batch = feed.next(randomness)
-            if watch:
-                watch.begin_step()
-            learner.discard_gradients()
-            loss = float(loss_of.run(batch, learner.backward).detach())
-            learner.update(learner.rate, norm := learner.gradient_norm())
-            if watch:
+            if monitor:
+                monitor.begin_step()
+            state.discard_gradients()
+            loss = float(loss_of.run(batch, state.backward).detach())
+            state.update(state.learning_rate, norm := state.gradient_norm())
+            if monitor:
                 tokens = sum(sample.end for sample in ScriptBatch(batch).samples)
-                watch.report(step, loss, learner.rate, norm, tokens, torch.distributed.get_world_size())
+                monitor.report(step, loss, state.learning_rate, norm, tokens, torch.distributed.get_world_size())
             yield TrainedStep(step, feed.epoch, loss, feed.ends_epoch)
 
 

@@ -51,7 +51,7 @@ class Randomness:
             self._at_step = self.now()
 
     def begin_step(self, *, opens_an_epoch: bool) -> None:
-        """Just before its data is fetched."""
+        """Prepare a step just before its data is fetched. After a rollback, that restores the random state."""
         if self.is_behind:
             self.return_to(self._at_step)
         self.is_behind = False
@@ -60,7 +60,7 @@ class Randomness:
 
     @contextmanager
     def replaying_the_epoch(self) -> Iterator[None]:
-        """For going through its batches again, up to the one that is next."""
+        """Give the epoch's batches their random state again, while the loader is taken up to the next one."""
         self.return_to(self._at_epoch)
         yield
         self.begin_step(opens_an_epoch=False)

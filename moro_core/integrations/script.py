@@ -1,25 +1,42 @@
 """What moro has to know of a user's script, whichever loop it has."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
-from moro_core.checkpoints.folder import Identity
-from moro_core.checkpoints.tensors import is_finite
+from moro_core.checkpoints.identity import Identity
 from moro_core.config.changes import IMPLIED_BY_OLDER_CHECKPOINTS
-from moro_core.integrations.data_fingerprint import fingerprint_of
-from moro_core.integrations.recompute import from_transformers
+from moro_core.engine.task import Backward
+from moro_core.integrations.model import from_transformers
+from moro_core.integrations.randomness import OwnGenerators, Randomness
 
-_MOST_OF_A_COUNTER, _SIGNS_PER_TENSOR = 4096, 256
+RunLoss = Callable[[Any, Backward], Tensor]  # on a batch: hands the loss to `Backward`, and returns it
+Undo = Callable[[], None]
+_SIGNS_PER_TENSOR = 256
+_SAMPLES_READ = 8
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A script's loss, for the batches of one step."""
+
+    run: RunLoss
+    remember: Callable[[], Undo] = lambda: lambda: None  # what else `run` changes, such as a count of tokens
+    decode: Callable[[list[int]], str] | None = None
+    run_with_twice_the_count: RunLoss | None = (
+        None  # if it is told the step's tokens, which it may or may not divide by
+    )
 
 
 class Stateful(Protocol):
-    """Such as a scheduler."""
+    """Anything whose state can be saved and loaded, such as a scheduler."""
 
     def state_dict(self) -> Any: ...
 
@@ -28,6 +45,8 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Script:
+    """The parts of a user's training loop."""
+
     folder: Path
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -60,7 +79,7 @@ class Script:
 
     @property
     def learning_rate(self) -> float:
-        """Before any schedule."""
+        """The learning rate before any schedule."""
         group = self.optimizer.param_groups[0]
         return float(group.get("initial_lr") or group.get("lr") or 1.0)
 
@@ -70,7 +89,7 @@ class Script:
         return self.autocast or names.get(next(self.model.parameters()).dtype, "fp32")
 
     def identity(self) -> Identity:
-        """The trained weights are not part of it: a new head is random, and the checkpoint replaces it."""
+        """Return what a resumed run has to share. Trained weights do not count, since a new head is random."""
         digest = hashlib.sha256()
         for name, weight in self.model.named_parameters():
             digest.update(f"{name} {tuple(weight.shape)}".encode())
@@ -93,21 +112,44 @@ class Script:
             "the kind of device": self.device.type,
         }
         settings = {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}
-        samples = fingerprint_of(self.dataset, self.device)
+        samples = _fingerprint_of(self.dataset, self.device)
         return Identity(settings, [], self.model_name, digest.hexdigest(), samples=samples)
 
 
-def changing_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Those that a forward pass may change, such as running means. Not quantized weights, and not masks of -inf."""
-    found: dict[str, tuple[nn.Module, str]] = {}
-    for prefix, module in model.named_modules():
-        buffers = dict(module.named_buffers(recurse=False))
-        if not any(not each.is_floating_point() and each.numel() > _MOST_OF_A_COUNTER for each in buffers.values()):
-            kept = (name for name in buffers if name not in module._non_persistent_buffers_set)
-            found |= {f"{prefix}.{name}": (module, name) for name in kept if is_finite(buffers[name])}
-    return found
-
-
 def _is_a_choice(value: object) -> bool:
-    """An optimizer gains flags that are off when it loads a state."""
+    """Return whether an optimizer's default counts. Loading a state adds flags that are off, and those do not."""
     return isinstance(value, int | float | tuple) and bool(value)
+
+
+def _fingerprint_of(dataset: Any, device: torch.device) -> str:
+    """Return a checksum of a few samples. It is empty for a stream, and for samples that differ on a second reading."""
+    if isinstance(dataset, IterableDataset):
+        return ""
+    randomness, own = Randomness(device), OwnGenerators([dataset])
+    attributes = getattr(dataset, "__dict__", {})
+    before = randomness.now(), own.now(), dict(attributes)
+    try:
+        places = sorted({int(place) for place in np.linspace(0, len(dataset) - 1, _SAMPLES_READ)})
+        first, second = (hashlib.sha256(b"".join(bytes_of([dataset[each] for each in places]))) for _ in range(2))
+    except Exception:  # it may have no length, or take other keys
+        return ""
+    finally:
+        randomness.return_to(before[0])
+        own.return_to(before[1])
+        attributes.clear()  # of a counter, or of a file that each of the loader's workers has to open for itself
+        attributes.update(before[2])
+    return first.hexdigest() if first.digest() == second.digest() else ""
+
+
+def bytes_of(value: Any) -> Iterator[bytes]:
+    """Yield the content of the tensors, numbers and texts in `value`. Other objects may print as an address."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif isinstance(value, str | bytes | int | float):
+        yield ascii(value).encode()
+    elif isinstance(value, Mapping | list | tuple):
+        for part in [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value:
+            yield from bytes_of(part)

@@ -1,86 +1,160 @@
-"""Whether a script's batches can be split without changing the gradient."""
+"""Whether a script's batches can be split without changing the gradient, and how the parts then add up.
 
-from collections.abc import Iterator
+A script does not say how its loss is reduced, so moro tries it out on a few samples. Losses alone would not tell: an
+untrained model has nearly the same for every sample. Their gradients differ.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from moro_core.gradients import sketch
+from moro_core.device.memory import Memory
+from moro_core.gradients import distance, sketch
 from moro_core.integrations.batches import ScriptBatch, Span
-from moro_core.integrations.loss import Loss, Run
-from moro_core.integrations.patching import replaced
-from moro_core.integrations.weighing import Trial, Verdict, Weighing, find_weighing
+from moro_core.integrations.model import normalises_by_batch, not_training, replaced
+from moro_core.integrations.script import Loss, RunLoss
 from moro_core.run.faults import Halt, StopRequested
+from moro_core.run.journal import Journal
 from moro_core.text import first_line
-from moro_core.training.surroundings import Surroundings
 
 _IN_FP32, _ON_A_GPU, _IN_16_BITS = 5e-4, 5e-3, 5e-2  # a GPU's convolutions keep 10 bits
 
 
-class _Unweighable(Exception):
-    pass
+class Reduction(Enum):
+    """How a script's loss adds up over a batch."""
+
+    TOKENS = auto()  # a mean over target tokens
+    SAMPLES = auto()  # a mean over samples
+    SUM = auto()
+
+    def share(self, part: Sequence[Span], whole: Sequence[Span]) -> float:
+        if self is Reduction.TOKENS:
+            return sum(span.target_tokens for span in part) / max(1, sum(span.target_tokens for span in whole))
+        return len(part) / len(whole) if self is Reduction.SAMPLES else 1.0
+
+
+class _Trial(NamedTuple):
+    """What the script's loss gave for a few samples."""
+
+    loss: Tensor
+    gradient: Tensor  # its sketch
+    tolerance: float
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.loss.isfinite() and self.gradient.isfinite().all())
+
+
+class _Finding(NamedTuple):
+    reduction: Reduction | None  # None: the samples depend on each other
+    is_checked: bool = True
+
+
+def _find_reduction(
+    spans: list[Span], run: Callable[[list[Span]], _Trial | None], guess: Callable[[Span, _Trial], Reduction]
+) -> _Finding | None:
+    """Compare some samples alone with the same together. None means that too little fitted in memory to tell."""
+    alone = {span: trial for span in spans if (trial := run([span]))}
+    finite = [span for span in alone if alone[span].is_finite]
+    group = list(alone)
+    while len(group) > 1:
+        if not (together := run(group)):
+            group = group[: len(group) // 2] if len(group) != 3 else group[:2]
+        elif together.is_finite:  # then one that is not finite alone has no label
+            errors = {each: _error(each, {span: alone[span] for span in group}, together) for each in Reduction}
+            best = min(errors, key=errors.__getitem__)
+            return _Finding(best if errors[best] <= together.tolerance else None)
+        elif set(group) <= set(finite):
+            return None
+        else:
+            group = finite
+    if len(finite) < 2:
+        return None
+    compares_samples = all(float(alone[span].loss) == 0 for span in finite)  # as a contrastive loss is for one alone
+    return _Finding(None) if compares_samples else _Finding(guess(finite[0], alone[finite[0]]), is_checked=False)
+
+
+def _error(reduction: Reduction, alone: dict[Span, _Trial], together: _Trial) -> float:
+    counted = {span: share for span in alone if (share := reduction.share([span], list(alone)))}
+    shares, trials = counted.values(), [alone[span] for span in counted]
+    if not all(trial.is_finite for trial in trials):
+        return math.inf
+
+    def apart(whole: Tensor, parts: list[Tensor]) -> float:
+        weighted = [part * share for part, share in zip(parts, shares, strict=True)]
+        return distance(whole, torch.stack(weighted).sum(0), max(1e-30, *(float(part.norm()) for part in weighted)))
+
+    return max(
+        apart(together.loss, [trial.loss for trial in trials]),
+        apart(together.gradient, [trial.gradient for trial in trials]),
+    )
+
+
+class _FailsOnAPart(Exception):
+    """The loss cannot be tried out on a part of a batch."""
 
 
 class Splitting:
-    """Finds that out when a split is first needed, so that a healthy run calls the script's loss only to train."""
+    """Tries out splits when one is first needed, so that a healthy run calls the script's loss only to train."""
 
-    def __init__(self, model: nn.Module, surroundings: Surroundings, *, learning: bool) -> None:
-        self._model, self._around, self._learning = model, surroundings, learning
+    def __init__(self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool) -> None:
+        self._model, self._memory, self._journal, self._training = model, memory, journal, training
         self.takes_parts = True  # whether the loss runs on them at all
         self._obstacle, self._has_run_out = "", False
-        self._last: Verdict | None = None
-        self._weighings = WeakKeyDictionary[ScriptBatch, Weighing]()
+        self._last: _Finding | None = None
+        self._reductions = WeakKeyDictionary[ScriptBatch, Reduction]()
 
-    def weighing_of(self, batch: ScriptBatch) -> Weighing:
-        return self._weighings.get(batch) or (self._last and self._last.weighing) or Weighing.TOKENS
+    def reduction_of(self, batch: ScriptBatch) -> Reduction:
+        return self._reductions.get(batch) or (self._last and self._last.reduction) or Reduction.TOKENS
 
     def is_exact(self, batch: ScriptBatch, loss: Loss) -> bool:
-        """Text is checked once. Any other batch is checked by itself, since a loss may depend on what it holds."""
+        """Return whether a batch may be split. Text is tried once. Any other batch is tried by itself."""
         if len(batch.samples) == 1 and not batch.is_text:
             return True
-        is_known = self._last and (batch.is_text or not self._learning or not self._last.is_checked)
-        if not self._obstacle and not is_known and batch not in self._weighings:
+        is_known = self._last and (batch.is_text or not self._training or not self._last.is_checked)
+        if not self._obstacle and not is_known and batch not in self._reductions:
             self._examine(batch, loss)
         if self._obstacle:
-            where = "" if self._learning else " in evaluation"
-            self._around.journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
+            where = "" if self._training else " in evaluation"
+            self._journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
         return not self._obstacle and self._last is not None
 
     def _examine(self, batch: ScriptBatch, loss: Loss) -> None:
-        def guess(span: Span, trial: Trial) -> Weighing:
+        def guess(span: Span, trial: _Trial) -> Reduction:
             halved = loss.run_with_twice_the_count and self._try(batch, loss.run_with_twice_the_count, [span])
-            return Weighing.SUM if halved and halved.loss.abs() < 0.75 * trial.loss.abs() else Weighing.TOKENS
+            return Reduction.SUM if halved and halved.loss.abs() < 0.75 * trial.loss.abs() else Reduction.TOKENS
 
         if any(map(normalises_by_batch, self._model.modules())):
             self._obstacle = "batch normalisation makes each sample's loss depend on the others"
             return
         try:
             with self._without_dropout():
-                verdict = find_weighing(batch.probes(), partial(self._try, batch, loss.run), guess)
-        except _Unweighable as why:
+                finding = _find_reduction(batch.probes(), partial(self._try, batch, loss.run), guess)
+        except _FailsOnAPart as why:
             self._obstacle, self.takes_parts = str(why), False
             return
-        if not verdict:
+        if not finding:
             if not self._last:
-                self._around.journal.warn_once(
-                    "Level 2 (split) has to wait: not even one sample can be run to check it"
-                )
-        elif not verdict.weighing:
-            self._obstacle = "a batch's pieces do not add up to it, as when a loss compares, weighs or masks samples"
+                self._journal.warn_once("Level 2 (split) has to wait: not even one sample can be run to check it")
+        elif not finding.reduction:
+            self._obstacle = "a batch's parts do not add up to it, as when a loss compares, weighs or masks samples"
         else:
-            self._last, self._weighings[batch] = verdict, verdict.weighing
-            if not verdict.is_checked:
-                self._around.journal.warn_once(
+            self._last, self._reductions[batch] = finding, finding.reduction
+            if not finding.is_checked:
+                self._journal.warn_once(
                     "Two samples do not fit together, so it cannot be checked that a split is exact. "
-                    f"The loss is taken to be {'a sum' if verdict.weighing is Weighing.SUM else 'a mean'}"
+                    f"The loss is taken to be {'a sum' if finding.reduction is Reduction.SUM else 'a mean'}"
                 )
 
-    def _try(self, batch: ScriptBatch, run: Run, spans: list[Span]) -> Trial | None:
-        memory, weights = self._around.budget.memory, [each for each in self._model.parameters() if each.requires_grad]
+    def _try(self, batch: ScriptBatch, run: RunLoss, spans: list[Span]) -> _Trial | None:
+        memory, weights = self._memory, [each for each in self._model.parameters() if each.requires_grad]
         handed_over, is_coarse = [], [any(each.dtype.itemsize < 4 for each in self._model.parameters())]
 
         def note_the_precision(*_: object) -> None:
@@ -88,7 +162,7 @@ class Splitting:
 
         def backward(loss: Tensor) -> None:
             handed_over.append(True)
-            if self._learning:
+            if self._training:
                 loss.backward()
 
         if self._has_run_out:
@@ -97,51 +171,39 @@ class Splitting:
         memory.reset_peak()
         try:
             with (
-                torch.set_grad_enabled(self._learning),
+                torch.set_grad_enabled(self._training),
                 nn.modules.module.register_module_forward_hook(note_the_precision),
             ):
                 loss = run(batch.cut(spans), backward).detach().double().cpu()
-            gradient = sketch(weights)
+            gradient = sketch(weights if self._training else [])
         except (Halt, StopRequested):
             raise
         except Exception as error:
             if memory.ran_out(error):
                 self._has_run_out = True
                 return None
-            raise _Unweighable(f"the loss fails on a part of a batch ({first_line(error)})") from None
+            raise _FailsOnAPart(f"the loss fails on a part of a batch ({first_line(error)})") from None
         finally:
             self._model.zero_grad()
         if not handed_over:
-            raise _Unweighable("training_step does not call accelerator.backward")
-        tolerance = _IN_16_BITS if any(is_coarse) else _IN_FP32 if memory.label == "RAM" else _ON_A_GPU
-        return Trial(loss, gradient, tolerance)
+            raise _FailsOnAPart("training_step does not call accelerator.backward")
+        if any(is_coarse):
+            return _Trial(loss, gradient, _IN_16_BITS)
+        return _Trial(loss, gradient, _IN_FP32 if memory.label == "RAM" else _ON_A_GPU)
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:
-        """A layer is checkpointed only while it trains, and cuDNN's recurrent ones have a backward pass only then."""
-        training = [each for each in self._model.modules() if each.training]
+        """Switch dropout off. Checkpointed layers and cuDNN's recurrent ones have to stay in training mode for that."""
+        in_training = [each for each in self._model.modules() if each.training]
         go_on = [
-            each for each in training if isinstance(each, nn.RNNBase) or getattr(each, "gradient_checkpointing", False)
+            each
+            for each in in_training
+            if isinstance(each, nn.RNNBase) or getattr(each, "gradient_checkpointing", False)
         ]
         with ExitStack() as held:
-            held.enter_context(not_training(list(set(training) - set(go_on))))
+            held.enter_context(not_training(list(set(in_training) - set(go_on))))
             held.enter_context(replaced(self._model, train=lambda *_: self._model))
             for layer in go_on:
-                rates = (name for name, value in vars(layer).items() if "drop" in name and isinstance(value, float))
-                held.enter_context(replaced(layer, **dict.fromkeys(rates, 0.0)))
+                dropouts = (name for name, value in vars(layer).items() if "drop" in name and isinstance(value, float))
+                held.enter_context(replaced(layer, **dict.fromkeys(dropouts, 0.0)))
             yield
-
-
-def normalises_by_batch(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
-
-
-@contextmanager
-def not_training(modules: list[nn.Module]) -> Iterator[None]:
-    for module in modules:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in modules:
-            module.training = True

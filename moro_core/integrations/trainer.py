@@ -1,18 +1,47 @@
-"""`with_healing`, for transformers' Trainer and its subclasses."""
+"""`with_healing`, for transformers' Trainer and its subclasses: healed training, healed evaluation, or monitoring."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import reduce
 from typing import Any, ClassVar, TypeVar, Unpack, cast
 
-from moro_core.integrations.options import HealingOptions, Options
-from moro_core.integrations.trainer_evaluation import healing_evaluation
-from moro_core.integrations.trainer_run import TrainerRun
-from moro_core.integrations.trainer_watch import obstacle_in, watching
+import torch
+import transformers
+from torch import Tensor
+from transformers.trainer_pt_utils import nested_concat
+
+from moro_core.config.settings import Settings
+from moro_core.device.choice import open_memory
+from moro_core.engine.collective import Work
+from moro_core.engine.hardware import MemoryGuard
+from moro_core.engine.oom import RetryOnOom
+from moro_core.engine.task import Backward
+from moro_core.integrations.batches import ScriptBatch
+from moro_core.integrations.model import is_compiled, replaced
+from moro_core.integrations.monitoring import Monitor, monitored
+from moro_core.integrations.options import HealingOptions, Options, settings_of
+from moro_core.integrations.run import show
+from moro_core.integrations.script import Loss, Undo
+from moro_core.integrations.task import ScriptTask
+from moro_core.integrations.trainer_internals import (
+    TrainerProgress,
+    TrainerRun,
+    private_obstacle_in,
+    remember_metrics,
+    script_of,
+    validation_of,
+)
+from moro_core.launch.startup import ADVICE_FOR_SCRIPTS
+from moro_core.run.faults import GaveUp, Halt
+from moro_core.run.journal import Journal
 
 T = TypeVar("T", bound=type)
+Prediction = tuple[Any, Any, Any]  # the loss, the logits and the labels
 
 
 def with_healing(trainer_class: T, /, **options: Unpack[HealingOptions]) -> T:
-    """A subclass of `trainer_class` that heals its run, and records it in `args.output_dir` for the monitor."""
-    if not isinstance(trainer_class, type) or not hasattr(trainer_class, "get_batch_samples"):
+    """Return a subclass of `trainer_class` that heals its run, and records it in `args.output_dir` for the monitor."""
+    if not isinstance(trainer_class, type) or not issubclass(trainer_class, transformers.Trainer):
         raise TypeError("with_healing() takes transformers' Trainer or a subclass: with_healing(Trainer)(model=...).")
     bases = (trainer_class,) if issubclass(trainer_class, _Healing) else (_Healing, trainer_class)
     namespace = {"_moro_options": Options(options, "with_healing"), "__doc__": trainer_class.__doc__}
@@ -21,25 +50,181 @@ def with_healing(trainer_class: T, /, **options: Unpack[HealingOptions]) -> T:
 
 class _Healing:
     _moro_options: ClassVar[Options]
-    _moro_run: TrainerRun | None = None
+    _moro_training: TrainerRun | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         train = super().train  # type: ignore[misc]
         if obstacle := obstacle_in(self, trial=keywords.get("trial", next(iter(arguments), None))):
-            with watching(self, self._moro_options, obstacle):
+            with _MonitoredTraining(self, self._moro_options, obstacle).in_place():
                 return train(resume_from_checkpoint, *arguments, **keywords)
-        self._moro_run = run = TrainerRun(self, self._moro_options, resume_from_checkpoint)
-        try:
-            with run.in_place():
-                return train(run.trainers_checkpoint, *arguments, **keywords)
-        finally:
-            del self._moro_run
+        training = TrainerRun(self, self._moro_options, resume_from_checkpoint)
+        with replaced(self, _moro_training=training), training.in_place():
+            return train(training.trainers_checkpoint, *arguments, **keywords)
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         evaluate = super().evaluation_loop  # type: ignore[misc]
         if obstacle_in(self, trial=None):
             return evaluate(*arguments, **keywords)
-        with healing_evaluation(
-            self, self._moro_options, self._moro_run.surroundings if self._moro_run else None
-        ) as healing:
-            return healing.run(lambda: evaluate(*arguments, **keywords))
+        with ExitStack() as held:
+            if run := self._moro_training and self._moro_training.run:
+                evaluation = _HealedEvaluation(self, run.guard, run.settings, run.journal)
+            else:
+                evaluation = held.enter_context(_evaluation_without_a_run(self, self._moro_options))
+            return evaluation.run(lambda: evaluate(*arguments, **keywords))
+
+
+def obstacle_in(trainer: Any, trial: Any) -> str:
+    """Return why a Trainer can only be monitored, or nothing if it can be healed."""
+    args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    obstacles = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled,
+        "a Trainer in several processes (DDP)": args.world_size > 1,
+        "DataParallel (set CUDA_VISIBLE_DEVICES to one GPU)": args.n_gpu > 1,
+        f"a Trainer on {args.device.type}": args.device.type not in {"cpu", "cuda", "mps"},
+        f"{optimizer}, which updates in the backward pass": "lomo" in optimizer or "layerwise" in optimizer,
+        "a search for hyperparameters": trial is not None,
+    }
+    return next((name for name, applies in obstacles.items() if applies), private_obstacle_in(trainer))
+
+
+class _HealedEvaluation:
+    """A Trainer's evaluation or prediction, in which each batch is retried until it fits in memory."""
+
+    def __init__(self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal) -> None:
+        self._trainer, self._memory, self._journal, self._plain = (
+            trainer,
+            guard.memory,
+            journal,
+            trainer.prediction_step,
+        )
+        self._loss = Loss(
+            self._predict_a_micro_batch, self._remember, getattr(trainer.processing_class, "decode", None)
+        )
+        compiled = trainer.args.torch_compile or is_compiled(trainer.model)
+        self._task = task = ScriptTask(trainer.model, guard, settings, journal, is_compiled=compiled, training=False)
+        self._retry = RetryOnOom(
+            task=task,
+            checkpointing=task.checkpointing,
+            guard=guard,
+            settings=settings,
+            journal=journal,
+            memory_kills=journal.state.memory_kills,
+        )
+        self._predict: Callable[[Any], Prediction]
+        self._predictions: list[Prediction] = []  # of the current batch's micro-batches
+        self._batches = 0
+
+    def run(self, evaluate: Callable[[], Any]) -> Any:
+        """Evaluate, and once more if the predictions that the Trainer gathers on the device do not fit there."""
+        args = self._trainer.args
+        with replaced(self._trainer, prediction_step=self._prediction_step):
+            try:
+                return evaluate()
+            except Exception as error:
+                if isinstance(error, Halt) or not self._memory.ran_out(error) or args.eval_accumulation_steps == 1:
+                    raise
+            self._journal.warn("The predictions do not fit on the device, so they are gathered in RAM from now on")
+            self._memory.flush()
+            args.eval_accumulation_steps, self._batches = 1, 0
+            return evaluate()
+
+    def _prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **keywords: Any
+    ) -> Prediction:
+        self._predict = lambda batch: self._plain(model, batch, prediction_loss_only, *more, **keywords)
+        self._predictions, self._batches, journal = [], self._batches + 1, self._journal
+        with self._task.given(self._batches, [inputs], self._loss, keeps_shapes=not prediction_loss_only):
+            work = Work(self._trainer.state.global_step, self._task.samples_at(self._batches), training=False)
+            try:
+                # This poll ignores a stop, or the evaluation and the save after it would be lost.
+                result = self._retry.run(work, poll=journal.pulse)
+            except GaveUp:
+                if not journal.is_writing:
+                    raise
+                journal.warn(f"Evaluation batch {self._batches} does not fit in memory, and is left out of the metrics")
+                return None, None, None
+        for entry in result.touched:
+            journal.warn_once(f"Row {entry.line} of {entry.file} is evaluated {entry.clamp_length} tokens at a time")
+        predictions, self._predictions = self._predictions, []
+        if len(predictions) < 2 and not result.touched:
+            return predictions[0] if predictions else self._predict(inputs)  # with no target, nothing has run
+        losses, *others = zip(*predictions, strict=True)
+        logits, labels = (None if each[0] is None else reduce(nested_concat, each) for each in others)
+        return None if losses[0] is None else torch.full_like(losses[0], result.totals.loss or 0.0), logits, labels
+
+    def _predict_a_micro_batch(self, batch: Any, backward: Backward) -> Tensor:
+        self._predictions.append(prediction := self._predict(batch))
+        backward(loss := torch.zeros(()) if prediction[0] is None else prediction[0])
+        return loss
+
+    def _remember(self) -> Undo:
+        undo_metrics = remember_metrics(self._trainer)
+
+        def undo() -> None:
+            undo_metrics()
+            self._predictions.clear()
+
+        return undo
+
+
+@contextmanager
+def _evaluation_without_a_run(trainer: Any, options: Options) -> Iterator[_HealedEvaluation]:
+    """Set up an evaluation outside `train`. Its events are only shown."""
+    journal = Journal(settings := settings_of(*options.given))
+    journal.subscribe(show)
+    with closing(open_memory(next(trainer.model.parameters()).device, settings.memory)) as memory:
+        guard = MemoryGuard(memory, settings, journal, ADVICE_FOR_SCRIPTS, finish_saves=lambda: None)
+        guard.refresh()
+        memory.lift()
+        yield _HealedEvaluation(trainer, guard, settings, journal)
+
+
+class _MonitoredTraining:
+    """One call of `train` on a Trainer that moro cannot heal safely. It uses only the Trainer's public methods."""
+
+    def __init__(self, trainer: Any, options: Options, obstacle: str) -> None:
+        self._trainer, self._options, self._obstacle, self._held = trainer, options, obstacle, ExitStack()
+        handler = trainer.callback_handler
+        self._plain_step, self._plain_evaluate = trainer.training_step, handler.on_evaluate
+        self._plain_begin, self._plain_end = handler.on_train_begin, handler.on_step_end
+        self._monitor: Monitor | None = None
+        self._losses: list[Tensor] = []
+        self._tokens, self._learning_rate = 0, 0.0
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with self._held:
+            if self._trainer.args.process_index == 0:
+                self._held.enter_context(replaced(self._trainer, training_step=self.training_step))
+                hooks = {name: getattr(self, name) for name in ("on_train_begin", "on_step_end", "on_evaluate")}
+                self._held.enter_context(replaced(self._trainer.callback_handler, **hooks))
+            yield
+
+    def on_train_begin(self, *arguments: Any) -> Any:
+        if not self._monitor:
+            script = script_of(self._trainer, TrainerProgress(self._trainer))
+            self._monitor = self._held.enter_context(monitored(script, self._options, self._obstacle))
+        return self._plain_begin(*arguments)
+
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        if self._monitor and not self._losses:
+            self._monitor.begin_step()
+            self._learning_rate = float(self._trainer.optimizer.param_groups[0].get("lr") or 0)
+        self._tokens += sum(sample.end for sample in ScriptBatch(inputs).samples)
+        self._losses.append(self._plain_step(model, inputs, *arguments, **keywords))
+        return self._losses[-1]
+
+    def on_step_end(self, args: Any, state: Any, control: Any) -> Any:
+        """Record the step, with the last gradient norm that the Trainer has logged."""
+        if self._monitor:
+            norm = next((each["grad_norm"] for each in reversed(state.log_history) if "grad_norm" in each), 0.0)
+            loss, lr = float(sum(self._losses)), self._learning_rate
+            self._monitor.report(state.global_step, loss, lr, float(norm), self._tokens, args.world_size)
+        self._losses, self._tokens = [], 0
+        return self._plain_end(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
+        if self._monitor and (validation := validation_of(self._trainer, state.global_step, metrics)):
+            self._monitor.journal.emit(validation)
+        return self._plain_evaluate(args, state, control, metrics, **more)

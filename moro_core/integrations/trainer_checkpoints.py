@@ -21,7 +21,7 @@ from moro_core.text import first_line, printable
 
 
 def where_to_start(folder: Path, wanted: Any) -> tuple[bool | None, str | None]:
-    """Whether moro resumes its own run, or else the checkpoint that the Trainer is to resume from."""
+    """Return whether moro resumes its own run, and otherwise the checkpoint that the Trainer is to resume from."""
     if not wanted:
         return wanted, None
     if wanted is True:
@@ -77,7 +77,7 @@ class TrainersSaves:
 
 
 def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:
-    """Says which it passes over."""
+    """Return the newest intact checkpoint up to a step, and warn of each damaged one on the way."""
     for path in sorted(folder.glob("checkpoint-*"), key=_step_of, reverse=True):
         if 0 < _step_of(path) <= up_to:
             if not (damage := _damage(path)):
@@ -87,7 +87,7 @@ def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:
 
 
 def _step_of(checkpoint: Path) -> int:
-    """0 if its name does not say."""
+    """Return the step in a checkpoint's name, or 0 if it has none."""
     return int(number[1]) if (number := re.fullmatch(r"checkpoint-([0-9]+)", checkpoint.name)) else 0
 
 

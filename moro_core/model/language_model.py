@@ -9,27 +9,37 @@ from torch import Tensor, nn
 
 from moro_core.data.samples import Sample
 from moro_core.model.inputs import IGNORED, Packer, padded
-from moro_core.model.layers import ActivationCheckpointing, check_in_after, layers_of
+from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
 from moro_core.model.loss import chunked_loss, chunked_token_losses, own_loss, own_token_losses
 
 
 class LanguageModel:
-    def __init__(self, module: Any, device: torch.device, dtype: torch.dtype, check_in: Callable[[], None]) -> None:
-        """`check_in` is called between layers."""
+    """A causal language model that gives the loss of tokenized rows."""
+
+    def __init__(
+        self,
+        module: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        check_in: Callable[[], None],
+        *,
+        always_checkpoints: bool = False,
+    ) -> None:
+        """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
         self.device, self.dtype, self._check_in = device, dtype, check_in
         self.chunk: int | None = None  # for how many positions logits are computed at once; None: by the model's loss
         self.packer: Packer | None = None
-        self.checkpointing = ActivationCheckpointing(self.inner, device.type)
+        self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
         check_in_after(layers_of(self.inner), check_in)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
     def loss(self, rows: Sequence[Sample]) -> Tensor:
-        """Summed over the target tokens. Dropout is on when gradients are."""
-        if self.inner.training != torch.is_grad_enabled():
-            self.module.train(torch.is_grad_enabled())
+        """Return the training loss of some rows, summed over their target tokens, with dropout."""
+        if not self.inner.training:
+            self.module.train()
         return self.loss_in_this_mode(rows)
 
     def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:

@@ -7,31 +7,31 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from moro_core.config.settings import TrainingSettings
 from moro_core.run.events import CheckpointingMode
 
 
-class ActivationCheckpointing:
+class LayerCheckpointing:
     """Switches transformers' activation checkpointing on and off, layer by layer."""
 
-    def __init__(self, model: Any, device_type: str) -> None:
-        self._model, self.modes, self._now = model, checkpointing_modes(model, device_type), ("off", 0)
+    def __init__(self, model: Any, device_type: str, *, always: bool = False) -> None:
+        self._model, self.modes = model, checkpointing_modes(model, device_type, always=always)
+        self.mode, self._switched_on = "off", 0
         self._switches = [layer for layer in layers_of(model) if hasattr(layer, "gradient_checkpointing")]
         self.layers = max(1, len(self._switches))
 
     def switch(self, mode: CheckpointingMode, layers: int) -> None:
         """Checkpoint the first `layers` layers. By the time that these run again, the others have freed memory."""
-        if (mode, layers) == self._now:
+        if (mode, layers) == (self.mode, self._switched_on):
             return
         if mode == "off":
             _checkpointing(self._model, "disable")()
-        elif mode != self._now[0]:
+        elif mode != self.mode:
             options = {"offload": True} if mode == "offload" else {}
             _checkpointing(self._model, "enable")({"use_reentrant": False}, **options)
             self._model.disable_input_require_grads()  # each enable adds a hook that only the reentrant form needs
         for place, layer in enumerate(self._switches):
             layer.gradient_checkpointing = place < layers  # type: ignore[assignment]
-        self._now = mode, layers
+        self.mode, self._switched_on = mode, layers
 
 
 def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) -> list[RemovableHandle]:
@@ -46,15 +46,13 @@ def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) ->
     return [layer.register_forward_hook(after) for layer in layers]
 
 
-def checkpointing_modes(model: Any, device_type: str) -> list[CheckpointingMode]:
+def checkpointing_modes(model: Any, device_type: str, *, always: bool) -> list[CheckpointingMode]:
+    """Return the modes that a model can use, the fastest first. With `always`, "off" is one only if it has no other."""
     if not model.supports_gradient_checkpointing:
         return ["off"]
     offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
-    return ["off", "on", "offload"] if offloads and device_type == "cuda" else ["off", "on"]
-
-
-def modes_in_use(modes: list[CheckpointingMode], training: TrainingSettings) -> list[CheckpointingMode]:
-    return modes[1:] or modes if training.gradient_checkpointing else modes
+    modes: list[CheckpointingMode] = ["on", "offload"] if offloads and device_type == "cuda" else ["on"]
+    return modes if always else ["off", *modes]
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -16,7 +16,7 @@ def positions_per_chunk(vocabulary: int, device_type: str) -> int:
 
 
 def own_loss(model: Any, ids: Tensor, others: dict[str, Any], labels: Tensor) -> Tensor:
-    """As the model computes it, with logits for every position."""
+    """Return the summed loss as the model computes it, with logits for every position."""
     mean: Tensor = model(input_ids=ids, labels=labels, use_cache=False, **others).loss
     return mean.float() * (labels[:, 1:] != IGNORED).sum()
 
@@ -43,37 +43,37 @@ def chunked_token_losses(
 def chunked_loss(
     model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor, rows: int, between_chunks: Callable[[], None]
 ) -> Tensor:
-    """With logits only for the targets, which are at `positions` of the flattened `ids`, and for `rows` of them at a
-    time. Each chunk's gradient is taken at once, so that its logits need not be kept."""
+    """Return the summed loss, with logits only for the targets and for `rows` of them at a time.
+
+    The targets are at `positions` of the flattened `ids`. Each chunk's gradient is taken at once, so that its logits
+    need not be kept.
+    """
     head = model.get_output_embeddings()
     hidden, targets = _hidden_states(model, ids, **others).flatten(0, 1)[positions - 1], ids.flatten()[positions]
     weights = [weight for weight in head.parameters() if weight.requires_grad]
-    learning = torch.is_grad_enabled()
 
     total = torch.zeros((), device=ids.device)
     hidden_gradients: list[Tensor] = []
-    weight_gradients = [torch.zeros_like(weight) for weight in weights if learning]
+    weight_gradients = [torch.zeros_like(weight) for weight in weights]
     for chunk, chunk_targets in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
-        loss, gradients = _loss_of_a_chunk(head, chunk.requires_grad_(learning), chunk_targets, weights)
-        if learning:
-            hidden_gradients.append(gradients.pop(0))
-            for summed in weight_gradients:
-                summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
+        loss, gradients = _loss_of_a_chunk(head, chunk.requires_grad_(), chunk_targets, weights)
+        hidden_gradients.append(gradients.pop(0))
+        for summed in weight_gradients:
+            summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
         total += loss
         between_chunks()
-    if learning:
-        gradients = [torch.cat(hidden_gradients), *weight_gradients]
-        total = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
-    return total
+    gradients = [torch.cat(hidden_gradients), *weight_gradients]
+    tied: Tensor = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
+    return tied
 
 
 def _loss_of_a_chunk(head: Any, hidden: Tensor, targets: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The summed cross-entropy, and its gradients for `hidden` and `weights`. The logits turn into their own gradient
-    in place, where PyTorch's loss would hold three copies."""
+    """Return the summed cross-entropy, and its gradients for `hidden` and `weights`.
+
+    The logits turn into their own gradient in place, where PyTorch's loss would hold three copies.
+    """
     logits = head(hidden)
     losses, values, sums = _cross_entropy(logits, targets)
-    if not hidden.requires_grad:
-        return losses.sum(), []
     values.div_(sums)[torch.arange(len(targets), device=targets.device), targets] -= 1
     return losses.sum(), list(torch.autograd.grad(logits, [hidden, *weights], values.to(logits.dtype)))
 
@@ -88,8 +88,10 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Ten
 
 @torch.no_grad()
 def has_a_plain_loss(model: Any, device: torch.device) -> bool:
-    """False for a model that caps or scales its logits, or adds a term. A probe may not reach the cap, so this asks
-    whether the head's very output comes out as the logits."""
+    """Return whether a model's loss is plain cross-entropy, with no cap or scale on the logits and no added term.
+
+    A probe may not reach the cap, so this asks whether the head's very output comes out as the logits.
+    """
     from_the_head: list[Tensor] = []
 
     def note(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:

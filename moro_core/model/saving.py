@@ -3,8 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from moro_core.files import follow_the_umask
+from moro_core.files import atomic_folder, follow_the_umask
 from moro_core.model.meters import bars_reporting_to
+from moro_core.run.journal import Journal
+from moro_core.run.model_card import write_card
+
+
+def write_model(module: Any, tokenizer: Any, journal: Journal, folder: Path, step: int) -> None:
+    """Write the model that a run has trained, with its card, so that a crash leaves the whole folder or none."""
+    with atomic_folder(folder) as draft:
+        save_model(module, tokenizer, draft)
+        write_card(draft, journal.state, step, is_over=True)
 
 
 def save_model(module: Any, tokenizer: Any, folder: Path) -> None:

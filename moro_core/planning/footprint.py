@@ -9,15 +9,15 @@ from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.choice import DTYPES
 from moro_core.model import quantization
-from moro_core.model.layers import checkpointing_modes, layers_of, modes_in_use
+from moro_core.model.layers import checkpointing_modes, layers_of
 from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
 from moro_core.planning.card import Card
 from moro_core.planning.memory_plan import Parts
 from moro_core.planning.steps import RowSizes
 from moro_core.planning.tracing import Tracer, Transient
+from moro_core.recipes.sft import planner_for
 from moro_core.run.events import CheckpointingMode
-from moro_core.training.language_workload import planner_for
 
 # What an allocator holds beyond the tensors of a pass. Only the CPU's share has been measured.
 _SLACK = {"cpu": 0.2, "cuda": 0.1, "mps": 0.1}
@@ -30,7 +30,7 @@ class Footprint:
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
-        self.modes = modes_in_use(checkpointing_modes(source.outline, card.type), settings.training)
+        self.modes = checkpointing_modes(source.outline, card.type, always=settings.training.gradient_checkpointing)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
         with suppress(Exception):  # the model's code looks at values, and may then raise anything

@@ -24,8 +24,8 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
 from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.planning.steps import RowSizes
+from moro_core.recipes.sft import planner_for
 from moro_core.run.events import CheckpointingMode
-from moro_core.training.language_workload import planner_for
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.
 _LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5

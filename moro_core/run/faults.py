@@ -3,22 +3,40 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from moro_core.errors import ExitCode
-from moro_core.run.events import Phase
+from moro_core.run import events
+from moro_core.run.ledger import Origin
 
 
 @dataclass(frozen=True)
 class OutOfMemory:
     """A failed attempt. It holds no exception, because that would keep the attempt's tensors alive."""
 
-    phase: Phase
+    phase: events.Phase
     message: str
     rows: int = 0
     length: int = 0  # of the longest row
     sample: int | None = None  # set when the micro-batch held a single row
     injected: bool = False
-    origin: tuple[str, int, int | None] | None = None  # the file and line of the longest row
+    origin: Origin | None = None  # of the longest row
     position: int = 0  # of the micro-batch in its plan
+
+    def at(self, step: int) -> events.Oom:
+        """Return the event that reports this fault."""
+        file, line, row = msgspec.structs.astuple(self.origin) if self.origin else (None, None, None)
+        return events.Oom(
+            step=step,
+            phase=self.phase,
+            rows=self.rows,
+            length=self.length,
+            file=file,
+            line=line,
+            row=row,
+            message=self.message,
+            injected=self.injected,
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,10 @@ class Diverged:
     injected: bool = False
     loss: float | None = None  # if it is finite
     applied: bool = False  # the step had been applied, and the fault is in the weights after it
+
+    def at(self, step: int) -> events.Divergence:
+        """Return the event that reports this fault."""
+        return events.Divergence(step=step, **vars(self))
 
 
 class StopRequested(Exception):
@@ -63,9 +85,20 @@ class HardwareFault(NeedsRestart):
 class Leaving(Exception):
     """This worker leaves a run that goes on without it. The message says why."""
 
-    def __init__(self, message: str, exit_code: int = ExitCode.RETIRED) -> None:
+    def __init__(self, message: str, exit_code: int = ExitCode.RETIRED, *, is_drained: bool = False) -> None:
         super().__init__(message)
-        self.exit_code = exit_code
+        self.exit_code, self.is_drained = exit_code, is_drained
+
+
+class RunIsOver(Leaving):
+    """Another worker has ended the run."""
+
+
+class AllRestart(NeedsRestart):
+    """A worker is lost, and `cluster.recovery` or torchrun has all the others start again."""
+
+    def __init__(self) -> None:
+        super().__init__("A worker is lost, so all start again.", weights_intact=True)
 
 
 class WeightsDiffer(Exception):

@@ -3,11 +3,12 @@
 The file has a fixed size and is written in place, so it still works when the disk is full.
 """
 
+import faulthandler
 import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -30,13 +31,14 @@ class Backlog(msgspec.Struct):
     answer: events.Answer | None
 
 
-class Card(msgspec.Struct):
+class WorkerStatus(msgspec.Struct):
     """What one of several workers tells the others, its supervisor and viewers."""
 
     worker: events.Worker
     waits: bool = False  # for other workers
     has_state: bool = False  # its weights are the run's
-    last_words: str = ""
+    last_words: str = ""  # why it is about to end
+    is_drained: bool = False
     ending: events.Ending | None = None
 
 
@@ -46,7 +48,7 @@ class Beat(msgspec.Struct):
     timeout: float = msgspec.field(name="patience")  # more seconds of silence than this are a hang
     piece: events.MicroBatchShape | None = None
     backlog: Backlog | None = None
-    card: Card | None = None
+    status: WorkerStatus | None = msgspec.field(default=None, name="card")
 
     @property
     def is_overdue(self) -> bool:
@@ -59,7 +61,7 @@ class Beat(msgspec.Struct):
 
 
 def last_beat(run: RunDirectory) -> Beat | None:
-    """Of the process that writes the journal."""
+    """Return the last heartbeat of the process that writes the journal."""
     return read_beat(run.heartbeat)
 
 
@@ -70,8 +72,24 @@ def read_beat(path: Path) -> Beat | None:
         return None
 
 
+@contextmanager
+def stacks_on_request(run: RunDirectory, *, and_on_a_crash: bool) -> Iterator[None]:
+    """Write this process's stacks to the run when its supervisor asks for them, which it does before a kill."""
+    with ExitStack() as undo:
+        with suppress(OSError):
+            stacks = undo.enter_context(run.stacks.open("a"))
+            faulthandler.register(STACKS_SIGNAL, stacks)
+            undo.callback(faulthandler.unregister, STACKS_SIGNAL)
+            if and_on_a_crash:
+                faulthandler.enable(stacks)
+                undo.callback(faulthandler.disable)
+        yield
+
+
 class Heartbeat:
-    def __init__(self, timeout: float) -> None:
+    """Writes this process's signs of life."""
+
+    def __init__(self, timeout: float, status: WorkerStatus | None = None) -> None:
         self._descriptors: list[int] = []
         self._timeout = timeout
         self._last = self._written = time.monotonic()
@@ -79,7 +97,7 @@ class Heartbeat:
         self._opaque_depth = 0
         self._micro_batch: events.MicroBatchShape | None = None
         self.backlog: Backlog | None = None
-        self.card: Card | None = None
+        self.status = status
 
     @contextmanager
     def written_to(self, path: Path) -> Iterator[None]:
@@ -106,7 +124,7 @@ class Heartbeat:
 
     @contextmanager
     def opaque(self) -> Iterator[None]:
-        """For a library call or a large write, which cannot report its progress."""
+        """Allow a long silence, for a library call or a large write that cannot report its progress."""
         self._opaque_depth += 1
         self.beat(at_once=True)
         try:
@@ -121,7 +139,7 @@ class Heartbeat:
         timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
         if self._opaque_depth:
             timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
-        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self.backlog, self.card).encode()
+        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self.backlog, self.status).encode()
         for descriptor in self._descriptors:
             with suppress(OSError):
                 os.pwrite(descriptor, content, 0)

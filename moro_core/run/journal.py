@@ -14,7 +14,7 @@ from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.append_only import AppendOnlyFile
 from moro_core.run.directory import RunDirectory
-from moro_core.run.heartbeat import Backlog, Heartbeat
+from moro_core.run.heartbeat import Backlog, Heartbeat, WorkerStatus
 from moro_core.run.loglines import log_line
 from moro_core.run.notifier import Notifier
 from moro_core.run.state import RunState
@@ -54,11 +54,12 @@ class _Files:
 
 
 class Journal:
-    """Until it is `writing`, only its listeners hear the events. That is how a worker reports to the one that leads."""
+    """Takes a process's events. Until it is `writing`, only its listeners hear them, as on a worker that follows."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.state, self.heartbeat = RunState(), Heartbeat(settings.cluster.heartbeat_timeout)
-        self.listeners: list[Listener] = []
+    def __init__(self, settings: Settings, status: WorkerStatus | None = None) -> None:
+        """One of several workers has a `status`, which goes out with each heartbeat."""
+        self.state, self.heartbeat = RunState(), Heartbeat(settings.cluster.heartbeat_timeout, status)
+        self._listeners: list[Listener] = []
         self._settings = settings
         self._files: _Files | None = None
         self._run: RunDirectory | None = None
@@ -70,7 +71,7 @@ class Journal:
 
     @contextmanager
     def writing(self, run: RunDirectory, state: RunState, listener: Listener | None) -> Iterator["Journal"]:
-        """For the holder of the run's lock. `state` is what the files hold so far."""
+        """Write the events to a run, whose lock the caller holds. `state` is what its files hold so far."""
         with ExitStack() as opened:
             opened.enter_context(self.heartbeat.written_to(run.heartbeat))
             with self._lock:
@@ -78,23 +79,26 @@ class Journal:
                 self._run, self._run_path = run, run.path
             opened.callback(self._close_files)
             if listener:
-                self.listeners.append(listener)
+                self._listeners.append(listener)
             if self._settings.notify.urls:
-                self.listeners.append(notifier := Notifier(self._settings, state, self.warn))
+                self._listeners.append(notifier := Notifier(self._settings, state, self.warn))
                 opened.callback(self.heartbeat.opaque()(notifier.close))
             yield self
+
+    def subscribe(self, listener: Listener) -> None:
+        self._listeners.append(listener)
 
     def emit(self, event: events.Event) -> None:
         with self._lock:
             self._follow_the_directory()
-            if (card := self.heartbeat.card) and _is_a_workers_own(event) and event.rank is None:
-                event.rank = card.worker.rank
+            if (status := self.heartbeat.status) and _is_a_workers_own(event) and event.rank is None:
+                event.rank = status.worker.rank
             self._note_the_clock(event)
             self.state.apply(event)
             line, was_behind = log_line(event, self.state), self.is_behind
             if self._files:
                 self._files.write(event, line)
-            for listener in self.listeners:
+            for listener in self._listeners:
                 with suppress(Exception):  # no failure of a viewer stops the trainer
                     listener(event, line)
             if isinstance(event, events.Answer):

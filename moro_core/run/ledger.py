@@ -1,9 +1,43 @@
 """What healing has cost the data."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
-from moro_core.run.events import SampleTouched
-from moro_core.text import counted
+import msgspec
+
+from moro_core.run.events import Action, SampleTouched
+from moro_core.text import counted, position
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a sample is in the user's files."""
+
+    file: str
+    line: int
+    row: int | None = None  # in a JSON array, whose rows may share a line, or in a file without lines
+
+    def __str__(self) -> str:
+        return f"{self.file}, {position(self.line, self.row)}"
+
+    @property
+    def brief(self) -> str:
+        return f"{PurePath(self.file).name} {position(self.line, self.row)}"
+
+    def touched(
+        self, step: int, action: Action, reason: str, tokens: int, *, dropped: int, clamp_length: int | None = None
+    ) -> SampleTouched:
+        """Return the ledger's entry for this sample."""
+        return SampleTouched(
+            step=step,
+            action=action,
+            file=self.file,
+            line=self.line,
+            row=self.row,
+            reason=reason,
+            tokens=tokens,
+            clamp_length=clamp_length,
+            tokens_dropped=dropped,
+        )
 
 
 @dataclass

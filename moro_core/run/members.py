@@ -17,7 +17,7 @@ from moro_core.errors import BadInput
 from moro_core.files import is_locked, try_lock
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
-from moro_core.run.heartbeat import Beat, Card, read_beat
+from moro_core.run.heartbeat import Beat, WorkerStatus, read_beat
 
 
 class Launch(msgspec.Struct):
@@ -30,7 +30,7 @@ class Launch(msgspec.Struct):
 class Member(NamedTuple):
     name: str
     beat: Beat
-    card: Card
+    status: WorkerStatus
     is_alive: bool
 
 
@@ -75,17 +75,17 @@ class Members:
         """The worker counts as alive until it closes this, or dies."""
         return self._hold(self.path_of(name))
 
-    def take_a_seat(self, ranks: Iterable[int]) -> tuple[int, IO[str]] | None:
+    def take_a_rank(self, ranks: Iterable[int]) -> tuple[int, IO[str]] | None:
         """The first of `ranks` that nobody holds."""
         for rank in ranks:
-            seat = self._seat(rank).open("a")
-            if try_lock(seat.fileno(), fcntl.LOCK_EX):
-                return rank, seat
-            seat.close()
+            file = self._rank_file(rank).open("a")
+            if try_lock(file.fileno(), fcntl.LOCK_EX):
+                return rank, file
+            file.close()
         return None
 
     def was_ever_taken(self, rank: int) -> bool:
-        return self._seat(rank).exists()
+        return self._rank_file(rank).exists()
 
     def is_alive(self, name: str) -> bool:
         return is_locked(self.path_of(name))
@@ -93,8 +93,10 @@ class Members:
     def all(self) -> list[Member]:
         """By rank, with the spares last."""
         beats = ((path.name, read_beat(path)) for path in self._run.members.glob("worker-*"))
-        found = [Member(name, beat, beat.card, self.is_alive(name)) for name, beat in beats if beat and beat.card]
-        return sorted(found, key=lambda each: (each.card.worker.rank is None, each.card.worker.rank or 0, each.name))
+        found = [Member(name, beat, beat.status, self.is_alive(name)) for name, beat in beats if beat and beat.status]
+        return sorted(
+            found, key=lambda each: (each.status.worker.rank is None, each.status.worker.rank or 0, each.name)
+        )
 
     def living(self) -> list[Member]:
         return [member for member in self.all() if member.is_alive]
@@ -102,15 +104,17 @@ class Members:
     def workers(self) -> list[events.Worker]:
         return [
             msgspec.structs.replace(
-                each.card.worker, heard=each.beat.time, state="hung" if each.beat.is_overdue else each.card.worker.state
+                each.status.worker,
+                heard=each.beat.time,
+                state="hung" if each.beat.is_overdue else each.status.worker.state,
             )
             for each in self.living()
         ]
 
     def note_ending(self, name: str, ending: events.Ending) -> None:
         """From its supervisor, for whichever worker writes the journal."""
-        if (beat := read_beat(self.path_of(name))) and beat.card:
-            beat.card.ending = ending
+        if (beat := read_beat(self.path_of(name))) and beat.status:
+            beat.status.ending = ending
             with suppress(OSError), self.path_of(name).open("r+b") as file:
                 file.write(beat.encode())
 
@@ -118,7 +122,7 @@ class Members:
         with suppress(OSError):
             self.path_of(name).unlink()
 
-    def _seat(self, rank: int) -> Path:
+    def _rank_file(self, rank: int) -> Path:
         return self.path_of(f"rank-{rank}")
 
     def _launch_to_join(self, flags: str) -> Launch | None:

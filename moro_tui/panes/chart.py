@@ -8,7 +8,7 @@ import numpy as np
 from textual import events
 from textual.content import Content
 
-from moro_core.healing.detector import spike_threshold
+from moro_core.healing.spikes import spike_threshold
 from moro_core.run.curve import Curve
 from moro_core.text import size
 from moro_tui.link import Link

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
+from moro_core.engine.audit import Auditor
 from moro_core.model.language_model import LanguageModel
-from moro_core.training.audit import Auditor
 from tests.support.workshop import assert_same_weights
 
 

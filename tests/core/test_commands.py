@@ -100,7 +100,7 @@ def test_a_command_that_runs_out_of_memory_is_answered_too(shop, monkeypatch):
     def run_out(*_):
         raise RuntimeError("unable to mmap 1996344 bytes from file: Cannot allocate memory (12)")
 
-    monkeypatch.setattr("moro_core.training.timeline.read_tensors", run_out)
+    monkeypatch.setattr("moro_core.engine.state.read_tensors", run_out)
     with shop.running() as run:
         assert run.command("rollback")["message"].startswith("it was cut short")
     assert run.finished["restartable"]

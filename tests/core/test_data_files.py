@@ -10,8 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from moro_core.data.preview import preview
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from tests.support.models import byte_tokenizer
 from tests.support.reading import Reading, chat, jsonl, read
 

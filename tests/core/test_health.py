@@ -16,13 +16,13 @@ from moro_core.device import choice
 from moro_core.device.host import HostMemory
 from moro_core.device.sensors import all_gpus, nvml
 from moro_core.device.xid import KernelLog, KernelLogParser
+from moro_core.engine import hardware
+from moro_core.launch.session import run_job
 from moro_core.model.language_model import LanguageModel
 from moro_core.run import events
 from moro_core.run.faults import GaveUp
 from moro_core.run.journal import open_journal
 from moro_core.run.state import RunState
-from moro_core.training import health_watch
-from moro_core.training.session import run_job
 from tests.support.nvml import Card, fake_nvml
 from tests.support.workshop import wait_until
 
@@ -38,8 +38,8 @@ def card(monkeypatch, tmp_path):
     card.kernel_log.touch()
     fake_nvml(monkeypatch, card)
     monkeypatch.setattr(HostMemory, "uuid", card.uuid)
-    monkeypatch.setattr(health_watch, "SECONDS_BETWEEN_SAMPLES", 0.02)
-    monkeypatch.setattr(health_watch, "KernelLog", partial(KernelLog, path=str(card.kernel_log)))
+    monkeypatch.setattr(hardware, "SECONDS_BETWEEN_SAMPLES", 0.02)
+    monkeypatch.setattr(hardware, "KernelLog", partial(KernelLog, path=str(card.kernel_log)))
     return card
 
 
@@ -124,9 +124,9 @@ def test_an_overheated_card_pauses_training_until_it_has_cooled(shop, card):
 
 @pytest.mark.parametrize(("reading", "complaint"), [("corrected", "keeps rising"), ("temperature", "too hot")])
 def test_a_worn_card_asks_to_be_drained(shop, card, monkeypatch, reading, complaint):
-    watches, watching = [], health_watch.HealthWatch.watching
-    monkeypatch.setattr(health_watch.HealthWatch, "watching", lambda watch: watches.append(watch) or watching(watch))
-    monkeypatch.setattr(health_watch, "LASTING_HEAT_SECONDS", 0.2)
+    watches, watching = [], hardware.HealthMonitor.watching
+    monkeypatch.setattr(hardware.HealthMonitor, "watching", lambda watch: watches.append(watch) or watching(watch))
+    monkeypatch.setattr(hardware, "LASTING_HEAT_SECONDS", 0.2)
 
     def wears():
         setattr(card, reading, getattr(card, reading) + 40)

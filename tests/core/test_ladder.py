@@ -1,26 +1,27 @@
 """The ladder's decisions, against a memory that is only a number."""
 
 import math
+from functools import reduce
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moro_core.config.settings import HealingSettings
 from moro_core.healing.climb import Clamp, Climb, Split, SwitchCheckpointing, TryAgain
-from moro_core.healing.detector import Detector
 from moro_core.healing.ladder import QUIET_STEPS, Ladder, Limits, lethal_shapes
 from moro_core.healing.micro_batches import MicroBatchPlanner
+from moro_core.healing.spikes import LossHistory
 from moro_core.run.events import MicroBatchShape
 from moro_core.run.faults import OutOfMemory
 
 LAYERS, PADDED, PACKED = 12, MicroBatchPlanner(), MicroBatchPlanner(packs_up_to=math.inf)
-LIMITS = Limits(4, PADDED, 100, lambda _level: True)
+LIMITS = Limits(4, PADDED, 100)
 
 
 def new_ladder(batch_size=4, planner=PADDED, room_mb=math.inf, lethal=(), modes=("off", "on")):
     """Without a room, it learns from failures only. It carries the limits that its steps are planned with."""
     ladder = Ladder(modes, LAYERS, lethal)
-    ladder.limits = Limits(batch_size, planner, 100, lambda _level: True)
+    ladder.limits = Limits(batch_size, planner, 100)
     ladder.note_budget(1000, 1000, room_mb)
     return ladder
 
@@ -150,22 +151,19 @@ def test_every_row_is_in_one_micro_batch_and_only_a_lone_row_may_exceed_a_limit(
         assert group[0] == max(group) and len({length > planner.packs_up_to for length in group}) == 1
 
 
-def detector_after(*losses):
-    detector = Detector(HealingSettings())
-    for loss in losses:
-        detector.accept(loss, 1.0)
-    return detector
+def judged_after(losses, loss):
+    return reduce(LossHistory.after, losses, LossHistory()).judge(loss, 1.0, HealingSettings())
 
 
 def test_the_average_is_not_biased_towards_zero():
-    assert abs(detector_after(2.0).history.ema - 2.0) < 1e-12
+    assert abs(LossHistory().after(2.0).ema - 2.0) < 1e-12
 
 
 def test_a_spike_must_pass_both_the_factor_and_the_floor():
-    assert detector_after(*[1.0] * 9).judge(3.1, 1.0).kind == "spike"
-    assert detector_after(*[1.0] * 9).judge(2.9, 1.0) is None
-    assert detector_after(*[0.01] * 9).judge(0.4, 1.0) is None
-    assert detector_after(1.0).judge(3.1, 1.0) is None, "warming up"
+    assert judged_after([1.0] * 9, 3.1).kind == "spike"
+    assert judged_after([1.0] * 9, 2.9) is None
+    assert judged_after([0.01] * 9, 0.4) is None
+    assert judged_after([1.0], 3.1) is None, "warming up"
 
 
 def test_a_micro_batch_that_got_a_process_killed_is_never_tried_again():

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from moro_core.data.corpus import SampleOrder
+from moro_core.engine.audit import Auditor
 from moro_core.healing import ladder
 from moro_core.model.language_model import LanguageModel
-from moro_core.training.audit import Auditor
 from tests.support.limits import train_under_rlimit, train_within, train_without_heap_holes
 from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
 
@@ -243,7 +243,7 @@ def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_b
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr("moro_core.training.recovery.Recovery.note_healthy", run_out)
+        patch.setattr("moro_core.engine.divergence.Recovery.note_healthy", run_out)
         run = shop.train()
     assert run.finished["restartable"] and run.finished["message"].startswith("Memory ran out")
     assert shop.train().losses == shop.train(name="calm").losses

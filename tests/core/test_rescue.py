@@ -7,12 +7,11 @@ import string
 import pytest
 import torch
 
+from moro_core.engine.checks import Checks
 from moro_core.healing.damage import Reference, measure_cut, robust_loss
+from moro_core.launch.session import run_job
 from moro_core.run import events
-from moro_core.run.commands import Command, send
-from moro_core.training.checks import Checks
-from moro_core.training.inbox import StopFlag
-from moro_core.training.session import run_job
+from moro_core.run.commands import Command, StopFlag, send
 from tests.support.workshop import assert_same_weights, orders
 
 RATE = "training.learning_rate"
@@ -135,7 +134,7 @@ def test_a_stop_while_the_cut_is_measured_changes_nothing(tuning):
     stop = StopFlag()
 
     def stop_at_the_damage(event, _line):
-        stop.reason = "by the test" if isinstance(event, events.Divergence) else stop.reason
+        stop.request("by the test") if isinstance(event, events.Divergence) else stop.reason
 
     run_job(tuning.job(RUINOUS), stop_at_the_damage, stop)
     assert (tuning.record().finished["status"], tuning.record().events("rollback")) == ("stopped", [])

@@ -10,9 +10,9 @@ import pytest
 from moro_core.checkpoints.folder import Checkpoint
 from moro_core.data.corpus import Corpus
 from moro_core.errors import AlreadyFinished, BadInput
+from moro_core.launch.session import run_job
+from moro_core.recipes import sft
 from moro_core.run.heartbeat import last_beat
-from moro_core.training import language_run
-from moro_core.training.session import run_job
 from tests.support.models import byte_tokenizer, write_model
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
 
@@ -205,7 +205,7 @@ def test_after_an_upgrade_other_tokens_are_refused_only_if_the_tokenizer_has_cha
     model = write_model(shop.folder / "model")
     shop.settings["model.name"] = str(model)
     shop.train(stop_after=2)
-    monkeypatch.setattr(language_run, "reader_version", lambda: "a later one")
+    monkeypatch.setattr(sft, "reader_version", lambda: "a later one")
     if changed == "moro":
         monkeypatch.setattr(Corpus, "fingerprint", "other tokens")
         assert shop.train().finished["status"] == "done"

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import TCPStore
 
-from moro_core.cluster import group
-from moro_core.cluster.meeting import Rendezvous
 from moro_core.config.layout import LOOPBACK, Layout
+from moro_core.distributed import transport
+from moro_core.distributed.rendezvous import ElasticRendezvous
 from moro_core.healing.health import link_finding
 from moro_core.healing.workers import Paces, deal, dissenters
 from moro_core.run.events import Link
@@ -79,7 +79,7 @@ def test_one_worker_cannot_be_drained(shop):
 
 
 def test_tensors_beyond_the_bucket_and_long_messages_arrive_whole(monkeypatch):
-    monkeypatch.setattr(group, "BUCKET_FLOATS", 100)
+    monkeypatch.setattr(transport, "BUCKET_FLOATS", 100)
     store, order = dist.HashStore(), bytes(range(256)) * 20
 
     def wait(is_done):
@@ -87,11 +87,11 @@ def test_tensors_beyond_the_bucket_and_long_messages_arrive_whole(monkeypatch):
             time.sleep(0.001)
 
     def work(place):
-        own = group.Group(place, 3, torch.device("cpu"), 1000, wait)
+        own = transport.Transport(place, 3, torch.device("cpu"), 1000, wait)
         own.connect(store, "127.0.0.1", "")
         tensors = [torch.arange(float(size)) * (place + 1) for size in (3, 450, 70)]
         state = [torch.full((900,), place, dtype=torch.uint8), torch.tensor(float(place))]
-        notes = own.reduce(tensors, bytes([place]) * 200 * place)
+        notes = own.all_reduce(tensors, bytes([place]) * 200 * place)
         own.copy(state, 1, receives=place == 2)
         return own, own.broadcast(order * (place == 0)), notes, tensors, [each.max().item() for each in state]
 
@@ -111,7 +111,7 @@ def test_a_meeting_never_inspects_the_stack(monkeypatch):
         store = TCPStore(LOOPBACK, layout.port, is_master=True, master_listen_fd=door.detach())
     members = SimpleNamespace(is_alive=lambda _: True)
     presence = SimpleNamespace(layout=layout, name="one", worker=SimpleNamespace(pid=1), members=members)
-    meeting = Rendezvous(presence, "launch", 30)
+    meeting = ElasticRendezvous(presence, "launch", 30)
     assert meeting.next_round(lambda: None).size == 1
     meeting._handler._stop_heartbeats()
     del store

@@ -70,4 +70,4 @@ def test_pruning_on_a_full_disk_keeps_a_certified_checkpoint_that_is_intact(shop
     fill(disk)
     run.command("resume")
     wait_until(lambda: run.events("checkpoint", status="failed"))
-    assert run.command("rollback")["message"].endswith(f"to checkpoint {intact}, rate unchanged")
+    assert run.command("rollback")["message"].endswith(f"to checkpoint {intact}, learning rate unchanged")

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moro_core.cluster.restarts import wait_before
+from moro_core.launch.restarts import wait_before
 from moro_core.run.commands import Command, send
 from tests.support import warm
 from tests.support.warm import MORO

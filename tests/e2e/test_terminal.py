@@ -94,7 +94,7 @@ def test_leaving_it_running_hands_over_and_gives_the_shell_back(shop, terminal):
 
 
 POISON = (
-    "import moro_core.training.drills as d\n"
+    "import moro_core.engine.drills as d\n"
     "def strike(self, step):\n"
     "    if step == 6: raise RuntimeError('CUDA error: an illegal memory access was encountered')\n"
     "d.Drills.strike_the_process = strike"

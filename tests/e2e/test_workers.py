@@ -14,29 +14,29 @@ from tests.support.workshop import Record, assert_same_training, assert_same_wei
 
 FLIP_A_BIT = """
 import torch
-next(iter(trainee.learner.weights.values())).data.view(torch.int32).view(-1)[0] ^= 1 << 22
+next(iter(recipe.state.weights.values())).data.view(torch.int32).view(-1)[0] ^= 1 << 22
 """
 DIE_BEFORE_THE_RECORD = """
 import os, time
-peers = trainee.step.peers
-commit = peers.commit
-peers.commit = lambda record: (commit(record), time.sleep(0.2), os.kill(os.getpid(), 9))
+from moro_core.distributed.leader import Leader
+commit = Leader.commit
+Leader.commit = lambda *given: (commit(*given), time.sleep(0.2), os.kill(os.getpid(), 9))
 """
 DIE_IN_THE_COPY = """
 import os
-from moro_core.cluster.group import Group
-Group.copy = lambda *_, **__: os.kill(os.getpid(), 9)
+from moro_core.distributed.transport import Transport
+Transport.copy = lambda *_, **__: os.kill(os.getpid(), 9)
 """
 NEVER_FIT = """
 import torch
 from moro_core.healing.ladder import Ladder
 Ladder.waits = lambda *_: ()
-trainee.workload.learn = lambda *_: torch.empty(2**50)
+recipe.task.forward_backward = lambda *_: torch.empty(2**50)
 """
 DAWDLE = """
 import time
-learn = trainee.workload.learn
-trainee.workload.learn = lambda *arguments: time.sleep(0.03) or learn(*arguments)
+learn = recipe.task.forward_backward
+recipe.task.forward_backward = lambda *arguments: time.sleep(0.03) or learn(*arguments)
 """
 
 
@@ -68,8 +68,8 @@ def test_a_worker_heals_its_own_shortage_of_memory_for_longer_than_the_timeout(c
     cluster.begins_with(training=2)
     [follower], pids = cluster.followers, cluster.pids
     with cluster.paused():
-        cluster.meddle(follower, "trainee.surroundings.budget.memory.flush()")
-        slow_flush = "m = trainee.surroundings.budget.memory; f = m.flush; import time; "
+        cluster.meddle(follower, "device.guard.memory.flush()")
+        slow_flush = "m = device.guard.memory; f = m.flush; import time; "
         cluster.meddle(follower, slow_flush + "m.flush = lambda: (time.sleep(3), setattr(m, 'flush', f), f())[2]")
         cluster.meddle(follower, TIGHTEN.format(mb=60))
     cluster.until(lambda: cluster.run.events("heal", level=2))
@@ -82,7 +82,7 @@ def test_a_worker_heals_its_own_shortage_of_memory_for_longer_than_the_timeout(c
 
 TIGHTEN = """
 from moro_core.device.host import resident_mb
-memory = trainee.surroundings.budget.memory
+memory = device.guard.memory
 limit_mb, cap = resident_mb() + {mb}, memory._cap
 memory._cap = lambda usable_mb: cap(min(usable_mb, limit_mb))
 """
@@ -171,7 +171,7 @@ def test_drains_and_a_worn_card_cost_no_step(cluster):
     cluster.until(lambda: cluster.pids.get(0) not in (None, pids[0]))
     cluster.trains_with(3)
 
-    cluster.meddle(pids[2], "trainee.surroundings.health.complaint = 'it keeps getting too hot'")
+    cluster.meddle(pids[2], "device.health.complaint = 'it keeps getting too hot'")
     cluster.trains_with(2)
     assert cluster.run.command("drain", "0")["status"] == "applied"
     cluster.trains_with(1)

@@ -12,12 +12,12 @@ import moro_core
 from moro_core import cli
 from moro_core.config.settings import known_keys
 from moro_core.config.sources import SECTIONS
+from moro_core.engine.drills import KINDS
 from moro_core.errors import ExitCode
 from moro_core.integrations.options import HealingOptions
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS
 from moro_core.run.state import Activity
-from moro_core.training.drills import KINDS
 from moro_tui import actions
 from moro_tui import cli as tui_cli
 

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from moro_core import healed_steps
 from moro_core.integrations import trainer
-from moro_core.integrations.data_fingerprint import bytes_of
-from moro_core.integrations.watch import damage_in
+from moro_core.integrations.monitoring import damage_in
+from moro_core.integrations.script import bytes_of
 from tests.support.scripts import WithTrainer, assert_same, weights_of
 from tests.support.workshop import Record, orders
 

@@ -176,7 +176,7 @@ def nan_in_the_weights(soak, chance):
         return False
     soak.meddled_with.add(worker.pid)
     order = soak.shop.folder / f"meddle-{worker.pid}.py"
-    order.write_text("next(iter(trainee.learner.weights.values())).data.fill_(float('nan'))")
+    order.write_text("next(iter(recipe.state.weights.values())).data.fill_(float('nan'))")
     worker.send_signal(signal.SIGRTMIN)
     while order.exists():
         if worker.status() == psutil.STATUS_ZOMBIE:

@@ -15,14 +15,13 @@ from safetensors.torch import load_file
 
 from moro_core.config.resolve import resolve
 from moro_core.config.sources import from_mapping
-from moro_core.run.commands import Command, send
+from moro_core.engine.drills import Drill
+from moro_core.launch.job import Job
+from moro_core.launch.session import run_job
+from moro_core.run.commands import Command, StopFlag, send
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Step
 from moro_core.run.reader import RunReader
-from moro_core.training.drills import Drill
-from moro_core.training.inbox import StopFlag
-from moro_core.training.job import Job
-from moro_core.training.session import run_job
 
 WORDS = ["plum", "pear", "fig", "quince", "apple", "cherry", "lime", "date"]
 ENDLESS = {"training.max_steps": 1_000_000, "training.lr_scheduler": "constant", "training.warmup_ratio": 0}
@@ -159,7 +158,7 @@ class Workshop:
             if on_event:
                 on_event(event)
             if isinstance(event, Step) and event.step == stop_after:
-                stop.reason = "by the test"
+                stop.request("by the test")
 
         run_job(self.job(settings, name, **options), listen, stop)
         return self.record(name)
@@ -175,5 +174,5 @@ class Workshop:
             wait_until(lambda: len(record.events("step")) > steps_before or not thread.is_alive())
             yield record
         finally:
-            stop.reason = "by the test"
+            stop.request("by the test")
             thread.join()

@@ -41,7 +41,7 @@ def monitor(shop):
                 await until(lambda: app.link.state.step or trainer.ended)
                 yield pilot
         finally:
-            trainer.stop.reason = "by the test"
+            trainer.stop.request("by the test")
             trainer.join()
 
     return open_monitor

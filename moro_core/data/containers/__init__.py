@@ -9,9 +9,10 @@ from moro_core.charsets import is_guess
 from moro_core.config.settings import Container, DatasetSettings
 from moro_core.data.columns import ColumnFinder
 from moro_core.data.containers import columnar, json_rows, prose, tables
-from moro_core.data.rows import Origin, Record, Remarks, Skip
+from moro_core.data.rows import Record, Remarks, Skip
 from moro_core.data.streams import bounded_lines, open_bytes, open_text, plain_suffix
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 
 _START_CHARACTERS = 1 << 16
 _FOREIGN = {

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin, Record, too_deep, too_large
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Record, too_deep, too_large
 from moro_core.data.streams import open_bytes
 from moro_core.errors import BadInput, require
+from moro_core.run.ledger import Origin
 from moro_core.text import first_line
 
 _KINDS = {b"PAR1\x15": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}

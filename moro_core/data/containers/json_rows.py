@@ -7,8 +7,9 @@ from typing import Any, TextIO
 
 from moro_core.data.columns import ColumnFinder
 from moro_core.data.json_values import RepeatedKey, decoder, is_too_deep
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Origin, Record, Remarks, Skip, too_deep, too_large
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Record, Remarks, Skip, too_deep, too_large
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from moro_core.text import listed
 
 _NOT_DATA = ("```", "//", "#")

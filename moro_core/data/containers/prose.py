@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from moro_core.data.rows import MAX_ROW_CHARACTERS, Origin, Record, too_large
+from moro_core.data.rows import MAX_ROW_CHARACTERS, Record, too_large
+from moro_core.run.ledger import Origin
 
 Divided = Iterator[tuple[bool, str]]
 """Each line, and whether a passage begins with it."""

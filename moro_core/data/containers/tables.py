@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from moro_core.data.columns import ColumnFinder, plain_name
-from moro_core.data.rows import MAX_ROW_CHARACTERS, Origin, Record, Remarks, Skip, too_large
+from moro_core.data.rows import MAX_ROW_CHARACTERS, Record, Remarks, Skip, too_large
 from moro_core.errors import BadInput
+from moro_core.run.ledger import Origin
 from moro_core.text import counted
 
 _SEPARATORS = ",;\t|"

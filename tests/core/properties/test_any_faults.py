@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from moro_core.healing import ladder
 from moro_core.model.language_model import LanguageModel
-from moro_core.training.learner import OwnLearner
+from moro_core.recipes.model import AdamWState
 from tests.support.workshop import Workshop, texts
 
 STEPS, MOST_PIECES = 6, 2000
@@ -27,9 +27,9 @@ class Saboteur:
 
     def __init__(self, patch, faults):
         self._faults, self._due, self.pieces = faults, None, 0
-        loss, update = LanguageModel.loss, OwnLearner.update
+        loss, update = LanguageModel.loss, AdamWState.update
         patch.setattr(LanguageModel, "loss", lambda *given: self._spoil_loss(loss(*given)))
-        patch.setattr(OwnLearner, "update", lambda *given: self._spoil_update(update, *given))
+        patch.setattr(AdamWState, "update", lambda *given: self._spoil_update(update, *given))
 
     def _spoil_loss(self, loss):
         self.pieces += 1
@@ -45,14 +45,14 @@ class Saboteur:
                 self._due = fault
         return loss
 
-    def _spoil_update(self, update, learner, *arguments):
+    def _spoil_update(self, update, state, *arguments):
         fault, self._due = self._due, None
         if fault != "update":
-            update(learner, *arguments)
+            update(state, *arguments)
         if fault == "nan update":
-            next(iter(learner.weights.values())).data.fill_(math.nan)
+            next(iter(state.weights.values())).data.fill_(math.nan)
         elif fault:
-            learner.torn = fault == "torn update"
+            state.is_dirty = fault == "torn update"
             out_of_memory()
 
 

@@ -1,4 +1,4 @@
-"""Lets a test do to a worker what failing hardware would: on a signal, it runs the test's code on the trainee."""
+"""Lets a test do what failing hardware would: on a signal, a worker runs code on its `recipe` and `device`."""
 
 import os
 import signal
@@ -6,10 +6,10 @@ from pathlib import Path
 
 
 def meddle(_number, frame):
-    while "trainee" not in frame.f_locals:
+    while not {"recipe", "device"} <= frame.f_locals.keys():
         frame = frame.f_back
     order = Path(os.environ["MEDDLING"], f"meddle-{os.getpid()}.py")
-    exec(order.read_text(), {"trainee": frame.f_locals["trainee"]})
+    exec(order.read_text(), dict(frame.f_locals))
     order.unlink()
 
 

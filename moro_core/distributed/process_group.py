@@ -1,0 +1,270 @@
+"""The workers of one round of the rendezvous, connected and tested, and the orders that their leader gives them."""
+
+import socket
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from moro_core.checkpoints.identity import Identity
+from moro_core.config.settings import ClusterSettings
+from moro_core.device.network import resolve
+from moro_core.distributed import rendezvous
+from moro_core.distributed.membership import Membership, Waiter
+from moro_core.distributed.transport import GroupBroken, Transport
+from moro_core.errors import BadInput
+from moro_core.healing.spikes import LossHistory
+from moro_core.run import events
+from moro_core.run.faults import Leaving, NeedsRestart
+from moro_core.text import counted, duration, first_line
+
+T = TypeVar("T")
+_TRIES = 5
+_SECONDS_TO_CONNECT = 5.0
+
+
+class TimedOut(GroupBroken):
+    """No worker has been at work for the whole of the collective timeout."""
+
+
+class Version(NamedTuple):
+    """Which state of the run a worker's weights and optimizer are."""
+
+    rewinds: int  # how often the run has gone back to a checkpoint
+    step: int
+
+
+class Hello(msgspec.Struct, frozen=True):
+    """What a worker tells the others when they form a group."""
+
+    name: str
+    rank: int
+    host: str
+    pid: int
+    leads: bool
+    version: Version | None  # None: its weights are not the run's
+    identity: str  # a checksum of its model, data and mathematics
+    kind: str  # workers of one kind round alike
+    address: str
+    port: int  # for the test of the links
+
+    @property
+    def title(self) -> str:
+        return f"worker {self.rank} ({self.host}, {self.address})"
+
+
+class RunShare(msgspec.Struct, tag=True):
+    """The order to run a share of these samples."""
+
+    step: int
+    samples: list[int]
+    training: bool
+    scaler: dict[str, Any]
+    steered: dict[str, Any]  # the settings that were changed live
+    history: LossHistory  # with the leader's checks, for a successor
+
+
+class Commit(msgspec.Struct, tag=True):
+    """The order to apply the gradient. The step's events go with it, so that a successor can write them."""
+
+    record: list[events.AnyEvent]
+
+
+class Copy(msgspec.Struct, tag=True):
+    """The order to copy one worker's state to others."""
+
+    source: int  # positions in the group
+    targets: list[int]
+    version: Version
+    history: LossHistory
+
+
+class Regroup(msgspec.Struct, tag=True):
+    """The order to go back to the rendezvous, perhaps without one worker."""
+
+    leaving: str = ""  # its name
+    ending: events.Ending | None = None
+
+
+Order = RunShare | Commit | Copy | Regroup
+
+
+@dataclass
+class ProcessGroup:
+    """Connected workers. The first of them leads, or is to."""
+
+    members: list[Hello]
+    position: int  # of this worker
+    transport: Transport
+
+    def tell(self, order: Order) -> None:
+        self.transport.broadcast(msgspec.msgpack.encode(order))
+
+    def hear(self) -> Order:
+        order: Order = msgspec.msgpack.decode(self.transport.broadcast(), type=Order)
+        return order
+
+    def close(self) -> None:
+        self.transport.close()
+
+
+class _DeadLink(NamedTuple):
+    message: str = ""
+    ends: tuple[str, ...] = ()  # their addresses
+
+
+@dataclass(kw_only=True)
+class Connector:
+    """Forms one process group after another for a worker, and watches over the one that stands."""
+
+    membership: Membership
+    waiter: Waiter
+    identity: Identity
+    precision: str
+    device: torch.device
+    trained_values: int
+    settings: ClusterSettings
+
+    @property
+    def restarts_all(self) -> bool:
+        """Whether the loss of a worker has all the others start again."""
+        return self.settings.recovery == "restart" or self.membership.layout.is_torchruns
+
+    @property
+    def has_newcomers(self) -> bool:
+        return self._rendezvous.attendance().has_newcomers
+
+    def check(self) -> None:
+        """Raise `GroupBroken` if a worker of the group has left."""
+        if not self._rendezvous.attendance().is_whole:
+            raise GroupBroken("a worker has left")
+
+    def wait(self, is_done: Callable[[], object]) -> None:
+        """Wait for something that takes all the workers of the group."""
+        if not self.waiter.until(is_done, self.check):
+            raise TimedOut(f"no worker answered for {duration(self.waiter.timeout)} (cluster.collective_timeout)")
+
+    def form_a_group(
+        self,
+        version: Version | None,
+        meanwhile: Callable[[], None] = lambda: None,
+        on_failure: Callable[[str], None] = lambda _: None,
+    ) -> ProcessGroup:
+        """Go to the rendezvous, and connect to those who come. `version` is that of this worker's state."""
+        why = ""
+        self.membership.show("joining")
+        for _ in range(1 if self.membership.layout.is_torchruns else _TRIES):
+            try:
+                group = self._connect(self._next_round(meanwhile), version)
+            except (GroupBroken, dist.DistError) as error:
+                on_failure(why := first_line(error).rstrip("."))
+            else:
+                self.membership.show("training")
+                return group
+        raise NeedsRestart(f"The workers could not connect: {why}.", weights_intact=True)
+
+    @cached_property
+    def _rendezvous(self) -> rendezvous.Rendezvous:
+        return rendezvous.for_worker(self.membership, self.settings.heartbeat_timeout)
+
+    def _next_round(self, meanwhile: Callable[[], None]) -> rendezvous.Round:
+        with self.waiter.clock() as has_time:
+
+            def tick() -> None:
+                if not has_time():
+                    least, waited = (
+                        counted(self.membership.layout.least_workers, "worker"),
+                        duration(self.waiter.timeout),
+                    )
+                    raise NeedsRestart(f"The run needs {least}, and has waited {waited} for them.", weights_intact=True)
+                meanwhile()
+
+            return self._rendezvous.next_round(tick)
+
+    def _connect(self, round_: rendezvous.Round, version: Version | None) -> ProcessGroup:
+        address, exchange = self.membership.address, partial(self._exchange, round_)
+        with socket.create_server((address, 0), family=resolve(address)[0], backlog=4096) as door:
+            own = self._hello(version, door.getsockname()[1])
+            members = _leader_first(exchange("hello", own))
+            if own.identity != members[0].identity:
+                raise BadInput(
+                    f"This node has another model, data, precision or settings than {members[0].title}. "
+                    "Give every node the same."
+                )
+            if (dead_link := max(exchange("links", _dead_link(own, members)))).message:
+                raise self._after(dead_link, members)
+        position, store, interface = members.index(own), round_.store, self.membership.interface
+        transport = Transport(position, len(members), self.device, self.trained_values, self.wait)
+        with ExitStack() as on_failure:
+            on_failure.callback(transport.close)
+            transport.connect(store, address, interface)
+            group = ProcessGroup(members, position, transport)
+            if wrong := max(exchange("sums", _wrong_sum(group, self.device))):
+                raise GroupBroken(wrong)
+            on_failure.pop_all()
+        return group
+
+    def _exchange(self, round_: rendezvous.Round, topic: str, own: T) -> list[T]:
+        keys = [f"{topic}/{number}" for number in range(round_.size)]
+        round_.store.set(keys[round_.number], msgspec.json.encode(own))
+        self.wait(lambda: round_.store.check(keys))
+        return [msgspec.json.decode(each, type=type(own)) for each in round_.store.multi_get(keys)]
+
+    def _hello(self, version: Version | None, port: int) -> Hello:
+        worker, device = self.membership.worker, self.device
+        identity = zlib.crc32(msgspec.json.encode(msgspec.structs.replace(self.identity, model_name="")))
+        processor = (torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
+        return Hello(
+            self.membership.name,
+            worker.rank or 0,
+            worker.host,
+            worker.pid,
+            worker.leads,
+            version,
+            identity=f"{identity} {self.precision} {device.type}",
+            kind=f"{torch.__version__} {torch.cuda.get_device_name(device) if device.type == 'cuda' else processor}",
+            address=self.membership.address,
+            port=port,
+        )
+
+    def _after(self, dead_link: _DeadLink, members: list[Hello]) -> Exception:
+        """Return what a dead link means. A node that has only just come must not take down a run that has begun."""
+        settled, address = [each.address for each in members if each.version], self.membership.address
+        if (
+            address in dead_link.ends
+            and address not in settled
+            and len(settled) >= self.membership.layout.least_workers
+        ):
+            return Leaving(f"{dead_link.message[0].upper()}{dead_link.message[1:]}.")
+        return GroupBroken(dead_link.message)
+
+
+def _leader_first(members: list[Hello]) -> list[Hello]:
+    """Put the leader first. Without one, that is the worker whose state has come furthest."""
+    first = max(members, key=lambda each: (each.leads, each.version or (), -each.rank))
+    return sorted(members, key=lambda each: (each is not first, each.rank))
+
+
+def _dead_link(own: Hello, members: list[Hello]) -> _DeadLink:
+    """Try to reach one worker at each other address."""
+    for other in {each.address: each for each in members if each.address != own.address}.values():
+        try:
+            socket.create_connection((other.address, other.port), _SECONDS_TO_CONNECT, (own.address, 0)).close()
+        except OSError as error:
+            problem = f"{own.title} cannot reach {other.title} on port {other.port}: {error.strerror or error}"
+            return _DeadLink(f"{problem}. Workers need every TCP port of each other", (own.address, other.address))
+    return _DeadLink()
+
+
+def _wrong_sum(group: ProcessGroup, device: torch.device) -> str:
+    """Sum a known tensor over the group, and say whose values have arrived changed."""
+    own = (torch.arange(len(group.members), device=device) == group.position).float()
+    group.transport.all_reduce([own], b"")
+    wrong = [member.title for member, value in zip(group.members, own.tolist(), strict=True) if value != 1]
+    return f"the values of {wrong[0]} reach {group.members[group.position].title} changed" if wrong else ""

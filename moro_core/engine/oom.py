@@ -1,0 +1,267 @@
+"""Levels 1 to 4: running a step's micro-batches, and retrying the step until it fits in memory.
+
+`healing/climb.py` chooses the remedy for each OOM. This module carries it out.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from moro_core.config.settings import Settings
+from moro_core.device.memory import Memory
+from moro_core.engine.audit import Auditor, Mismatch
+from moro_core.engine.collective import StepResult, Totals, Work
+from moro_core.engine.drills import Drills
+from moro_core.engine.hardware import MemoryGuard
+from moro_core.engine.state import TrainState
+from moro_core.engine.task import ActivationCheckpointing, Batch, R, Task
+from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchCheckpointing, TryAgain
+from moro_core.healing.ladder import Ladder, MicroBatch, Plan, lethal_shapes
+from moro_core.run import events
+from moro_core.run.faults import DoesNotFit, Halt, OutOfMemory
+from moro_core.run.heartbeat import Heartbeat
+from moro_core.run.journal import Journal
+from moro_core.text import duration, first_line
+
+Poll = Callable[[], None]
+"""Gives a sign of life, and raises if the work has to stop."""
+
+_WORTH_A_RETRY_MB = 64
+
+
+@dataclass(kw_only=True)
+class RetryOnOom(Generic[R]):
+    """Does one worker's share of a step or of an evaluation, with as many remedies as it takes to fit.
+
+    What the device holds when this is made counts as its memory at rest. Without a `state`, it can only evaluate.
+    """
+
+    task: Task[R]
+    checkpointing: ActivationCheckpointing
+    guard: MemoryGuard
+    settings: Settings
+    journal: Journal
+    state: TrainState | None = None
+    auditor: Auditor | None = None
+    drills: Drills | None = None
+    memory_kills: Sequence[events.Restart | events.WorkerLost] = ()  # of earlier processes, by the kernel
+
+    def __post_init__(self) -> None:
+        self._memory, killed = self.guard.memory, [kill.piece for kill in self.memory_kills if kill.piece]
+        modes = [mode for mode in self.checkpointing.modes if mode != "offload" or not self.memory_kills]  # takes RAM
+        self.training_ladder = Ladder(modes, self.checkpointing.layers, lethal_shapes(killed, True, modes[0]))
+        self._evaluation_ladder = Ladder(modes[:1], self.checkpointing.layers, lethal_shapes(killed, False, modes[0]))
+        self._loaded_mb = self._memory.used_mb()
+        self._optimizer_at_first_mb = self.state.lazy_optimizer_mb if self.state else 0.0
+
+    def run(self, work: Work, poll: Poll) -> StepResult:
+        """Attempt the work until one attempt succeeds. Raise `DoesNotFit` if no remedy is left."""
+        batch, climb = self._first_plan(work)
+        while True:
+            began, room_mb = time.monotonic(), self._memory.room_mb()
+            match outcome := self._attempt(work, poll).run(batch.rows, climb.plan):
+                case Totals():
+                    climb.note_success(self._memory.peak_mb() - self._memory.cache_mb() - self._resting_mb(work))
+                    if work.training and self.auditor:
+                        self.auditor.earn(time.monotonic() - began)
+                    return StepResult(outcome, climb.plan, batch.touched, began)
+                case OutOfMemory():
+                    if isinstance(self._heal(work, outcome, climb, room_mb, poll), Clamp):
+                        batch = self.task.batch(work.step, work.samples, climb.plan.clamps)
+                        climb.start_from_the_bottom([len(row) for row in batch.rows], batch.limits)
+                case Mismatch() if self.auditor:
+                    self.auditor.discard_attempt(work.step, outcome)
+
+    def _attempt(self, work: Work, poll: Poll) -> "_Attempt[R]":
+        attempt = _Attempt(work.step, self.task, self.checkpointing, self._memory, self.journal.heartbeat, poll)
+        if work.training:
+            return replace(attempt, state=self.state, auditor=self.auditor, drills=self.drills)
+        return attempt
+
+    def _first_plan(self, work: Work) -> tuple[Batch[R], Climb]:
+        """Read the batch, and plan it with the remedies that earlier steps have shown it to need."""
+        self._note_budget(work)
+        ladder, batch = self._ladder(work), self.task.batch(work.step, work.samples, {})
+        lengths = {row.index: len(row) for row in batch.rows}
+        if clamps := ladder.lethal_clamps(lengths, batch.limits):
+            batch = self.task.batch(work.step, work.samples, clamps)
+        for sample, length in clamps.items():
+            self._record(work, 4, self._clamp_message(sample, lengths[sample], length))
+        climb = Climb(ladder, [len(row) for row in batch.rows], batch.limits, clamps)
+        if work.training and climb.plan.micro_batches:
+            self._record_foreseen(work, climb.plan, batch.limits.batch_size)
+        return batch, climb
+
+    def _heal(self, work: Work, fault: OutOfMemory, climb: Climb, room_before_mb: float, poll: Poll) -> Remedy:
+        peak_mb = self._memory.peak_mb()
+        if work.training and self.state:
+            self.state.discard_gradients()  # they are half accumulated, so the whole step starts again
+        self.guard.flush_after(work.step, fault)
+        self._note_budget(work)
+        remedy = climb.remedy(fault, flush_could_help=self._memory.room_mb() - room_before_mb >= _WORTH_A_RETRY_MB)
+        record = partial(self._record, work, injected=fault.injected)
+        match remedy:
+            case None:
+                raise self._does_not_fit(work, fault)
+            case Split(old, new):
+                rows = max(self.settings.training.effective_batch, len(work.samples))  # a script's may be packed
+                accumulation = f"Accum {math.ceil(rows / old)} -> {math.ceil(rows / new)}"
+                record(2, f"Micro-batch {old} -> {new}, {accumulation}", micro_batch=(old, new))
+            case SwitchCheckpointing(mode):
+                what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
+                record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
+            case Clamp(sample, length):
+                record(4, self._clamp_message(sample, fault.length, length))
+            case TryAgain(seconds) if seconds:
+                self._wait_for_memory(work, seconds, "clamping" if climb.limits.clamp_length else "trying again", poll)
+        self.journal.emit(events.Retry(step=work.step))
+        return remedy
+
+    def _wait_for_memory(self, work: Work, seconds: float, next_move: str, poll: Poll) -> None:
+        self.journal.inform(f"Waiting {duration(seconds)} before {next_move}, in case the shortage passes")
+        deadline, enough_mb = time.monotonic() + seconds, self._memory.budget.usable_mb * 1.05 + _WORTH_A_RETRY_MB
+        while time.monotonic() < deadline and self._memory.budget.usable_mb < enough_mb:
+            time.sleep(0.1)
+            poll()
+            self._note_budget(work)
+
+    def _ladder(self, work: Work) -> Ladder:
+        return self.training_ladder if work.training else self._evaluation_ladder
+
+    def _note_budget(self, work: Work) -> None:
+        self.guard.refresh()
+        budget = self._memory.budget
+        room_mb = budget.usable_mb - self._resting_mb(work) if self.settings.healing.enabled else math.inf
+        self._ladder(work).note_budget(budget.usable_mb, budget.allowed_mb, room_mb)
+
+    def _resting_mb(self, work: Work) -> float:
+        if work.training and self.state:
+            return self._loaded_mb + self.state.weights_mb + self.state.lazy_optimizer_mb - self._optimizer_at_first_mb
+        return self._loaded_mb
+
+    def _record(self, work: Work, level: int, message: str, **details: Any) -> None:
+        if not work.training:
+            message += " (evaluation only)"
+        self.journal.emit(events.Heal(step=work.step, level=level, message=message, **details))
+
+    def _record_foreseen(self, work: Work, plan: Plan, batch_size: int) -> None:
+        opening, size, largest = f"Step {work.step} is long, and starts with", plan.micro_batch_size, plan.largest
+        if size < batch_size:
+            self._record(work, 2, f"{opening} micro-batch {size}", foreseen=True, micro_batch=(batch_size, size))
+        if largest.checkpointing != self.training_ladder.modes[0]:
+            how = "offloading" if largest.checkpointing == "offload" else "checkpointing"
+            message = f"{opening} activation {how} in {largest.layers} of {self.checkpointing.layers} layers"
+            self._record(work, 3, message, foreseen=True, layers=largest.layers)
+
+    def _clamp_message(self, sample: int, old: int, new: int) -> str:
+        where = self.task.describe(sample).origin.brief
+        return f"Clamped {where}: {old:,} -> {new:,} tokens ({self.settings.healing.clamp})"
+
+    def _does_not_fit(self, work: Work, fault: OutOfMemory) -> DoesNotFit:
+        problem = f"Step {work.step} does not fit in {self._memory.budget.explain()}"
+        if fault.rows == 1 and fault.length > 1:
+            problem += f", even {fault.length} tokens at a time"
+        advice = f"Free some memory, {self.guard.advice}, or train a smaller model."
+        return DoesNotFit(f"{problem}. {advice}", weights_intact=True)
+
+
+@dataclass
+class _Attempt(Generic[R]):
+    """One pass over a plan's micro-batches. With a `state` it accumulates their gradient, and else it evaluates."""
+
+    step: int
+    task: Task[R]
+    checkpointing: ActivationCheckpointing
+    memory: Memory
+    heartbeat: Heartbeat
+    poll: Poll
+    state: TrainState | None = None
+    auditor: Auditor | None = None
+    drills: Drills | None = None
+    _phase: events.Phase = field(default="forward", init=False)
+    _running: tuple[int, list[R]] | None = field(default=None, init=False)  # a position in the plan, and its rows
+
+    def run(self, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory | Mismatch:
+        groups = [[rows[row] for row in micro_batch.rows] for micro_batch in plan.micro_batches]
+        tokens, target_tokens = sum(map(len, rows)), sum(row.target_tokens for row in rows)
+        if groups and self.drills and self.drills.fire("oom", self.step):
+            widest = max(enumerate(groups), key=lambda pair: len(pair[1]))
+            return replace(self._fault("fire drill", *widest), injected=True)
+        self._running = (0, groups[0]) if groups else None
+        try:
+            losses = self._accumulate(plan.micro_batches, groups if target_tokens else [], target_tokens)
+            if isinstance(losses, Mismatch):
+                return losses
+            if self.state or not losses:
+                return Totals(sum(map(float, losses)), tokens, target_tokens)
+            in_order = zip((row for group in groups for row in group), torch.cat(losses).tolist(), strict=True)
+            by_row = [(row.index, loss, row.target_tokens) for row, loss in in_order]
+            return Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row)
+        except Exception as error:
+            if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
+                raise
+            return self._fault(first_line(error), *self._running)  # leaving this block frees the failed pass
+        finally:
+            self.heartbeat.running(None)
+
+    def _accumulate(
+        self, plan: Sequence[MicroBatch], groups: list[list[R]], target_tokens: int
+    ) -> list[Tensor] | Mismatch:
+        def run(position: int, rows: list[R]) -> Tensor:
+            self._running = position, rows
+            return self._run_micro_batch(plan[position], rows, target_tokens)
+
+        def alone(position: int, rows: list[R]) -> float:
+            self._start_afresh()
+            return float(run(position, rows))
+
+        if groups and self.auditor and not self.auditor.is_calibrated:
+            with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
+            self.auditor.calibrate(partial(alone, with_the_shortest, groups[with_the_shortest][-1:]))
+        self._start_afresh()
+        losses, began = [], time.monotonic()
+        for position, rows in enumerate(groups):
+            losses.append(run(position, rows))
+            if self.auditor and position == 0:  # only now is the gradient that of a single micro-batch
+                seconds = time.monotonic() - began
+                if mismatch := self.auditor.spot_check(self.step, losses[0], seconds, partial(alone, 0, rows)):
+                    return mismatch
+        return losses
+
+    def _start_afresh(self) -> None:
+        if self.state:
+            self.state.discard_gradients()
+        self.task.begin_attempt(self.step)
+        self.memory.reset_peak()
+
+    def _run_micro_batch(self, micro_batch: MicroBatch, rows: list[R], target_tokens: int) -> Tensor:
+        """Return the micro-batch's loss, without waiting for a GPU."""
+        self._phase = "forward" if self.state else "evaluation"
+        self.poll()
+        mode = micro_batch.checkpointing if micro_batch.layers == self.checkpointing.layers else "off"
+        shape = events.MicroBatchShape(len(rows), len(rows[0]), mode, self.state is not None, micro_batch.tokens)
+        self.heartbeat.running(shape)
+        if self.state:
+            self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
+            with torch.enable_grad():
+                loss = self.task.forward_backward(rows, target_tokens, partial(self._backward, self.state))
+        else:
+            with torch.no_grad():
+                loss = self.task.evaluate(rows)
+        self.memory.check()
+        return loss.detach()
+
+    def _backward(self, state: TrainState, loss: Tensor) -> None:
+        self._phase = "backward"
+        state.backward(loss)
+
+    def _fault(self, message: str, position: int, rows: list[R]) -> OutOfMemory:
+        longest = rows[0]
+        alone, origin = longest.index if len(rows) == 1 else None, self.task.describe(longest.index).origin
+        return OutOfMemory(self._phase, message, len(rows), len(longest), alone, origin=origin, position=position)

@@ -1,0 +1,138 @@
+"""What is trained. This is all that the engine knows of a model, its data and its loss.
+
+A sample is a number that the task gives meaning to. A row is a sample as it goes through the model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+from torch import Tensor
+
+from moro_core.healing.ladder import Limits
+from moro_core.run.events import CheckpointingMode, SampleTouched
+from moro_core.run.ledger import Origin
+
+Backward = Callable[[Tensor], None]
+"""Runs the backward pass of a loss."""
+
+
+class Row(Protocol):
+    """The smallest thing that can go through the model: a sample, or one window of a clamped sample."""
+
+    @property
+    def index(self) -> int:
+        """The sample that this row comes from."""
+
+    @property
+    def target_tokens(self) -> int:
+        """How many of the row's tokens count in the loss."""
+
+    def __len__(self) -> int: ...
+
+
+R = TypeVar("R", bound=Row)
+
+
+@dataclass(frozen=True)
+class Batch(Generic[R]):
+    """The rows of some samples, and how they may be cut into micro-batches."""
+
+    rows: list[R]
+    limits: Limits
+    touched: list[SampleTouched]  # what was clamped; it goes into the ledger if the step is applied
+
+
+class SampleInfo(NamedTuple):
+    """Where a sample comes from, and how long it is."""
+
+    origin: Origin
+    tokens: int
+
+
+class Task(Protocol[R]):
+    """An objective on a model and its data."""
+
+    def samples_at(self, step: int) -> list[int]:
+        """Return the samples of a step. They must not depend on how, or how often, the step is run."""
+
+    def describe(self, sample: int) -> SampleInfo:
+        """Return a sample's origin and length, without reading it."""
+
+    def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]:
+        """Read samples as rows. `clamps` gives the longest row allowed for some of them."""
+
+    def begin_attempt(self, step: int) -> None:
+        """Reset the random state, and whatever else a pass changes, so that all attempts at a step start alike."""
+
+    def forward_backward(self, rows: Sequence[R], step_target_tokens: int, backward: Backward) -> Tensor:
+        """Call `backward` on these rows' share of the step's mean loss, and return their summed loss."""
+
+    def evaluate(self, rows: Sequence[R]) -> Tensor:
+        """Return each row's loss, summed over its target tokens, without dropout or a gradient."""
+
+
+@runtime_checkable
+class Clamping(Protocol):
+    """A task that can shorten a sample which does not fit in memory."""
+
+    def clamp_length(self) -> int:
+        """Return the length that such a sample is first clamped to."""
+
+
+@runtime_checkable
+class Prefetching(Protocol):
+    """A task that can read samples while an earlier step runs."""
+
+    def prefetch(self, samples: Sequence[int]) -> None:
+        """Start reading samples that will be asked for after the next batch."""
+
+
+@runtime_checkable
+class Quoting(Protocol):
+    """A task whose samples have no file and line, so that the ledger has to quote them."""
+
+    def with_quote(self, reason: str, sample: int) -> str:
+        """Return `reason`, followed by the first words of the sample."""
+
+
+class ActivationCheckpointing(Protocol):
+    """The switch for a model's activation checkpointing, which is level 3."""
+
+    @property
+    def modes(self) -> Sequence[CheckpointingMode]:
+        """The modes that may be used, from the fastest to the leanest."""
+
+    @property
+    def layers(self) -> int:
+        """How many layers can be switched one by one. It is 1 where it is all or none."""
+
+    def switch(self, mode: CheckpointingMode, layers: int) -> None:
+        """Put that many layers into `mode`, and switch the others off."""
+
+
+class ReferenceRows(Protocol):
+    """A few fixed training samples, whose loss shows whether the weights are damaged."""
+
+    @property
+    def are_text(self) -> bool:
+        """Whether the loss is that of a causal language model, which is far less noisy than a classifier's."""
+
+    @property
+    def may_be_forgotten(self) -> bool:
+        """Whether sound weights may get worse on these samples, because the data may be in any order."""
+
+    def batches(self) -> list[list[int]]:
+        """Return the samples, in batches whose loss is taken together."""
+
+    def replace(self) -> None:
+        """Choose other samples if that is possible, because the loss of these was never finite."""
+
+    def isolated(self) -> AbstractContextManager[None]:
+        """Return a context in which a pass always draws the same random numbers, and leaves no trace."""
+
+
+def clamp_length_of(task: object) -> int:
+    """Return the length that a task first clamps to, or 0 if it cannot clamp."""
+    return task.clamp_length() if isinstance(task, Clamping) else 0

@@ -1,0 +1,133 @@
+"""What moro looks up in a script's model, and what it changes there for a while."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from moro_core.checkpoints.tensors import is_finite
+from moro_core.model.layers import LayerCheckpointing, layers_of
+from moro_core.run.events import CheckpointingMode
+
+_MOST_OF_A_COUNTER = 4096
+_checkpointed = partial(checkpoint, use_reentrant=False)
+
+
+@contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes on an object for a while. They hide its class's, so they wrap whatever that has overridden."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+class BlockCheckpointing:
+    """Activation checkpointing for any model: of each member of a `ModuleList`, and of stretches of a `Sequential`."""
+
+    layers = 1
+
+    def __init__(self, containers: list[nn.Module], modes: list[CheckpointingMode]) -> None:
+        self._containers, self.modes, self._patches = containers, modes, ExitStack()
+        self.mode = "off"
+
+    def switch(self, mode: CheckpointingMode, layers: int) -> None:
+        self._patches.close()
+        self.mode = mode
+        if mode == "off":
+            return
+        for container in self._containers:
+            if isinstance(container, nn.Sequential):
+                self._patches.enter_context(replaced(container, forward=partial(_in_stretches, list(container))))
+            else:
+                for block in container.children():
+                    self._patches.enter_context(replaced(block, forward=partial(_checkpointed, block.forward)))
+
+
+def checkpointing_for(model: nn.Module, device_type: str) -> LayerCheckpointing | BlockCheckpointing:
+    """Return level 3 for a model: transformers' own activation checkpointing, or else moro's."""
+    inner: Any = from_transformers(model)
+    if inner is None:
+        containers = list(_containers(model))
+        return BlockCheckpointing(containers, ["off", "on"] if containers else ["off"])
+    if any(getattr(each, "gradient_checkpointing", False) for each in inner.modules()):
+        return BlockCheckpointing([], ["on"])  # the script's own, which is left as it is
+    return LayerCheckpointing(inner, device_type)
+
+
+def from_transformers(model: nn.Module) -> nn.Module | None:
+    return next((each for each in model.modules() if hasattr(type(each), "supports_gradient_checkpointing")), None)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in model.modules())
+
+
+def layers_to_watch(model: nn.Module) -> list[nn.Module]:
+    """Return the layers after which memory is checked."""
+    if from_transformers(model) and (layers := list(layers_of(model))):
+        return layers
+    with_weights = (each for each in model.modules() if next(each.parameters(recurse=False), None) is not None)
+    return [each for each in with_weights if not isinstance(each, torch.jit.ScriptModule)]
+
+
+def changing_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Return the buffers that a forward pass may change, such as running means: no quantized weight, and no mask."""
+    found: dict[str, tuple[nn.Module, str]] = {}
+    for prefix, module in model.named_modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        if not any(not each.is_floating_point() and each.numel() > _MOST_OF_A_COUNTER for each in buffers.values()):
+            kept = (name for name in buffers if name not in module._non_persistent_buffers_set)
+            found |= {f"{prefix}.{name}": (module, name) for name in kept if is_finite(buffers[name])}
+    return found
+
+
+def normalises_by_batch(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+
+
+@contextmanager
+def not_training(modules: list[nn.Module]) -> Iterator[None]:
+    for module in modules:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = True
+
+
+def _containers(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, nn.ModuleList) or type(module).forward is nn.Sequential.forward:
+        yield module
+    else:
+        for child in module.children():
+            yield from _containers(child)
+
+
+def _in_stretches(layers: list[nn.Module], value: Any) -> Any:
+    """Run layers in checkpointed stretches. None begins with a layer that overwrites the input which is kept."""
+    starts = [place for place, layer in enumerate(layers) if not getattr(layer, "inplace", False)]
+    starts = starts[:: math.isqrt(len(layers)) or 1] or [len(layers)]
+    value = _through(layers[: starts[0]], value)
+    for start, end in pairwise([*starts, len(layers)]):
+        value = _checkpointed(partial(_through, layers[start:end]), value)
+    return value
+
+
+def _through(layers: list[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value

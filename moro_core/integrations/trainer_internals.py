@@ -1,0 +1,348 @@
+"""Healing a Trainer's run from within its own loop, so that its callbacks, logs and saves stay as they are.
+
+This is the only module that uses private names of transformers' Trainer and of TRL's trainers.
+
+The Trainer fetches a step's micro-batches together, and moro runs them all when the last one is due. The Trainer makes
+the update. For a rollback its loop is left, and entered again as if it resumed.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.trainer_callback import ExportableState
+
+from moro_core.engine.step import Proposal
+from moro_core.engine.task import Backward
+from moro_core.integrations.model import is_compiled, replaced
+from moro_core.integrations.options import Options
+from moro_core.integrations.run import ScriptRun, script_run
+from moro_core.integrations.script import Loss, Script, Undo
+from moro_core.integrations.trainer_checkpoints import TrainersSaves, where_to_start
+from moro_core.run import events
+
+_OF_THE_TRAINER = (
+    "_inner_training_loop",
+    "_init_training_state",
+    "_load_best_model",
+    "get_batch_samples",
+    "training_step",
+    "_save_checkpoint",
+    "_get_learning_rate",
+)
+_OF_ITS_CALLBACKS = ("on_train_begin", "on_epoch_begin", "on_pre_optimizer_step", "on_step_end", "on_evaluate")
+_LOADERS = ("_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")  # moro has loaded all that itself
+_ATTRIBUTES = ("_created_lr_scheduler",)
+_MOST_STEPS_BETWEEN_SAVES = 100
+
+
+class _RollBack(BaseException):
+    """Leaves the Trainer's loop for a rollback. No `except Exception` in a subclass may catch it."""
+
+
+def private_obstacle_in(trainer: Any) -> str:
+    """Return what in a Trainer's private parts rules out healing, or nothing."""
+    if hasattr(trainer, "_generate_and_score_completions"):
+        return "a Trainer that generates its own inputs"
+    if missing := [name for name in (*_OF_THE_TRAINER, *_LOADERS, *_ATTRIBUTES) if not hasattr(trainer, name)]:
+        return f"the Trainer of transformers {transformers.__version__}, which lacks {missing[0]} (upgrade moro)"
+    return ""
+
+
+class TrainerRun:
+    """One call of a Trainer's `train`. Each method with the name of one of the Trainer's stands in for that."""
+
+    def __init__(self, trainer: Any, options: Options, resume_from_checkpoint: Any) -> None:
+        self._trainer, self._options, self._progress = trainer, options, TrainerProgress(trainer)
+        self._resumes, self.trainers_checkpoint = where_to_start(Path(trainer.args.output_dir), resume_from_checkpoint)
+        self._plain: dict[str, Any] = {}
+        self._held, self._for_resuming = ExitStack(), ExitStack()
+        self.run: ScriptRun | None = None  # from the Trainer's `on_train_begin` on
+        self._has_begun = self._is_finished = self._epoch_goes_on = False
+        self._batches: list[Any] = []
+        self._saves = TrainersSaves(Path(trainer.args.output_dir))
+        self._calls_left, self._items, self._learning_rate = 0, None, 0.0
+        self._proposal: Proposal | None = None
+
+    @property
+    def _run(self) -> ScriptRun:
+        assert self.run, "the Trainer has not called on_train_begin"
+        return self.run
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Stand in for the Trainer's methods, and for those of its callback handler."""
+        with ExitStack() as patches:
+            for owner, names in ((self._trainer, _OF_THE_TRAINER), (self._trainer.callback_handler, _OF_ITS_CALLBACKS)):
+                self._plain |= {name: getattr(owner, name) for name in names}
+                patches.enter_context(replaced(owner, **{name: getattr(self, name) for name in names}))
+            yield
+
+    def _inner_training_loop(self, batch_size: int | None = None, **keywords: Any) -> Any:
+        with self._held, self._for_resuming:
+            while True:
+                try:
+                    output = self._plain["_inner_training_loop"](batch_size, **keywords)
+                    if self._is_finished or self._run.finish():
+                        self._saves.forget()
+                        return output
+                    oom = None
+                except _RollBack:
+                    oom = None
+                except Exception as error:
+                    if not self._proposal:
+                        raise
+                    oom = self._run.as_oom(error)
+                if oom:
+                    self._run.recovery.after_failed_update(self._run.step + 1, oom)
+                keywords["resume_from_checkpoint"] = self._prepare_to_resume()
+
+    def _init_training_state(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
+        """Return the epoch and its batches to skip. The Trainer's guess is wrong for a stream that has restarted."""
+        progress, place = self._progress, self._plain["_init_training_state"](*arguments, **keywords)
+        if not self.run:
+            progress.epoch, progress.batches_taken = place
+        with suppress(TypeError):  # a stream
+            if self.run and progress.batches_taken >= len(self._trainer.callback_handler.train_dataloader):
+                progress.epoch, progress.batches_taken = progress.epoch + 1, 0
+        self._epoch_goes_on = True
+        return progress.epoch, progress.batches_taken
+
+    def on_epoch_begin(self, *arguments: Any) -> Any:
+        if not self._epoch_goes_on:
+            self._progress.epoch, self._progress.batches_taken = self._progress.epoch + 1, 0
+        self._epoch_goes_on = False
+        return self._plain["on_epoch_begin"](*arguments)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any) -> Any:
+        """Open the run. The callbacks hear of the beginning once, with the state that the run goes on from."""
+        if not self.run:
+            script = script_of(self._trainer, self._progress)
+            self.run = self._held.enter_context(script_run(script, self._options, self._resumes))
+            self._roll_back_if_due()
+            self._saves.forget()  # those of an earlier run are not this one's to remove
+        has_begun, self._has_begun, self._progress.restored = self._has_begun, True, None
+        return control if has_begun else self._plain["on_train_begin"](args, state, control)
+
+    def get_batch_samples(self, iterator: Any, count: int, device: torch.device) -> tuple[list[Any], Any]:
+        run, fetch = self._run, partial(self._fetch, iterator, count, device)
+        run.between_steps()
+        self._roll_back_if_due()
+        if run.is_at_its_end:  # it was resumed from its last step
+            self._trainer.control.should_training_stop = True
+            return [], None
+        opens_an_epoch = not self._progress.batches_taken
+        if run.randomness.is_behind and not opens_an_epoch:
+            with run.randomness.replaying_the_epoch():
+                self._batches, self._items = fetch()
+        else:
+            run.randomness.begin_step(opens_an_epoch=opens_an_epoch)
+            self._batches, self._items = fetch()
+        self._calls_left = len(self._batches)
+        return self._batches, self._items
+
+    def training_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
+        self._calls_left, loss = self._calls_left - 1, None
+        if not self._calls_left:
+            self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model))
+            self._roll_back_if_due()
+            loss, self._learning_rate = (
+                self._proposal and self._proposal.result.totals.loss,
+                self._run.state.learning_rate,
+            )
+            if loss is None:  # the Trainer updates all the same
+                for weight in self._run.state.weights.values():
+                    weight.grad = torch.zeros_like(weight)
+        return torch.tensor(loss or 0.0, device=self._trainer.args.device)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any) -> Any:
+        control = self._plain["on_pre_optimizer_step"](args, state, control)
+        self._run.reject_a_spoilt_gradient()
+        self._roll_back_if_due()
+        return control
+
+    def on_step_end(self, args: Any, state: Any, control: Any) -> Any:
+        if proposal := self._proposal:
+            self._proposal = None
+            self._progress.batches_taken += len(self._batches)
+            self._run.commit(proposal, self._learning_rate)
+        control = self._plain["on_step_end"](args, state, control)
+        if control.should_training_stop and not self._run.recovery.last_update_holds():
+            raise _RollBack
+        return control
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
+        if self.run and (validation := validation_of(self._trainer, self._run.step, metrics)):
+            self._run.journal.emit(validation)
+        return self._plain["on_evaluate"](args, state, control, metrics, **more)
+
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        if not self._run.recovery.weights_are_finite():
+            raise _RollBack
+        last_certified = max(self._run.journal.state.certified, default=0)
+        self._saves.note_a_save(self._run.step, self._trainer.state.best_model_checkpoint, last_certified)
+        self._plain["_save_checkpoint"](*arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        if not self._run.finish():
+            raise _RollBack
+        self._is_finished = True
+        self._run.state.mark_dirty()  # the weights are no longer the last step's
+        self._plain["_load_best_model"]()
+
+    def _get_learning_rate(self) -> Any:
+        scheduled = self._plain["_get_learning_rate"]()
+        return scheduled * self.run.state.lr_scale if self.run and scheduled else scheduled
+
+    def _fetch(self, iterator: Any, count: int, device: torch.device) -> tuple[list[Any], Any]:
+        batches: list[Any] = []
+        try:
+            batches, items = self._plain["get_batch_samples"](iterator, count, device)
+        finally:  # accelerate raises an error of its own for an empty stream
+            if not batches and self._run.stream:
+                self._run.stream.refuse_if_used_up()
+        return batches, items
+
+    def _loss_of_this_step(self, model: Any) -> Loss:
+        """Return the Trainer's loss with this step's counts, which it keeps, since a check runs earlier steps again."""
+        trainer, items, accumulation = self._trainer, self._items, len(self._batches)
+
+        def run(count: Any, batch: Any, backward: Backward) -> Tensor:
+            with (
+                replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)),
+                replaced(trainer, current_gradient_accumulation_steps=accumulation),
+                # A `compute_loss` that logs would have the callbacks hear of a check of the weights.
+                replaced(trainer, log=trainer.log if torch.is_grad_enabled() else lambda *_, **__: None),
+            ):
+                loss: Tensor = self._plain["training_step"](model, batch, count)
+            return loss
+
+        decode = getattr(trainer.processing_class, "decode", None)
+        doubled = None if items is None else partial(run, items * 2)
+        return Loss(partial(run, items), partial(remember_metrics, trainer), decode, doubled)
+
+    def _roll_back_if_due(self) -> None:
+        if self._run.state.take_was_restored():
+            raise _RollBack
+
+    def _prepare_to_resume(self) -> str:
+        """Set the Trainer up to resume after a rollback, and return a checkpoint that holds only its own state."""
+        trainer, patches = self._trainer, self._for_resuming
+        self._run.state.take_was_restored()
+        self._proposal, trainer.control, trainer.current_flos = None, type(trainer.control)(), 0
+        self._saves.go_back_to(self._run.step, self._progress.restored or {})
+        patches.close()
+        folder = patches.enter_context(TemporaryDirectory(prefix="moro-"))
+        Path(folder, "trainer_state.json").write_text(json.dumps(self._progress.restored))
+        patches.enter_context(replaced(trainer, _created_lr_scheduler=False, **dict.fromkeys(_LOADERS, lambda _: None)))
+        evaluates_first = trainer.args.eval_on_start and not self._has_begun
+        patches.enter_context(replaced(trainer.args, ignore_data_skip=False, eval_on_start=evaluates_first))
+        return folder
+
+
+class TrainerProgress:
+    """The state of the Trainer and its callbacks, its place in the data, and TRL's count of tokens."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.restored: dict[str, Any] | None = None  # the Trainer's state after a rollback, until it has taken it up
+        self.epoch = self.batches_taken = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "state": self.restored or dataclasses.asdict(self._trainer.state),
+            "place": [self.epoch, self.batches_taken],
+            "tokens": getattr(self._trainer, "_total_train_tokens", None),
+            "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.restored, (self.epoch, self.batches_taken) = saved["state"], saved["place"]
+        if saved["tokens"] is not None:
+            self._trainer._total_train_tokens = saved["tokens"]
+        for name, callback in self._callbacks().items():
+            vars(callback).update(saved["callbacks"].get(name, {}))
+        for metrics in _metrics_of(self._trainer):
+            metrics.clear()
+
+    def _callbacks(self) -> dict[str, Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return {type(each).__name__: each for each in callbacks if isinstance(each, ExportableState)}
+
+
+def script_of(trainer: Any, progress: TrainerProgress) -> Script:
+    """Return a Trainer that is about to take its first step as a `Script`."""
+    args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
+    optimizer, samples, steps_per_epoch = trainer.optimizer, 0, 0
+    while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
+        optimizer = optimizer.optimizer
+    with suppress(TypeError):  # a stream
+        steps_per_epoch, samples = -(-len(loader) // args.gradient_accumulation_steps), len(loader.dataset)
+    saves_often = args.save_strategy == "steps" and 0 < state.save_steps < _MOST_STEPS_BETWEEN_SAVES
+    checkpoints_activations = any(getattr(each, "gradient_checkpointing", False) for each in trainer.model.modules())
+    return Script(
+        Path(args.output_dir),
+        trainer.model,
+        optimizer,
+        state.max_steps,
+        steps_per_epoch,
+        samples,
+        args.per_device_train_batch_size,
+        args.gradient_accumulation_steps,
+        first_step=state.global_step,
+        dataset=trainer.train_dataset,
+        loss_function=trainer.compute_loss,
+        scaler=trainer.accelerator.scaler,
+        autocast="bf16" if args.bf16 else "fp16" if args.fp16 else "",
+        is_compiled=is_compiled(trainer.model_wrapped),
+        parts={"scheduler": trainer.lr_scheduler, "trainer": progress},
+        settings={
+            "training.save_steps": state.save_steps if saves_often else None,
+            "training.gradient_checkpointing": checkpoints_activations,
+        },
+        mathematics={
+            "the trainer": type(trainer).__name__,
+            **{
+                name: getattr(args, name)
+                for name in ("seed", "data_seed", "weight_decay", "max_grad_norm", "warmup_steps")
+            },
+            "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
+        },
+    )
+
+
+def validation_of(trainer: Any, step: int, metrics: dict[str, float]) -> events.Validation | None:
+    """Return the event for an evaluation that the Trainer has made, if that has a loss."""
+    if (loss := metrics.get("eval_loss")) is None:
+        return None
+    rows = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, Sized) else 0
+    return events.Validation(step=step, loss=loss if math.isfinite(loss) else None, rows=rows)
+
+
+def remember_metrics(trainer: Any) -> Undo:
+    """Return a function that undoes what TRL counts in `compute_loss`, which a retry would inflate."""
+    tokens = getattr(trainer, "_total_train_tokens", None)
+    before = [(metrics, {name: list(values) for name, values in metrics.items()}) for metrics in _metrics_of(trainer)]
+
+    def undo() -> None:
+        if tokens is not None:
+            trainer._total_train_tokens = tokens
+        for metrics, kept in before:
+            metrics.clear()
+            metrics.update({name: list(values) for name, values in kept.items()})
+
+    return undo
+
+
+def _metrics_of(trainer: Any) -> list[dict[str, list[Any]]]:
+    by_mode = getattr(trainer, "_metrics", None)
+    return list(by_mode.values()) if isinstance(by_mode, dict) and set(by_mode) == {"train", "eval"} else []

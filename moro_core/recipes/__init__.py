@@ -1,0 +1,37 @@
+"""One module for each objective. Each turns settings into a `Recipe`, which is all that the engine needs. Internal."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moro_core.checkpoints.identity import Identity
+from moro_core.engine.state import TrainState
+from moro_core.engine.task import ActivationCheckpointing, ReferenceRows, Task
+from moro_core.run.events import SampleTouched
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """How much data a run has. A count of 0 is unknown, as for a script's stream."""
+
+    samples: int
+    steps_per_epoch: int
+    held_out: Sequence[int] = ()  # the samples to validate on
+    left_out: Callable[[], Iterable[SampleTouched]] = tuple  # for the ledger: what is missing from the start
+    fingerprints: dict[str, str] = field(default_factory=dict)  # SHA-256 by file
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A loaded model with its data, ready to be trained. `launch/startup.py` hands its parts to the engine."""
+
+    task: Task[Any]
+    state: TrainState
+    checkpointing: ActivationCheckpointing
+    reference_rows: ReferenceRows
+    data: DataSummary
+    identity: Identity
+    precision: str
+    write_model: Callable[[Path, int], None] | None = None  # given the step; a script saves its model itself
+    first_step: int = 0  # that the weights are at, if no checkpoint is loaded

@@ -1,0 +1,174 @@
+"""What every recipe does with its language model: load it within the budget, and give it an optimizer."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moro_core.config.settings import Settings, TrainingSettings
+from moro_core.device.choice import DTYPES
+from moro_core.device.memory import Memory
+from moro_core.engine.hardware import MemoryGuard
+from moro_core.engine.state import TrainState
+from moro_core.errors import BadInput
+from moro_core.model.fast import switch_on
+from moro_core.model.language_model import LanguageModel
+from moro_core.model.loading import ModelSource
+from moro_core.model.quantization import import_bitsandbytes
+from moro_core.model.sizes import count_sizes
+from moro_core.run.journal import Journal
+from moro_core.run.progress import Progress
+from moro_core.text import size
+
+_CONSTANT_TABLES = ("qmap1", "qmap2")  # in the state of bitsandbytes' optimizers
+
+
+def require_room_for(source: ModelSource, settings: Settings, precision: str, memory: Memory) -> None:
+    """Refuse a model whose weights, gradients and optimizer cannot fit, before any weight is fetched."""
+    _require_room(count_sizes(source, settings, DTYPES[precision]).total_mb, memory, settings)
+
+
+@contextmanager
+def loaded(
+    source: ModelSource, settings: Settings, precision: str, guard: MemoryGuard, journal: Journal, progress: Progress
+) -> Iterator[tuple[LanguageModel, TrainState, str]]:
+    """Load a model with its adapter and fast paths. Yield it, its state, and a fingerprint of its base weights."""
+    memory, dtype, training = guard.memory, DTYPES[precision], settings.training
+    try:
+        module, fingerprint = source.load(settings, dtype, memory.device, progress)
+        always = training.gradient_checkpointing
+        model = LanguageModel(module, memory.device, dtype, guard.between_layers, always_checkpoints=always)
+        is_quantized, notices = source.quantization(settings) != "none", []
+        if training.fast_paths:
+            notices = switch_on(model, settings, memory.ran_out, is_quantized=is_quantized)
+        kind = AdamWState if training.optimizer == "adamw_torch" else AdamW8bitState
+        state = kind(model.trainable(), training, scales_loss=dtype == torch.float16)
+    except (RuntimeError, MemoryError) as error:
+        if not memory.ran_out(error):
+            raise
+        raise _does_not_fit("more", memory, settings) from None
+    memory.flush()
+    guard.refresh()
+    _require_room(memory.used_mb(), memory, settings)
+    for notice in notices:
+        journal.inform(notice)
+    if always and model.checkpointing.modes == ["off"]:
+        journal.warn("This model has no activation checkpointing, so it trains without")
+    gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
+    try:
+        yield model, state, fingerprint
+    finally:
+        gc.unfreeze()
+
+
+class AdamWState(TrainState):
+    """A `TrainState` with AdamW, whose moments are allocated at once.
+
+    Adam would allocate them in its first update, where running out of memory leaves half a step applied.
+    """
+
+    def __init__(self, weights: dict[str, nn.Parameter], settings: TrainingSettings, *, scales_loss: bool) -> None:
+        scaler = torch.amp.GradScaler(next(iter(weights.values())).device.type, enabled=scales_loss)
+        super().__init__(weights, scaler, settings.max_grad_norm)
+        groups: list[dict[str, Any]] = [
+            {"params": [each for each in weights.values() if each.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [each for each in weights.values() if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = self._new_optimizer([group for group in groups if group["params"]], settings)
+
+    def gradient_norm(self) -> float:
+        if not (gradients := self.gradients()):
+            return 0.0
+        self._scaler.unscale_(self._optimizer)
+        self._scaler.update()
+        return float(nn.utils.get_total_norm(gradients))
+
+    def update(self, learning_rate: float, gradient_norm: float) -> None:
+        self._clip(gradient_norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.mark_dirty()
+        self._step()
+        self.mark_clean()
+
+    def tensors(self, *, with_moments: bool = True) -> dict[str, Tensor]:
+        tensors = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
+        if with_moments:
+            for name, weight in self.weights.items():
+                tensors |= {f"{part}/{name}": tensor for part, tensor in self._moments_of(weight).items()}
+        return tensors
+
+    def _load_tensors(self, tensors: Iterable[tuple[str, Tensor]], outline: Any) -> None:
+        """Copy saved tensors into the live ones. Moments that were not saved are zero, as they are at the start."""
+        live = self.tensors()
+        for name, tensor in tensors:
+            live.pop(name).copy_(tensor)
+        for name, tensor in live.items():
+            if name.startswith("weight/"):
+                raise KeyError(f"the checkpoint lacks {name}")
+            tensor.zero_()
+
+    def _new_optimizer(self, groups: list[dict[str, Any]], settings: TrainingSettings) -> Any:
+        optimizer = torch.optim.AdamW(groups, fused=True)
+        for weight in self.weights.values():
+            optimizer.state[weight] = {
+                "step": torch.zeros((), device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+        return optimizer
+
+    def _step(self) -> None:
+        self._optimizer.step()
+
+    def _moments_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
+        return dict(self._optimizer.state[weight])
+
+
+class AdamW8bitState(AdamWState):
+    """An `AdamWState` with the 8-bit moments of bitsandbytes, whose step counts are kept as tensors to be saved."""
+
+    def _new_optimizer(self, groups: list[dict[str, Any]], settings: TrainingSettings) -> Any:
+        import_bitsandbytes()
+        from bitsandbytes import optim
+
+        optimizer = (optim.PagedAdamW8bit if settings.optimizer == "paged_adamw_8bit" else optim.AdamW8bit)(groups)
+        for group_number, group in enumerate(optimizer.param_groups):
+            for number, weight in enumerate(group["params"]):
+                optimizer.init_state(group, weight, group_number, number)
+        self._steps = {weight: torch.zeros((), dtype=torch.int64) for weight in self.weights.values()}
+        return optimizer
+
+    def _step(self) -> None:
+        for weight, steps in self._steps.items():
+            self._optimizer.state[weight]["step"] = int(steps)
+        super()._step()
+        for weight, steps in self._steps.items():
+            steps.fill_(self._optimizer.state[weight]["step"])
+
+    def _moments_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
+        changing = {name: each for name, each in super()._moments_of(weight).items() if name not in _CONSTANT_TABLES}
+        return changing | {"step": self._steps[weight]}
+
+
+def _require_room(needed_mb: float, memory: Memory, settings: Settings) -> None:
+    if needed_mb >= memory.budget.usable_mb:
+        raise _does_not_fit(f"at least {size(needed_mb)}", memory, settings)
+
+
+def _does_not_fit(need: str, memory: Memory, settings: Settings) -> BadInput:
+    has = f"{memory.name} has {memory.budget.explain()}"
+    if not memory.budget.usable_mb:
+        return BadInput(f"{has}. Raise --vram, or lower --vram-safety-margin.")
+    fixes = ["Raise --vram", "lower --vram-safety-margin"]
+    if settings.adapter.type != "lora":
+        fixes.append("set adapter.type to lora")
+    elif settings.model.quantization != "nf4":
+        fixes.append("set model.quantization to nf4")
+    return BadInput(
+        f"{has}, and {settings.model.name} needs {need} before its first step. "
+        f"{', '.join(fixes)}, or choose a smaller model. `moro plan` shows what fits."
+    )
