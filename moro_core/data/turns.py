@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moro_core.charsets import UNDECODED
 from moro_core.data.columns import plain_name
 from moro_core.data.json_values import embedded
 from moro_core.data.rows import Unusable, Unwanted
@@ -18,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_UNDECODED = re.compile("[\ud800-\udfff]")  # what `surrogateescape` leaves of a byte that the encoding lacks
 _MEDIA = re.compile("image|video|audio|file|document")
 # With the words that Excel writes in other languages.
 _TRUTH = {
@@ -47,7 +47,7 @@ class Turn:
 def as_text(value: Any, name: str) -> str:
     """Empty for a missing value."""
     if isinstance(value, str):
-        if not value.isascii() and UNDECODED.search(value):
+        if not value.isascii() and _UNDECODED.search(value):
             raise Unusable(f"{name} has bytes that are not text. Save the file as UTF-8, or set dataset.encoding.")
         return value if value.strip() else ""
     if isinstance(value, dict | list):

@@ -83,6 +83,35 @@ def test_a_guessed_code_page_is_announced_and_can_be_overruled(tmp_path):
     assert "Ñïåëûå" in "".join(read(tmp_path, b"text\n-" + content[5:], "a.csv", encoding="cp1252").samples)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "It’s £5 at the café"),
+        ("cp1252", "A naïve résumé, written at 25°C"),
+        ("cp1252", "Die süßen Pflaumen wachsen hinter der großen Mühle"),
+        ("cp1252", "¿Cuántas ciruelas comió el niño mañana?"),
+        ("cp1250", "Dojrzałe śliwki leżą na stole w ogrodzie mojej babci"),
+        ("cp1254", "Olgun erikler bahçedeki masanın üstünde duruyor, değil mi?"),
+        ("cp932", "庭のテーブルの上に熟したすももがあります。"),
+        ("gbk", "成熟的李子放在花园的桌子上，我们明天一起去吃。"),
+    ],
+)
+@pytest.mark.parametrize("plain_rows", [1, 3000])
+def test_a_code_page_is_read_wherever_the_file_first_shows_it(tmp_path, encoding, text, plain_rows):
+    rows = f'Say it,"{text}"\r\n' * (1 if encoding == "cp1252" else 30)  # it alone gets the benefit of the doubt
+    content = "prompt,completion\r\n" + "What is ripe?,The plums are.\r\n" * plain_rows + rows
+    found = read(tmp_path, content.encode(encoding), "a.csv")
+    assert found.learned(plain_rows) == [f"{text}<|im_end|>"]
+    assert f"line {plain_rows + 2}: not UTF-8" in found.remarks
+
+
+def test_utf_8_that_is_damaged_at_its_start_shows_in_the_excerpt_and_can_be_insisted_on(tmp_path):
+    content = jsonl({"text": "Crème brûlée"}).encode() + b'{"text": "caf\xe9"}'
+    assert "Crème" not in (remarks := read(tmp_path, content).remarks) and "set dataset.encoding, to utf-8" in remarks
+    insisted = read(tmp_path, content, encoding="utf-8")
+    assert (insisted.samples, len(insisted.skips)) == (["C⟦rème brûlée<|im_end|>⟧"], 1)
+
+
 def test_a_single_object_is_one_row(tmp_path):
     assert len(read(tmp_path, json.dumps(chat(("user", "a"), ("assistant", "b")), indent=2), "a.json").samples) == 1
 
@@ -143,7 +172,7 @@ def test_a_folder_gives_its_rows_and_not_its_readme_and_a_glob_what_it_matches(t
         ("a.jsonl", '{"text": "b"\n{"text": "a"}', "line 1: not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": null}', "line 2: text is empty"),
         ("a.jsonl", '{"text": "a"}\n{"prompt": "b"}', "line 2: expected"),
-        ("a.jsonl", '{"text": "ééé"}\n'.encode() + b'{"text": "\xe9"}', "line 2: text has bytes that are not text"),
+        ("a.jsonl", jsonl({"text": "é" * 9000}).encode() + b'{"text": "\xe9"}', "line 2: text has bytes that are not"),
         ("a.jsonl", '{"text": "a"}\n{"text": "a", "text": "b"}', "line 2: the key text is there twice"),
         ("a.json", '[\n {"text": "b" "c"},\n {"text": "a"}\n]', "line 2, row 1: not JSON"),
         ("a.csv", "prompt,completion\na,b\nc,d,e", "line 3: 3 cells"),
@@ -184,7 +213,7 @@ UNREADABLE = {
     "spreadsheet": ("a.csv", b"PK\x03\x04"),
     "RTF": ("a.txt", "{\\rtf1\\ansi a}"),
     "Git LFS": ("a.jsonl", "version https://git-lfs.github.com/spec/v1"),
-    "not a text file": ("a.csv", bytes(range(20)) * 9),
+    "not a text file": ("a.csv", bytes(range(256)) * 9),
     "two columns are named text": ("a.csv", "text,text\na,b"),
     "line 2: a row may hold": ("a.jsonl", jsonl({"text": "a"}, {"text": "a" * MAX_ROW_CHARACTERS})),
     "line 1: a row may be nested": ("a.jsonl", '{"text": ' + "[" * MAX_NESTING + "]" * MAX_NESTING + "}"),

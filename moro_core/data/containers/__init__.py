@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO, get_args
 
-from moro_core.charsets import is_guess
+from moro_core.charsets import CODE_PAGES
 from moro_core.config.settings import Container, DatasetSettings
 from moro_core.data.columns import ColumnFinder
 from moro_core.data.containers import columnar, json_rows, prose, tables
@@ -42,7 +42,7 @@ class DataFile:
         if foreign := next((what for marks, what in _FOREIGN.items() if start.startswith(marks)), None):
             raise BadInput(f"{self._path}: this is {foreign}.")
         with open_text(self._path, self._dataset.encoding) as text:
-            if self._dataset.encoding == "auto" and is_guess(text.encoding):
+            if self._dataset.encoding == "auto" and text.encoding in CODE_PAGES:
                 self._own_up_to_the_guess(text)
             yield from self._read(text)
 
@@ -91,5 +91,5 @@ class DataFile:
         self._remarks.add(
             Origin(self._file, number),
             f"not UTF-8, so it is read as {text.encoding}: “{excerpt}”. "
-            "If that looks wrong, set dataset.encoding, to cp1250 for instance",
+            "If that looks wrong, set dataset.encoding, to utf-8 or cp1252 for instance",
         )
