@@ -10,8 +10,10 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import psutil
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -56,13 +58,41 @@ def stall(model: Path | str, recovery: str, spares: int, fault: Fault) -> float:
         try:
             cluster.launch("--nproc-per-node", 2, "--spares", spares)
             cluster.begins_with(training=2, spares=spares)
-            began, meetings = time.time(), len(cluster.run.events("regrouped"))
+            began, groups = time.time(), len(cluster.run.events("regrouped"))
             fault(cluster)
-            cluster.until(lambda: len(cluster.run.events("regrouped")) > meetings)
-            met = cluster.run.events("regrouped")[meetings]["time"]
+            cluster.until(lambda: len(cluster.run.events("regrouped")) > groups)
+            met = cluster.run.events("regrouped")[groups]["time"]
             return cluster.until(lambda: [at for at in cluster.run.column("step", "time") if at > met])[0] - began
         finally:
             cluster.end()
+
+
+def restart_of_one_worker(model: Path | str) -> tuple[float, float, float]:
+    """Return the seconds to the first step, those from `kill -9` to the next step, and the standby's own MB of RAM."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        cluster, launched = Cluster(Workshop(Path(folder), model), cold=True), time.time()
+
+        def first_step_after(moment: float) -> float:
+            return cluster.until(lambda: [at for at in cluster.run.column("step", "time") if at > moment])[0]
+
+        try:
+            supervisor = psutil.Process(cluster.launch().pid)
+            cold, worker = first_step_after(launched) - launched, cluster.run.state.started.pid
+            with cluster.paused():
+                [standby] = cluster.until(lambda: [each for each in supervisor.children() if each.pid != worker])
+                cluster.until(lambda: not standby.cpu_percent(1))
+            standby_mb, killed = standby.memory_full_info().uss / 2**20, time.time()
+            os.kill(worker, signal.SIGKILL)
+            restarted = cluster.until(lambda: cluster.run.column("restart", "time"))[0]
+            return cold, first_step_after(restarted) - killed, standby_mb
+        finally:
+            cluster.end()
+
+
+def row(name: str, values: Sequence[float]) -> str:
+    least, median, most = (f"{measure(values):.1f}" for measure in (min, statistics.median, max))
+    return f"| {name} | {median} ({least}–{most}) |"
 
 
 def main() -> None:
@@ -73,9 +103,12 @@ def main() -> None:
     print("| Fault | Seconds to the next step (range) |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or write_model(Path(folder, "tiny"))
+        cold, warm, standby_mb = zip(*(restart_of_one_worker(model) for _ in range(options.repeats)), strict=True)
+        print(row("One worker, a cold start (for comparison)", cold))
+        print(row("One worker, `kill -9`", warm), flush=True)
         for name, case in CASES.items():
-            seconds = sorted(stall(model, *case) for _ in range(options.repeats))
-            print(f"| {name} | {statistics.median(seconds):.1f} ({seconds[0]:.1f}–{seconds[-1]:.1f}) |", flush=True)
+            print(row(name, [stall(model, *case) for _ in range(options.repeats)]), flush=True)
+    print(f"\nThe standby holds {statistics.median(standby_mb):.0f} MB of RAM that it shares with no other process.")
 
 
 if __name__ == "__main__":

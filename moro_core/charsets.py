@@ -18,7 +18,8 @@ def encoding_of(content: IO[bytes]) -> str:
 
     blocks = islice(iter(lambda: content.read(_BLOCK_BYTES), b""), _BLOCKS_SEARCHED)
     start = next(blocks, b"")
-    sample = next((block for block in chain([start], blocks) if not block.isascii()), start) + content.read(_SAMPLE_BYTES)
+    first_beyond_ascii = next((block for block in chain([start], blocks) if not block.isascii()), start)
+    sample = first_beyond_ascii + content.read(_SAMPLE_BYTES)
     guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False)
     best = max(guesses, key=lambda guess: guess["confidence"] * _PRIOR.get(guess["encoding"], 1))["encoding"]
     return "utf-8" if best is None or best == "ascii" else best

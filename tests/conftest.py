@@ -14,6 +14,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 from moro_core.cli import main
 from tests.support.cluster import Cluster
 from tests.support.models import trained_model, write_model
+from tests.support.threads import Threads
 from tests.support.workshop import Workshop, orders, texts
 
 collect_ignore = [] if find_spec("textual") else ["releases", "tui"]
@@ -91,6 +92,12 @@ def tuning(shop, fluent_model):
 def cluster(shop):
     yield (cluster := Cluster(shop))
     cluster.end()
+
+
+@pytest.fixture
+def threads(shop, monkeypatch):
+    yield (threads := Threads(shop, monkeypatch))
+    threads.end()
 
 
 @pytest.fixture

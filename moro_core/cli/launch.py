@@ -22,10 +22,8 @@ from moro_core.heap import here_to_stay
 from moro_core.launch.background import detach, detach_script
 from moro_core.launch.job import Job
 from moro_core.launch.member import run_member
-from moro_core.launch.node import Node
-from moro_core.launch.script_supervisor import ScriptSupervisor
 from moro_core.launch.session import check_job
-from moro_core.launch.supervisor import Supervisor
+from moro_core.launch.supervisor import supervise
 from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import stacks_on_request
@@ -93,8 +91,15 @@ def supervisor() -> None:
     raise typer.Exit(_supervise(Job.decode(sys.stdin.buffer.read())))
 
 
-def worker() -> None:
-    job = Job.decode(sys.stdin.buffer.read())
+def worker(standby: bool = False) -> None:
+    if standby:
+        with here_to_stay():
+            from moro_core.launch.startup import import_ahead
+
+            import_ahead()
+    if not (given := sys.stdin.buffer.read()):  # the supervisor has gone
+        return
+    job = Job.decode(given)
     with stacks_on_request(job.run, and_on_a_crash=True):
         if not job.layout:
             raise typer.Exit(train_with_log_lines(lambda: job))
@@ -105,15 +110,13 @@ def worker() -> None:
 
 def store(run: Path, address: str, port: int, listener: int) -> None:
     with here_to_stay():
-        from moro_core.launch.store import serve
+        from moro_core.distributed.rendezvous import serve_store
 
-    serve(RunDirectory(run), address, port, listener)
+    serve_store(RunDirectory(run), address, port, listener)
 
 
 def _supervise(job: Job) -> int:
     stop = StopFlag()
     stop.take_signals()
     with closing(Printer()) as printer:
-        if job.layout:
-            return Node(job, job.layout, printer, stop).run()
-        return (ScriptSupervisor if job.script else Supervisor)(job, printer, stop).run()
+        return supervise(job, printer, stop)

@@ -1,4 +1,4 @@
-"""How many workers train a run, and where they meet."""
+"""How many workers train a run, and where they find each other."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _USUAL_PORT = 29400
 
 @dataclass(frozen=True)
 class Place:
-    """Of a worker, among those that share a machine."""
+    """A worker's place among those that share a machine."""
 
     slot: int
     among: int
@@ -23,8 +23,8 @@ class Layout:
     least_nodes: int = 1
     most_nodes: int = 1
     spares: int = 0  # on this node
-    host: str = LOOPBACK  # of torch's store
-    port: int = 0  # 0: any that is free
+    host: str = LOOPBACK  # of torch's TCP store
+    port: int = 0  # 0: the workers are on one machine, and their store is a file
     rank: int | None = None  # of this worker, if torchrun has placed it
 
     @classmethod
@@ -54,12 +54,12 @@ class Layout:
 
     @property
     def least_workers(self) -> int:
-        """The fewest that cannot be on fewer than `least_nodes`."""
+        """The fewest workers that cannot be on fewer machines than `least_nodes`."""
         return (self.least_nodes - 1) * self.per_node + 1
 
     @property
     def processes(self) -> int:
-        """On this node."""
+        """The number of workers on this node, spares included."""
         return self.per_node + self.spares
 
     @property
@@ -68,8 +68,6 @@ class Layout:
 
     @property
     def flags(self) -> str:
-        """Those that every node of a run must share."""
-        return (
-            f"--nproc-per-node {self.per_node} --nnodes {self.least_nodes}:{self.most_nodes} "
-            f"--rdzv-endpoint {self.endpoint}"
-        )
+        """The flags that every node of a run must share."""
+        flags = f"--nproc-per-node {self.per_node} --nnodes {self.least_nodes}:{self.most_nodes}"
+        return f"{flags} --rdzv-endpoint {self.endpoint}" if self.port else flags

@@ -75,9 +75,7 @@ class Membership:
         """Return what the journal holds now. Raise if another worker has ended the run."""
         if self._reader.was_started_over():
             self._reader = RunReader(self.run)
-        for _ in self._reader.fold():
-            pass
-        if (state := self._reader.state).is_of(self.launch) and state.finished:
+        if (state := self._reader.read_on()).is_of(self.launch) and state.finished:
             raise RunIsOver("The run has ended.", state.finished.exit_code)
         return state
 

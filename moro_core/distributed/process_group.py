@@ -2,7 +2,7 @@
 
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -129,6 +129,7 @@ class Connector:
     precision: str
     device: torch.device
     trained_values: int
+    store_files: Sequence[int]
     settings: ClusterSettings
 
     @property
@@ -171,7 +172,7 @@ class Connector:
 
     @cached_property
     def _rendezvous(self) -> rendezvous.Rendezvous:
-        return rendezvous.for_worker(self.membership, self.settings.heartbeat_timeout)
+        return rendezvous.for_worker(self.membership, self.store_files, self.settings.heartbeat_timeout)
 
     def _next_round(self, meanwhile: Callable[[], None]) -> rendezvous.Round:
         with self.waiter.clock() as has_time:

@@ -1,51 +1,85 @@
-"""Where workers find each other: at torchelastic's rendezvous, or as torchrun has placed them."""
+"""Where workers find each other: at torchelastic's rendezvous, or as torchrun has placed them.
 
+This is the only module that uses private names of torchelastic. Its agent is not used, because that answers any change
+by restarting every worker, which loses the state that the survivors hold.
+"""
+
+import fcntl
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStoreInfo
-from torch.distributed.elastic.rendezvous import dynamic_rendezvous as elastic
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStoreInfo, dynamic_rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
 from moro_core.device.network import resolve
 from moro_core.distributed.membership import Membership
+from moro_core.errors import BadInput
+from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import NeedsRestart
 
+elastic: Any = dynamic_rendezvous
+_PRIVATE_NAMES = ("_NodeDesc", "_delay", "_BackendRendezvousStateHolder._sanitize")
 _NEVER = timedelta(days=365)  # moro keeps the time itself
-# For events that go nowhere, torch would inspect the stack and every module. That can take longer than a heartbeat.
-elastic.get_method_name = lambda depth=2: ""
 
 
 class Round(NamedTuple):
+    """The workers that have come to the rendezvous together."""
+
     store: dist.Store  # of this round alone
     number: int  # of this worker in it
     size: int
 
 
 class Attendance(NamedTuple):
+    """What has changed since the last round."""
+
     is_whole: bool = True
     has_newcomers: bool = False  # who wait to be let in
 
 
 class Rendezvous(Protocol):
-    def next_round(self, meanwhile: Callable[[], None]) -> Round: ...
+    def next_round(self, meanwhile: Callable[[], None]) -> Round:
+        """Leave the last round and wait for the next, calling `meanwhile` often."""
 
     def attendance(self) -> Attendance: ...
 
 
-def for_worker(membership: Membership, silence_seconds: float) -> Rendezvous:
+def for_worker(membership: Membership, store_files: Sequence[int], heartbeat_timeout: float) -> Rendezvous:
     if membership.layout.is_torchruns:
-        return TorchrunRendezvous(membership.launch)
-    return ElasticRendezvous(membership, membership.launch, silence_seconds)
+        return _Torchrun(membership.launch)
+    return _Elastic(membership, store_files, heartbeat_timeout)
 
 
-class TorchrunRendezvous:
-    """There is one round. If a worker is lost, torchrun's agent starts them all again."""
+def require_torchelastic() -> None:
+    """Refuse a version of torch that lacks what moro uses of torchelastic."""
+    for name in _PRIVATE_NAMES:
+        try:
+            attrgetter(name)(elastic)
+        except AttributeError:
+            raise BadInput(
+                f"`moro launch` cannot run several workers on torch {torch.__version__}, whose torchelastic lacks "
+                f"{name}. Upgrade moro, or start the workers with `torchrun -m moro_core train`."
+            ) from None
+
+
+def serve_store(run: RunDirectory, address: str, port: int, listener: int) -> None:
+    """Run torch's TCP store until the run has no members. Without a bound socket it would listen on all interfaces."""
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    while run.has_members():
+        time.sleep(0.25)
+    del store
+
+
+class _Torchrun:
+    """The one round that torchrun has formed. If a worker is lost, its agent starts them all again."""
 
     def __init__(self, launch: str) -> None:
         self._launch = launch
@@ -58,30 +92,39 @@ class TorchrunRendezvous:
         return Attendance()
 
 
-class ElasticRendezvous:
-    """Each worker is one of torchelastic's nodes. This is the only place that uses the internals of its handler."""
+class _Elastic:
+    """torchelastic's rendezvous, with each worker as one of its nodes."""
 
-    def __init__(self, membership: Membership, launch: str, silence_seconds: float) -> None:
+    def __init__(self, membership: Membership, store_files: Sequence[int], heartbeat_timeout: float) -> None:
         layout = self._layout = membership.layout
         self._beat_seconds = max(0.5, layout.most_workers / 32)  # each beat rewrites the state of all
         self._attendance, self._asked_at = Attendance(), 0.0
         self._formed: tuple[int, int] | None = None
-        timeout = timedelta(seconds=max(5.0, silence_seconds / 3))
         last_call = timedelta(seconds=1 if layout.most_nodes == 1 else 2 + self._beat_seconds)
         settings = elastic.RendezvousSettings(
-            launch,
+            membership.launch,
             layout.least_workers,
             layout.most_workers,
             elastic.RendezvousTimeout(join=_NEVER, last_call=last_call),
             keep_alive_interval=timedelta(seconds=self._beat_seconds),
-            keep_alive_max_attempt=max(4, math.ceil(silence_seconds / self._beat_seconds)),
+            keep_alive_max_attempt=max(4, math.ceil(heartbeat_timeout / self._beat_seconds)),
         )
-        with self._in_reach():
-            store = dist.TCPStore(resolve(layout.host)[1], layout.port, timeout=timeout, wait_for_workers=False)
-            backend = C10dRendezvousBackend(store.clone(), launch)  # a client serves one call at a time
-        self._roll = _Roll(backend, settings, membership.members.is_alive)
+        backend: Any
+        if store_files:
+            state_file, store_file = (Path(f"/proc/self/fd/{descriptor}") for descriptor in store_files)
+            store, backend = dist.FileStore(str(store_file)), _FileBackend(state_file)
+        else:
+            with self._in_reach():
+                timeout = timedelta(seconds=max(5.0, heartbeat_timeout / 3))
+                store = dist.TCPStore(resolve(layout.host)[1], layout.port, timeout=timeout, wait_for_workers=False)
+                backend = C10dRendezvousBackend(store.clone(), membership.launch)  # a client serves one call at a time
+        # For events that go nowhere, torch would inspect the stack, which can take longer than a heartbeat.
+        elastic.get_method_name = lambda depth=2: ""
+        self._holder = _state_holder(backend, settings, membership.members.is_alive)
         node = elastic._NodeDesc(membership.name, membership.worker.pid, 0)
-        self._handler = _Handler(node, settings, backend.name, store, self._roll)
+        self._handler = elastic.DynamicRendezvousHandler(node, settings, backend.name, store, self._holder)
+        # Or the first worker would open a second store, on every interface, and the others would wait for it.
+        vars(self._handler).update(_shared_tcp_store_server=store, _bootstrap_store_info=RendezvousStoreInfo("", 0))
 
     def next_round(self, meanwhile: Callable[[], None]) -> Round:
         def nap(seconds: object) -> None:
@@ -89,20 +132,20 @@ class ElasticRendezvous:
             time.sleep(self._beat_seconds / 8)
 
         # The handler would sleep a second between looks, deaf to a stop and with no sign of life.
-        usual, elastic._delay = elastic._delay, nap  # type: ignore[attr-defined]
+        usual, elastic._delay = elastic._delay, nap
         try:
             with self._in_reach():
                 info = self._handler.next_rendezvous()
         finally:
-            elastic._delay = usual  # type: ignore[attr-defined]
-        self._formed, self._attendance = (self._roll.state.round, info.world_size), Attendance()
+            elastic._delay = usual
+        self._formed, self._attendance = (self._holder.state.round, info.world_size), Attendance()
         return Round(info.store, info.rank, info.world_size)
 
     def attendance(self) -> Attendance:
         if time.monotonic() - self._asked_at >= self._beat_seconds / 4:
             with self._in_reach():
-                newcomers, state = self._handler.num_nodes_waiting(), self._roll.state
-            self._attendance = Attendance((state.round, len(state.participants)) == self._formed, newcomers > 0)
+                waiting, state = self._handler.num_nodes_waiting(), self._holder.state
+            self._attendance = Attendance((state.round, len(state.participants)) == self._formed, waiting > 0)
             self._asked_at = time.monotonic()
         return self._attendance
 
@@ -111,26 +154,50 @@ class ElasticRendezvous:
         try:
             yield
         except (RendezvousError, dist.DistError):
-            raise NeedsRestart(f"The store at {self._layout.endpoint} is out of reach.", weights_intact=True) from None
+            where = f" at {self._layout.endpoint}" if self._layout.port else ""
+            raise NeedsRestart(f"The store{where} is out of reach.", weights_intact=True) from None
 
 
-class _Roll(elastic._BackendRendezvousStateHolder):
-    """A worker whose process has ended need not be waited for, so the silence that is put up with can be long."""
+def _state_holder(backend: Any, settings: Any, is_alive: Callable[[str], bool]) -> Any:
+    """Return a holder of the rendezvous' state that drops a worker as soon as its process has ended."""
 
-    def __init__(self, backend: Any, settings: Any, is_alive: Callable[[str], bool]) -> None:
-        super().__init__(backend, settings, cache_duration=0)
-        self._is_alive = is_alive
+    class StateHolder(elastic._BackendRendezvousStateHolder):  # type: ignore[misc]
+        def _sanitize(self) -> None:
+            due = datetime.now(UTC) - settings.keep_alive_interval * 1.5
+            for node, heard in self.state.last_heartbeats.items():
+                if heard < due and not is_alive(node.addr):
+                    self.state.last_heartbeats[node] = due - _NEVER
+            super()._sanitize()
 
-    def _sanitize(self) -> None:
-        due = datetime.now(UTC) - self._settings.keep_alive_interval * 1.5
-        for node, heard in self.state.last_heartbeats.items():
-            if heard < due and not self._is_alive(node.addr):
-                self.state.last_heartbeats[node] = due - _NEVER
-        super()._sanitize()
+    return StateHolder(backend, settings, cache_duration=0)
 
 
-class _Handler(elastic.DynamicRendezvousHandler):
-    def __init__(self, node: Any, settings: Any, backend: str, store: Any, roll: _Roll) -> None:
-        super().__init__(node, settings, backend, store, roll)
-        # Or the first worker would open a second store, on every interface, and the others would wait for it.
-        self._shared_tcp_store_server, self._bootstrap_store_info = store, RendezvousStoreInfo(store.host, store.port)
+class _FileBackend:
+    """The rendezvous' state in one file, which is overwritten. torch's FileStore would grow with every heartbeat."""
+
+    name = "file"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def get_state(self) -> tuple[bytes, bytes] | None:
+        """Return the state, and the token that `set_state` needs. That is the state itself."""
+        with self._locked() as file:
+            state = file.read()
+        return (state, state) if state else None
+
+    def set_state(self, state: bytes, token: bytes | None = None) -> tuple[bytes, bytes, bool]:
+        """Replace the state unless it has changed since `token`. Return the state now, and whether it was replaced."""
+        with self._locked() as file:
+            if (current := file.read()) != (token or b""):
+                return current, current, False
+            file.seek(0)
+            file.write(state)
+            file.truncate()  # a worker that dies before this leaves a tail, which unpickling ignores
+        return state, state, True
+
+    @contextmanager
+    def _locked(self) -> Iterator[IO[bytes]]:
+        with self._path.open("r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file

@@ -1,7 +1,6 @@
 """Starting a supervisor that outlives the terminal."""
 
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ import psutil
 
 from moro_core.errors import BadInput
 from moro_core.launch.job import Job
-from moro_core.launch.process import hand_over
+from moro_core.launch.process import MORO, hand_over
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import last_beat
 from moro_core.run.members import Members
@@ -20,7 +19,7 @@ _SECONDS_FOR_A_SCRIPT_TO_LOAD = 30
 
 
 def detach(job: Job) -> int:
-    """Returns the supervisor's process id, once its worker has taken the run, or waits for other nodes."""
+    """Start a supervisor, and return its process id once its worker has taken the run or waits for other nodes."""
     run, before = job.run, last_beat(job.run)
     follows = job.layout is not None and (job.layout.most_nodes > 1 or run.has_members())
     supervisor, said_before = _start(job, run.output)
@@ -33,7 +32,7 @@ def detach(job: Job) -> int:
 
 
 def detach_script(job: Job) -> tuple[int, RunDirectory | None, Path]:
-    """Returns the supervisor's process id, the run if the script opens it soon, and the file with its output."""
+    """Start a script's supervisor. Return its process id, the run if that is opened soon, and the output's file."""
     output = job.run.output if job.run.path.is_absolute() else Path(f"moro-launch-{job.launch}.log").absolute()
     supervisor, said_before = _start(job, output)
     deadline = time.monotonic() + _SECONDS_FOR_A_SCRIPT_TO_LOAD
@@ -47,13 +46,13 @@ def detach_script(job: Job) -> tuple[int, RunDirectory | None, Path]:
 
 
 def _start(job: Job, output: Path) -> tuple[subprocess.Popen[bytes], int]:
-    """Also returns how much `output` had held."""
+    """Start a supervisor in a session of its own, and return it with the size that `output` had before."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with output.open("ab") as file:
             said_before = file.tell()
             supervisor = subprocess.Popen(
-                [sys.executable, "-m", "moro_core", "supervisor"],
+                [*MORO, "supervisor"],
                 stdin=subprocess.PIPE,
                 stdout=file if job.script else subprocess.DEVNULL,
                 stderr=file,

@@ -78,9 +78,12 @@ class _Member:
         with session.importing_torch():
             from moro_core.distributed.leader import Leader
             from moro_core.distributed.process_group import Connector
+            from moro_core.distributed.rendezvous import require_torchelastic
             from moro_core.distributed.replica import Follower, Replica
             from moro_core.engine.checkpointer import Checkpointer
             from moro_core.launch import startup
+        if not self._layout.is_torchruns:
+            require_torchelastic()
 
         with startup.load_recipe(session, self._survey, start) as (device, recipe):
             membership.show_device(device.guard.memory.name)
@@ -93,6 +96,7 @@ class _Member:
                 precision=recipe.precision,
                 device=device.guard.memory.device,
                 trained_values=sum(weight.numel() for weight in recipe.state.weights.values()),
+                store_files=session.job.store_files,
                 settings=self._settings.cluster,
             )
             worker, group = (
@@ -133,9 +137,9 @@ class _Member:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                if not layout.is_torchruns:
+                if layout.port and not layout.is_torchruns:
                     socket.create_connection((layout.host, layout.port), timeout=1).close()
-                self._membership.use_address(address_toward(layout.host, layout.port))
+                self._membership.use_address(address_toward(layout.host, layout.port) if layout.port else LOOPBACK)
                 return
             except OSError as error:
                 why = f"The store at {layout.endpoint} is out of reach ({error.strerror or first_line(error)})."

@@ -1,103 +1,222 @@
-"""The supervisor of a machine with several workers. It only starts and kills them: they recover by themselves."""
+"""The supervisor's policy for a machine with several workers, and the store at which they find each other."""
 
+import errno
+import ipaddress
 import os
+import socket
+import subprocess
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from moro_core.config.layout import Layout
+from moro_core.device.network import resolve
 from moro_core.errors import BadInput, ExitCode
-from moro_core.launch.echo import Echo
 from moro_core.launch.job import Job
-from moro_core.launch.slot import Slot
-from moro_core.launch.store_host import StoreHost
+from moro_core.launch.process import MORO, Exit, Launcher, Slot, WorkerProcess
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
+from moro_core.run.directory import RunDirectory
+from moro_core.run.heartbeat import read_beat
 from moro_core.run.journal import Listener, open_journal
 from moro_core.run.loglines import log_line
 from moro_core.run.members import Members
-from moro_core.run.reader import recorded_state
+from moro_core.run.reader import RunReader, recorded_state
+from moro_core.run.state import RunState
 
-_POLL_SECONDS, _SECONDS_TO_END = 0.05, 30.0
+_SECONDS_TO_END = 30.0
+_FOR_GOOD = {ExitCode.RETIRED, ExitCode.BAD_INPUT, None}
+_CAUSES: dict[int | None, events.LossCause] = {ExitCode.STOPPED: "stopped", ExitCode.RETIRED: "evicted"}
+_NOT_FOR_US = {errno.EADDRNOTAVAIL, errno.EADDRINUSE}  # another machine's address; a store that is there already
+
+
+class _Loss(NamedTuple):
+    """How a slot's last worker ended."""
+
+    code: int | None = None
+    why: str = ""
+    was_drained: bool = False
 
 
 class Node:
-    def __init__(self, job: Job, layout: Layout, listener: Listener | None, stop: StopFlag) -> None:
-        self._job, self._layout, self._listener, self._stop = job, layout, listener, stop
-        self._members, self._echo = Members(job.run), Echo(job.run, listener)
+    """The policy for several workers. They recover by themselves, and their leader writes the journal."""
 
-    def run(self) -> int:
-        with closing(StoreHost(self._job.run, self._layout)) as store:
-            self._let_an_ended_launch_go()
-            with self._members.node(store.layout.flags) as launch, self._job.run.followed():
-                self._job = replace(self._job, supervised=True, layout=store.layout, launch=launch.id)
-                slots = [
-                    Slot(replace(self._job, slot=slot, is_spare=slot >= self._layout.per_node), self._environment())
-                    for slot in range(self._layout.processes)
-                ]
-                self._supervise(slots, store)
-        finished = self._finished()
-        return finished.exit_code if finished else self._leave(slots)
+    def __init__(self, job: Job, layout: Layout, listener: Listener | None, stop: StopFlag, held: ExitStack) -> None:
+        self._layout, self._listener, self._stop, self._members = layout, listener, stop, Members(job.run)
+        self._reader = RunReader(job.run)
+        self._reader.read_on()
+        self._server = held.enter_context(closing(_StoreServer(job.run, layout))) if layout.port else None
+        self._let_an_ended_launch_go(job.run)
+        launch = held.enter_context(self._members.node(layout.flags, may_join=self._server is not None))
+        held.enter_context(job.run.followed())
+        self._job = replace(job, launch=launch.id, store_files=() if self._server else _private_files(held))
+        numbers = range(layout.processes)
+        self.slots = [Slot(replace(self._job, slot=each, is_spare=each >= layout.per_node)) for each in numbers]
+        threads = max(1, len(os.sched_getaffinity(0)) // layout.per_node)
+        environment = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
+        self.launcher = Launcher(inherited=self._job.store_files, environment=environment)
+        self._losses = dict.fromkeys(self.slots, _Loss())
+        self._only_if_short = set[Slot]()  # these get a worker only while the run is below its minimum
+        self._ended_at: float | None = None
 
-    def _supervise(self, slots: list[Slot], store: StoreHost) -> None:
-        ended_at, told = None, set[Slot]()
-        while not all(slot.is_retired for slot in slots):
-            if self._finished():
-                ended_at = ended_at or time.monotonic()
-                for slot in slots if time.monotonic() - ended_at > _SECONDS_TO_END else ():
-                    slot.kill()
-            else:
-                store.keep_up()
-            state = self._echo.catch_up()
-            for slot in slots:
-                is_over = ended_at or (self._job.run.was_deleted and not slot.has_a_worker)
-                stop = self._stop
-                if is_over:
-                    (stop := StopFlag()).request("as the run has ended")
-                slot.tend(state, stop, self._layout.least_workers)
-                if slot.is_retired and slot not in told and not self._stop.reason and not self._finished():
-                    told.add(slot)
-                    self._say("info", f"This node starts no worker in the place of one that has ended: {slot.why}")
-            time.sleep(_POLL_SECONDS)
+    def heartbeat_of(self, slot: Slot) -> Path:
+        return self._members.path_of(slot.job.name)
 
-    def _finished(self) -> events.Finished | None:
-        state = self._echo.catch_up()
-        return state.finished if state.is_of(self._job.launch) else None
+    def poll(self) -> bool:
+        if self._finished():
+            self._ended_at = self._ended_at or time.monotonic()
+        elif self._server:
+            self._server.keep_up()
+        must_stop = bool(self._ended_at or self._stop.reason)
+        for slot in self.slots:
+            if not slot.process and (must_stop or self._job.run.was_deleted):
+                slot.vacate()
+            elif slot.process and self._ended_at and time.monotonic() - self._ended_at > _SECONDS_TO_END:
+                slot.process.kill()
+        return must_stop
 
-    def _leave(self, slots: list[Slot]) -> int:
-        """Without a worker, in a run that no worker has ended. The last node to go puts that on record."""
-        run, worst = self._job.run, min(slots, key=lambda slot: slot.code in {ExitCode.STOPPED, ExitCode.RETIRED})
-        is_clean = bool(self._stop.reason) or worst.why.startswith("Drained")
-        code = ExitCode.STOPPED if is_clean else ExitCode.GAVE_UP
-        if worst.code == ExitCode.BAD_INPUT and not is_clean:
-            code = ExitCode.BAD_INPUT
+    def prepare_a_start(self, slot: Slot) -> bool:
+        if slot in self._only_if_short and len(self._members.living()) >= self._layout.least_workers:
+            return False
+        slot.change_job(name=Members.new_name())
+        return True
+
+    def after_exit(self, slot: Slot, process: WorkerProcess, ending: Exit) -> None:
+        """Leave the reason for the leader to record, and schedule a restart unless the worker has left for good."""
+        status = beat.status if (beat := read_beat(self.heartbeat_of(slot))) else None
+        has_spoken = ending.cause in {"crash", "device"} and (ending.code or 0) > 0
+        why = (status.last_words if status and has_spoken else "") or ending.description
+        cause = _CAUSES.get(ending.code, ending.cause)
+        self._members.note_ending(slot.job.name, events.Ending(cause, why, ending.micro_batch))
+        if status is None or status.worker.memory_mb:  # what others achieve while it fails to load is not its progress
+            slot.note_progress(self._echo())
+        if ending.code not in _FOR_GOOD and slot.is_out_of_restarts:
+            why += f" {slot.no_progress}"
+        elif ending.code not in _FOR_GOOD:
+            slot.schedule_a_restart()
+            slot.change_job(is_spare=slot.job.is_spare or (status is not None and status.worker.rank is not None))
+            self._only_if_short.discard(slot)
+            if self._job.settings.cluster.recovery == "elastic" and ending.code != ExitCode.RESTART:
+                self._only_if_short.add(slot)
+        self._losses[slot] = _Loss(ending.code, why, status is not None and status.is_drained)
+        if slot.is_retired and not self._stop.reason and not self._finished():
+            self._say("info", f"This node starts no worker in the place of one that has ended: {why}")
+
+    def exit_code(self) -> int:
+        """Return the run's exit code. If no worker has ended the run, the last node to go puts its end on record."""
+        if finished := self._finished():
+            return finished.exit_code
+        worst = min(self._losses.values(), key=lambda loss: loss.code in {ExitCode.STOPPED, ExitCode.RETIRED})
+        is_clean, run = bool(self._stop.reason) or worst.was_drained, self._job.run
+        code = ExitCode.STOPPED
+        if not is_clean:
+            code = ExitCode.BAD_INPUT if worst.code == ExitCode.BAD_INPUT else ExitCode.GAVE_UP
         if not run.has_members():
             with suppress(BadInput), run.locked():
                 if (state := recorded_state(run)).is_of(self._job.launch) and not state.finished:
                     with open_journal(run, state, self._job.settings, self._listener) as journal:
                         if self._stop.reason:
-                            message = self._job.stop_message(self._stop.reason, state)
-                            return journal.finish("stopped", code, message)
+                            return journal.finish("stopped", code, self._job.stop_message(self._stop.reason, state))
                         return journal.finish("gave_up", code, f"No worker is left. The last: {worst.why}")
         if code == ExitCode.BAD_INPUT:
             raise BadInput(worst.why)
-        self._say("info" if is_clean else "warning", "This node has left the run" + f": {worst.why}" * (not is_clean))
+        if is_clean:
+            self._say("info", "This node has left the run")
+        else:
+            self._say("warning", f"This node has left the run: {worst.why}")
         return code
 
-    def _let_an_ended_launch_go(self) -> None:
+    def _echo(self) -> RunState:
+        """Show what has been added to the journal, and return the run's state."""
+        if self._reader.was_started_over():
+            self._reader = RunReader(self._reader.run)
+        state = self._reader.state
+        for event in (event for chunk in self._reader.new_chunks() for event in chunk):
+            state.apply(event)
+            if self._listener:
+                self._listener(event, log_line(event, state))
+        return state
+
+    def _finished(self) -> events.Finished | None:
+        state = self._echo()
+        return state.finished if state.is_of(self._job.launch) else None
+
+    def _let_an_ended_launch_go(self, run: RunDirectory) -> None:
         deadline = time.monotonic() + 2 * _SECONDS_TO_END
-        while time.monotonic() < deadline and self._job.run.has_members():
-            state, launch = self._echo.catch_up(), self._members.launch()
+        while time.monotonic() < deadline and run.has_members():
+            state, launch = self._echo(), self._members.launch()
             if launch and not (state.is_of(launch.id) and state.finished):
                 return
-            time.sleep(_POLL_SECONDS)
-
-    def _environment(self) -> dict[str, str]:
-        threads = max(1, len(os.sched_getaffinity(0)) // self._layout.per_node)
-        return {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
+            time.sleep(0.05)
 
     def _say(self, level: events.NoticeLevel, message: str) -> None:
-        """On this node's terminal alone."""
+        """Print a line on this node's terminal alone."""
         if self._listener:
             notice = events.Notice(level=level, message=message)
-            self._listener(notice, log_line(notice, self._echo.catch_up()))
+            self._listener(notice, log_line(notice, self._echo()))
+
+
+def _private_files(held: ExitStack) -> tuple[int, ...]:
+    """Return the descriptors of the two files that are the store on one machine.
+
+    They have no name, so no other user can open them. They are in RAM, so a full disk cannot stop the rendezvous.
+    """
+    descriptors = tuple(os.memfd_create(f"moro-{name}") for name in ("rendezvous", "store"))
+    for descriptor in descriptors:
+        held.callback(os.close, descriptor)
+    return descriptors
+
+
+class _StoreServer:
+    """Runs torch's TCP store for several machines, on the one node that has its address."""
+
+    def __init__(self, run: RunDirectory, layout: Layout) -> None:
+        self._run, self._layout = run, layout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._family, self._address = resolve(layout.host)
+        if ipaddress.ip_address(self._address).is_loopback and layout.host not in {self._address, "localhost"}:
+            raise BadInput(
+                f"--rdzv-endpoint: on this machine {layout.host} means {self._address}, which no other can reach. "
+                "Give the address of its network interface."
+            )
+        self._listener = self._bind()
+
+    def keep_up(self) -> None:
+        """Start the store unless it runs. It is a process of its own, and ends with the run's last member anywhere."""
+        if self._process and self._process.poll() is None:
+            return
+        with suppress(BadInput):
+            self._listener = self._listener or self._bind()
+        if listener := self._listener:
+            self._process = subprocess.Popen(
+                [
+                    *MORO,
+                    "store",
+                    "--",
+                    str(self._run.path),
+                    self._address,
+                    str(self._layout.port),
+                    str(listener.fileno()),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+            self.close()
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = None
+
+    def _bind(self) -> socket.socket | None:
+        try:
+            return socket.create_server((self._address, self._layout.port), family=self._family, backlog=4096)
+        except OSError as error:
+            if error.errno in _NOT_FOR_US:
+                return None
+            raise BadInput(f"Cannot listen on {self._layout.endpoint}: {error.strerror}. Choose another.") from None

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -36,6 +37,12 @@ from moro_core.run import events
 from moro_core.run.faults import Leaving
 
 ADVICE_FOR_SCRIPTS = "raise vram_gb, lower safety_margin_mb"
+_NEEDED_BY_A_WORKER = (
+    "moro_core.recipes.sft",
+    "moro_core.distributed.leader",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
 _ADVICE = "raise --vram, lower --vram-safety-margin"
 
 
@@ -78,6 +85,12 @@ def load_recipe(session: Session, survey: Survey, start: Start | None) -> Iterat
             loading = sft.load(job.settings, survey, session.identity, saved, device.guard, journal, session.progress)
             recipe = held.enter_context(loading)
         yield device, recipe
+
+
+def import_ahead() -> None:
+    """Import what a worker needs before its first step. None of it starts CUDA."""
+    for module in _NEEDED_BY_A_WORKER:
+        import_module(module)
 
 
 class Worker:

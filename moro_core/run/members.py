@@ -46,14 +46,14 @@ class Members:
         return self._run.members / name
 
     @contextmanager
-    def node(self, flags: str) -> Iterator[Launch]:
+    def node(self, flags: str, *, may_join: bool = True) -> Iterator[Launch]:
         """Belong to the launch that is training the run, or begin one."""
         path = self.path_of(f"node-{uuid.uuid4().hex[:12]}")
         try:
             self._run.members.mkdir(parents=True, exist_ok=True)
             with (self._run.control / "door").open("a") as door:
                 fcntl.flock(door, fcntl.LOCK_EX)
-                launch = self._launch_to_join(flags) or self._new_launch(flags)
+                launch = (may_join and self._launch_to_join(flags)) or self._new_launch(flags)
                 file = self._hold(path)
                 file.write(msgspec.json.encode(launch))
                 os.fsync(file.fileno())

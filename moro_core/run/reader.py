@@ -16,11 +16,8 @@ _READINGS = (events.Health, events.Workers)
 
 
 def recorded_state(run: RunDirectory) -> RunState:
-    """By the journal alone, for one who is about to write to it."""
-    reader = RunReader(run)
-    for _ in reader.fold():
-        pass
-    return reader.state
+    """Return a run's state by its journal alone, for a process that is about to write to that."""
+    return RunReader(run).read_on()
 
 
 class RunReader:
@@ -54,6 +51,13 @@ class RunReader:
                     yield event
                     if kind is events.Step and not self.state.story.open and (rest := list(group)):  # noqa: B031
                         self.state.apply_routine(cast("list[events.Step]", rest))
+
+    def read_on(self) -> RunState:
+        """Take in the rest of the journal, and return the state by the journal alone."""
+        self.was_started_over()  # from now on, that can be told
+        for _ in self.fold():
+            pass
+        return self.state
 
     def catch_up(self) -> RunState:
         for _ in self.new_events():

@@ -81,7 +81,7 @@ def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop):
     options = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.2}
     shop.settings["model.name"] = str(write_model(shop.folder / "hybrid", kind="lfm2", **options))
     fast = shop.train()
-    assert "padded, not joined (its" in fast.log
+    assert "padded, not packed (its" in fast.log
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 
@@ -108,7 +108,7 @@ def test_a_missing_gradient_of_lora_a_is_caught_in_half_precision(shop, monkeypa
 def test_a_model_that_makes_its_own_mask_keeps_it(shop):
     shop.settings["model.name"] = str(write_model(shop.folder / "doge", kind="doge"))
     fast = shop.train()
-    assert "padded, not joined (this model" in fast.log
+    assert "padded, not packed (this model" in fast.log
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 

@@ -1,9 +1,8 @@
-"""The decisions and the transfers among several workers. Whole runs are in tests/e2e."""
+"""The decisions and the transfers among several workers. Whole runs are in test_leader.py and tests/e2e."""
 
-import socket
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +10,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed import TCPStore
 
-from moro_core.config.layout import LOOPBACK, Layout
-from moro_core.distributed import transport
-from moro_core.distributed.rendezvous import ElasticRendezvous
+from moro_core.config.layout import Layout
+from moro_core.distributed import rendezvous, transport
+from moro_core.errors import BadInput
 from moro_core.healing.health import link_finding
 from moro_core.healing.workers import Paces, deal, dissenters
 from moro_core.run.events import Link
@@ -103,15 +101,28 @@ def test_tensors_beyond_the_bucket_and_long_messages_arrive_whole(monkeypatch):
         assert all(torch.equal(each, torch.arange(float(len(each))) * 6) for each in tensors)
 
 
-def test_a_meeting_never_inspects_the_stack(monkeypatch):
+def test_the_rendezvous_on_one_machine_needs_only_two_files_and_never_inspects_the_stack(monkeypatch):
     monkeypatch.setattr("inspect.stack", pytest.fail)
-    layout = Layout(1, host=LOOPBACK)
-    with socket.create_server((LOOPBACK, 0)) as door:
-        layout = replace(layout, port=door.getsockname()[1])
-        store = TCPStore(LOOPBACK, layout.port, is_master=True, master_listen_fd=door.detach())
-    members = SimpleNamespace(is_alive=lambda _: True)
-    presence = SimpleNamespace(layout=layout, name="one", worker=SimpleNamespace(pid=1), members=members)
-    meeting = ElasticRendezvous(presence, "launch", 30)
-    assert meeting.next_round(lambda: None).size == 1
-    meeting._handler._stop_heartbeats()
-    del store
+    monkeypatch.setattr(dist, "TCPStore", pytest.fail)
+    files, layout = [os.memfd_create(name) for name in "ab"], Layout(1, 2, 2)
+
+    def come(name):
+        members, worker = SimpleNamespace(is_alive=lambda _: True), SimpleNamespace(pid=1)
+        membership = SimpleNamespace(layout=layout, launch="launch", name=name, worker=worker, members=members)
+        own = rendezvous.for_worker(membership, files, 30)
+        store, number, size = own.next_round(lambda: None)
+        own._handler._stop_heartbeats()
+        store.set(str(number), name)
+        return number, size, store.get(str(1 - number))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(come, "ab")) == [(0, 2, b"b"), (1, 2, b"a")]
+    for descriptor in files:
+        os.close(descriptor)
+
+
+def test_a_torch_that_lacks_a_private_name_is_refused_with_a_way_out(monkeypatch):
+    rendezvous.require_torchelastic()
+    monkeypatch.delattr(rendezvous.elastic, "_NodeDesc")
+    with pytest.raises(BadInput, match=r"torchelastic lacks _NodeDesc.*torchrun"):
+        rendezvous.require_torchelastic()

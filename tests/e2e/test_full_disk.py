@@ -7,7 +7,7 @@ import pytest
 from tests.support import warm
 from tests.support.disk import fill, free, small_disk
 from tests.support.warm import MORO
-from tests.support.workshop import Record, assert_same_weights, wait_until
+from tests.support.workshop import QUICK_STEPS, Record, assert_same_weights, wait_until
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def disk(tmp_path):
 
 
 def test_a_run_whose_disk_fills_and_is_freed_finishes(shop, disk, start):
-    settings = {"training.max_steps": 300, "training.save_steps": 20, "training.keep_checkpoints": 1}
+    settings = QUICK_STEPS | {"training.max_steps": 300, "training.save_steps": 20, "training.keep_checkpoints": 1}
     unbroken, run = shop.train(settings, "unbroken"), Record(disk / "run")
     shop.config(settings)
     supervisor = start("launch", "--run-dir", run.path)
@@ -43,7 +43,7 @@ def test_a_run_whose_disk_fills_and_is_freed_finishes(shop, disk, start):
 
 
 def test_status_and_commands_work_when_not_even_the_journal_can_grow(shop, start):
-    run = shop.config({"training.max_steps": 10**6, "training.save_steps": 10**6})
+    run = shop.config(QUICK_STEPS | {"training.max_steps": 10**6, "training.save_steps": 10**6})
     trainer = start("train")
     wait_until(lambda: len(run.losses) > 300)
     limit = ["prlimit", "--pid", str(trainer.pid)]

@@ -1,7 +1,5 @@
 """Several nodes, each a supervisor of its own, and torchrun."""
 
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -54,10 +52,12 @@ def test_nodes_join_wait_as_spares_and_outlive_the_first(cluster):
 
 
 def test_a_lost_store_falls_back_to_a_restart(cluster):
-    node = cluster.launch("--nproc-per-node", 2)
+    endpoint = free_endpoint()
+    node = cluster.launch("--nproc-per-node", 2, "--rdzv-endpoint", endpoint)
     cluster.begins_with(training=2)
-    [store] = pids_on(node) - set(cluster.pids.values())
-    os.kill(store, signal.SIGKILL)
+    for child in psutil.Process(node.pid).children():
+        if endpoint in {f"{each.laddr.ip}:{each.laddr.port}" for each in child.net_connections()}:
+            child.kill()
     cluster.until(lambda: len(cluster.run.events("ready")) == 2)
     cluster.waits_for(training=2)
     cluster.assert_no_step_was_redone()

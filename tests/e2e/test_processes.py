@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.warm import MORO
-from tests.support.workshop import ENDLESS, wait_until
+from tests.support.workshop import ENDLESS, QUICK_STEPS, wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +50,7 @@ def test_bad_data_is_reported_without_importing_torch(shop):
 
 
 def test_a_reader_that_stalls_does_not_stall_the_trainer(shop):
-    run = shop.config({"training.max_steps": 200})
+    run = shop.config(QUICK_STEPS | {"training.max_steps": 200})
     with subprocess.Popen([MORO, "train"], stdout=subprocess.PIPE, pipesize=4096) as trainer:
         try:
             wait_until(lambda: run.events("finished"))

@@ -5,19 +5,29 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from moro_core.launch.restarts import wait_before
+from moro_core.device.budget import Reading
+from moro_core.device.ram import Ram
+from moro_core.launch.process import Standby, wait_before
 from moro_core.run.commands import Command, send
 from tests.support import warm
 from tests.support.warm import MORO
-from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
+from tests.support.workshop import ENDLESS, QUICK_STEPS, assert_same_weights, text_of, texts, wait_until
 
-RUN = {"training.max_steps": 240, "training.save_steps": 7, "adapter.dropout": 0.1, "cluster.heartbeat_timeout": 3}
+RUN = QUICK_STEPS | {
+    "training.max_steps": 240,
+    "training.save_steps": 7,
+    "adapter.dropout": 0.1,
+    "cluster.heartbeat_timeout": 3,
+}
 
 
 def worker_at(run, step, after=0):
@@ -120,6 +130,55 @@ def test_restarts_without_progress_are_bounded(shop, start):
     assert (supervisor.returncode, len(killed), run.finished["status"]) == (3, 3, "gave_up")
     assert run.column("restart", "wait_seconds") == [0.5, 1.0]
     assert wait_before(10) == wait_before(10**6) == 60
+
+
+def standby_of(supervisor, run):
+    """The supervisor's child that is not its worker."""
+    children = {child.pid for child in psutil.Process(supervisor.pid).children()}
+    return next(iter(children - {run.state.started.pid}), None)
+
+
+def test_a_standby_takes_over_from_a_killed_worker_and_ends_with_the_run(shop, start):
+    run = shop.config(ENDLESS)
+    supervisor = start("launch")
+    first = worker_at(run, 1)
+    if psutil.virtual_memory().available < 5 * 2**30:
+        pytest.skip("needs the RAM for a standby")
+    standby = wait_until(lambda: standby_of(supervisor, run))
+    assert f'"pid": {standby}' not in warm.run(MORO, "status", "run", "--json").stdout
+    os.kill(first, signal.SIGKILL)
+    assert worker_at(run, 1, after=1) == standby
+    next_standby = wait_until(lambda: standby_of(supervisor, run))
+    supervisor.terminate()
+    assert (supervisor.wait(), is_gone(next_standby)) == (75, True)
+
+
+def test_a_standby_is_kept_only_while_ram_is_plentiful(monkeypatch):
+    clock, standby, started = count(step=100), Standby(), []
+    monkeypatch.setattr("moro_core.launch.process.time.monotonic", lambda: next(clock))
+
+    def start_one(*_):
+        started.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        return started[-1]
+
+    def living_with(free_mb):
+        monkeypatch.setattr(Ram, "read", lambda *_, **__: Reading(total_mb=16_000, others_mb=16_000 - free_mb))
+        standby.keep_ready(SimpleNamespace(start=start_one))
+        return sum(each.poll() is None for each in started)
+
+    assert list(map(living_with, (3000, 5000, 3000, 1000, 5000))) == [0, 1, 1, 0, 1]
+    standby.give_up()
+    assert living_with(9000) == 0
+
+
+def test_a_standby_leaves_cuda_alone():
+    script = """
+import torch
+torch.cuda._lazy_init = torch.cuda.is_available = torch.cuda.device_count = lambda: exit("CUDA was touched")
+from moro_core.launch.startup import import_ahead
+import_ahead()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
 
 
 def test_bad_input_is_not_retried(shop, start):

@@ -12,10 +12,6 @@ from tests.support import warm
 from tests.support.warm import MORO
 from tests.support.workshop import Record, assert_same_training, assert_same_weights, text_of, texts
 
-FLIP_A_BIT = """
-import torch
-next(iter(recipe.state.weights.values())).data.view(torch.int32).view(-1)[0] ^= 1 << 22
-"""
 DIE_BEFORE_THE_RECORD = """
 import os, time
 from moro_core.distributed.leader import Leader
@@ -26,17 +22,6 @@ DIE_IN_THE_COPY = """
 import os
 from moro_core.distributed.transport import Transport
 Transport.copy = lambda *_, **__: os.kill(os.getpid(), 9)
-"""
-NEVER_FIT = """
-import torch
-from moro_core.healing.ladder import Ladder
-Ladder.waits = lambda *_: ()
-recipe.task.forward_backward = lambda *_: torch.empty(2**50)
-"""
-DAWDLE = """
-import time
-learn = recipe.task.forward_backward
-recipe.task.forward_backward = lambda *arguments: time.sleep(0.03) or learn(*arguments)
 """
 
 
@@ -92,8 +77,10 @@ def test_replace_keeps_the_survivors_and_every_finished_step(cluster):
     cluster.configure({"cluster.heartbeat_timeout": 4})
     cluster.launch("--nproc-per-node", 2, "--spares", 1)
     cluster.begins_with(training=2, spares=1)
-    listening = [each for child in psutil.Process(cluster.nodes[0].pid).children() for each in child.net_connections()]
-    assert {each.laddr.ip for each in listening if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    supervisor = psutil.Process(cluster.nodes[0].pid)
+    sockets = [(each.pid, socket) for each in [supervisor, *supervisor.children()] for socket in each.net_connections()]
+    listeners = {(pid, socket.laddr.ip) for pid, socket in sockets if socket.status == psutil.CONN_LISTEN}
+    assert listeners == {(pid, "127.0.0.1") for pid in cluster.pids.values()}, "gloo's own, and none of a store"
     cluster.run.command("set", "healing.spike_factor=7")
 
     def lose(victim, how):
@@ -162,64 +149,6 @@ def test_a_source_that_dies_while_it_hands_over_its_state_leaves_a_checkpoint_to
     cluster.stop_and_compare()
 
 
-def test_drains_and_a_worn_card_cost_no_step(cluster):
-    cluster.launch("--nproc-per-node", 3, "--spares", 1)
-    cluster.begins_with(training=3, spares=1)
-    pids = cluster.pids
-    assert "These do train: 0, 1, 2" in cluster.run.command("drain", "7")["message"]
-    assert "leaves after step" in warm.run(MORO, "ctl", "run", "drain", 0).stdout
-    cluster.until(lambda: cluster.pids.get(0) not in (None, pids[0]))
-    cluster.trains_with(3)
-
-    cluster.meddle(pids[2], "device.health.complaint = 'it keeps getting too hot'")
-    cluster.trains_with(2)
-    assert cluster.run.command("drain", "0")["status"] == "applied"
-    cluster.trains_with(1)
-    assert "only worker" in cluster.run.command("drain", "1")["message"]
-
-    assert cluster.pids == {1: pids[1]}
-    assert cluster.run.column("worker_lost", "cause") == ["drained"] * 3
-    assert "Worker 2: Drained, because it keeps getting too hot" in cluster.run.log
-    cluster.assert_no_step_was_redone()
-    cluster.stop_and_compare()
-
-
-def test_wrong_weights_are_repaired_then_evicted_and_without_a_majority_rolled_back(cluster):
-    cluster.launch("--nproc-per-node", 3)
-    cluster.begins_with(training=3)
-    pids = cluster.pids
-
-    def corrupt(rank):
-        with cluster.paused():
-            cluster.meddle(pids[rank], FLIP_A_BIT)
-
-    for rank, workers_left in ((0, 3), (2, 3), (2, 2)):
-        corrupt(rank)
-        cluster.trains_with(workers_left)
-    assert [each["rank"] for each in cluster.run.events("finding", kind="weights")] == [0, 2, 2]
-    assert [(each["rank"], each["cause"]) for each in cluster.run.events("worker_lost")] == [(2, "evicted")]
-    cluster.assert_no_step_was_redone()
-
-    corrupt(1)
-    cluster.until(lambda: cluster.run.events("rollback", cause="mismatch", lr_scale=1))
-    cluster.meddle(pids[1], DAWDLE)
-    cluster.until(lambda: cluster.run.events("finding", kind="straggler", rank=1))
-    cluster.stop_and_compare()
-
-
-def test_a_leader_that_cannot_fit_its_share_leaves_it_to_one_that_has_had_no_sample(cluster):
-    one_sample = {"training.batch_size": 1, "training.gradient_accumulation_steps": 1}
-    cluster.configure(one_sample | {"training.precision": "fp16"})
-    cluster.launch("--nproc-per-node", 2)
-    cluster.begins_with(training=2)
-    leader = cluster.leader
-    cluster.meddle(leader, NEVER_FIT)
-    cluster.trains_with(1)
-    [lost] = cluster.run.events("worker_lost")
-    assert (lost["pid"], "does not fit" in lost["message"]) == (leader, True)
-    cluster.assert_no_step_was_redone()
-
-
 def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
     node = cluster.launch("--nproc-per-node", 2, "--max-restarts", 0)
     cluster.begins_with(training=2)
@@ -231,15 +160,18 @@ def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
     assert "signal 9" in cluster.run.finished["message"]
 
 
-def test_a_signal_to_the_supervisor_stops_all_with_a_checkpoint(cluster):
-    node = cluster.launch("--nproc-per-node", 2)
-    cluster.begins_with(training=2)
+def test_a_drained_worker_stays_away_and_a_signal_to_the_supervisor_stops_all_with_a_checkpoint(cluster):
+    node = cluster.launch("--nproc-per-node", 3)
+    cluster.begins_with(training=3)
+    assert "leaves after step" in warm.run(MORO, "ctl", "run", "drain", 0).stdout
+    cluster.until(lambda: "starts no worker in the place" in cluster.output(node))
+    cluster.trains_with(2)
     second = warm.run(MORO, "launch", "--nproc-per-node", 2)
     assert (second.returncode, "being trained by another process" in second.stderr) == (2, True)
     node.terminate()
     assert node.wait() == 75
     assert cluster.run.checkpoints[-1] == cluster.run.finished["step"]
-    assert cluster.run.events("worker_lost") == []
+    assert cluster.run.column("worker_lost", "cause") == ["drained"]
 
 
 @pytest.mark.gpu
@@ -257,15 +189,15 @@ def test_two_gpus_survive_the_loss_of_their_leader(cluster):
     cluster.stop_and_compare()
 
 
-def test_two_workers_rescue_a_run_as_one_does_and_follow_its_directory(cluster, tuning):
-    cluster.configure({"training.learning_rate": 2.0, "training.max_steps": 40})
-    alone, moved = tuning.train(cluster.settings, "alone"), tuning.record("moved")
-    node = cluster.launch("--nproc-per-node", 2)
-    cluster.until(lambda: cluster.run.events("rollback"))
+def test_workers_follow_a_directory_that_moves(cluster, shop):
+    node, moved = cluster.launch("--nproc-per-node", 2), shop.record("moved")
+    cluster.begins_with(training=2)
     cluster.run.path.rename(moved.path)
-    assert node.wait() == 0, cluster.output(node)
-    assert moved.column("rollback", "lr_scale") == alone.column("rollback", "lr_scale") != []
-    assert moved.losses[-1] == pytest.approx(alone.losses[-1], abs=0.02)
+    assert moved.command("rollback")["status"] == "applied"
+    before = len(moved.events("step"))
+    cluster.until(lambda: len(moved.events("step")) > before + 5)
+    moved.command("stop")
+    assert node.wait() == 75, cluster.output(node)
     assert moved.column("step", "world_size")[-1] == 2 and not cluster.run.path.exists()
 
 

@@ -26,6 +26,8 @@ from moro_core.run.reader import RunReader
 WORDS = ["plum", "pear", "fig", "quince", "apple", "cherry", "lime", "date"]
 ENDLESS = {"training.max_steps": 1_000_000, "training.lr_scheduler": "constant", "training.warmup_ratio": 0}
 
+QUICK_STEPS = {"training.gradient_accumulation_steps": 1, "adapter.target_modules": ["v_proj"]}  # for hundreds of them
+
 
 def text_of(length, seed=0):
     chance = random.Random(seed)

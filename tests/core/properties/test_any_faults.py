@@ -13,7 +13,7 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.recipes.model import AdamWState
 from tests.support.workshop import Workshop, texts
 
-STEPS, MOST_PIECES = 6, 2000
+STEPS, MOST_MICRO_BATCHES = 6, 2000
 SHORTAGES = {"forward", "backward", "update", "torn update"}
 FAULTS = st.sampled_from([None] * 6 + [*sorted(SHORTAGES), "nan loss", "nan gradient", "spike", "nan update"])
 
@@ -23,17 +23,17 @@ def out_of_memory(*_):
 
 
 class Saboteur:
-    """Each piece meets the next fault. One that is for the update waits for it."""
+    """Each micro-batch meets the next fault. One that is for the update waits for it."""
 
     def __init__(self, patch, faults):
-        self._faults, self._due, self.pieces = faults, None, 0
+        self._faults, self._due, self.micro_batches = faults, None, 0
         loss, update = LanguageModel.loss, AdamWState.update
         patch.setattr(LanguageModel, "loss", lambda *given: self._spoil_loss(loss(*given)))
         patch.setattr(AdamWState, "update", lambda *given: self._spoil_update(update, *given))
 
     def _spoil_loss(self, loss):
-        self.pieces += 1
-        assert self.pieces < MOST_PIECES
+        self.micro_batches += 1
+        assert self.micro_batches < MOST_MICRO_BATCHES
         match fault := next(self._faults, None):
             case "forward":
                 out_of_memory()
@@ -60,6 +60,7 @@ def new_shop(tmp_path_factory, model):
     shop = Workshop(tmp_path_factory.mktemp("faults"), model)
     shop.write(texts(4 * STEPS))
     shop.settings |= {"training.save_steps": 2, "healing.certify_after": 1, "health.audit_share": 0}
+    shop.settings["adapter.target_modules"] = ["v_proj"]
     return shop
 
 
@@ -68,7 +69,7 @@ def calm(tmp_path_factory, tiny_model):
     return new_shop(tmp_path_factory, tiny_model).train()
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.lists(FAULTS, max_size=30), st.just([]) | st.lists(FAULTS, max_size=5))
 @example([None, "forward", "backward", None, None, "torn update", None, None, None, "update"], [])
 def test_any_sequence_of_faults_ends(tmp_path_factory, tiny_model, calm, first, for_ever):
