@@ -23,6 +23,6 @@ class AlreadyFinished(Exception):
 
 
 def require(package: str, extra: str, needed_for: str) -> None:
-    """Checked without importing, so that the message comes at once."""
+    """Refuse a setting whose extra is not installed. Nothing is imported, so that the message comes at once."""
     if find_spec(package) is None:
         raise BadInput(f"{needed_for} needs {package}. Install it with `pip install {package}` (the extra: {extra}).")

@@ -76,7 +76,7 @@ def follow_the_umask(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a crash never leaves half a folder under its real name."""
+    """Remove a folder. It is renamed first, so that a crash never leaves half of it under its real name."""
     if path.exists():
         doomed = path.with_name(f".{path.name}.removed{PARTIAL_SUFFIX}")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -134,7 +134,10 @@ def try_lock(descriptor: int, mode: int) -> bool:
 
 
 def is_locked(path: Path) -> bool:
-    """Asked with a shared lock, so that viewers need no write access and never mistake each other for the holder."""
+    """Return whether a process holds a file's lock.
+
+    Asking takes a shared lock, so viewers need no write access and never mistake each other for the holder.
+    """
     try:
         with path.open() as file:
             return not try_lock(file.fileno(), fcntl.LOCK_SH)

@@ -18,7 +18,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def restart_with_a_tight_heap() -> None:
-    """The same process and command line. A user's own tunables are left alone."""
+    """Start this process again with glibc's small caches off. A user's own tunables are left alone."""
     if sys.platform != "linux" or "GLIBC_TUNABLES" in os.environ or any(map(os.path.exists, _GPU_DEVICES)):
         return
     with suppress(OSError):
@@ -26,7 +26,7 @@ def restart_with_a_tight_heap() -> None:
 
 
 def keep_holes_out_of_a_mapping_limit() -> None:
-    """`ulimit -d` and `-v` count the heap's holes, trimmed or not, and those can triple what a step needs.
+    """Avoid holes in the heap under `ulimit -d` or `-v`, which count them. They can triple what a step needs.
 
     So without a tight heap each tensor gets a mapping of its own from here on, at the cost of more page faults.
     """
@@ -44,7 +44,7 @@ def give_each_tensor_its_own_mapping() -> None:
 
 @contextmanager
 def here_to_stay() -> Iterator[None]:
-    """For imports. The collector would walk through their objects again and again: a quarter of a start."""
+    """Hide what is imported inside from the collector, whose walks through it would take a quarter of a start."""
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def without_urls(text: str) -> str:
-    """For echoing what a user typed: the URL of a notification service holds its password."""
+    """Hide the URLs in what a user typed, since that of a notification service holds its password."""
     return re.sub(r"\b(\w{1,30}://)\S+", r"\1...", text)
 
 
@@ -24,12 +24,15 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence with a leading space; empty if no known word is near."""
+    """Suggest a known word in a sentence with a leading space, or return nothing if none is near."""
     return f" Did you mean {near}?" if (near := nearest(word, known)) else ""
 
 
 def position(line: int, row: int | None) -> str:
-    """Of a sample in its file. The rows of a JSON array may share a line, and a Parquet file has only rows."""
+    """Say where a sample is in its file.
+
+    The rows of a JSON array may share a line, and a Parquet file has only rows.
+    """
     if row is None:
         return f"line {line}"
     return f"row {row}" if row == line else f"line {line}, row {row}"

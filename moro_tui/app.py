@@ -83,7 +83,7 @@ class MoroApp(App[None]):
         self.set_interval(_SECONDS_BETWEEN_CHECKS, self._check_surroundings)
 
     def on_ready(self) -> None:
-        """After the first frame, because importing torch holds the interpreter for seconds."""
+        """Start the trainer only after the first frame, because importing torch holds the interpreter for seconds."""
         if self.link and self.link.trainer:
             self.link.trainer.start()
 
@@ -109,7 +109,7 @@ class MoroApp(App[None]):
         self._preferences.remember_theme(name)
 
     async def action_quit(self) -> None:
-        """From any screen, by way of the monitor, which knows what quitting would stop."""
+        """Quit from any screen by way of the monitor, which knows what quitting would stop."""
         monitor = next((screen for screen in self.screen_stack if isinstance(screen, Monitor)), None)
         if monitor is None:
             self.exit()

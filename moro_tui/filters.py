@@ -33,7 +33,7 @@ _UPPER_DOTS, _LOWER_DOTS = 0b00011011, 0b11100100
 class _Table(dict[int, str]):
     def __missing__(self, code: int) -> str:
         if 0x2800 <= code <= 0x28FF:
-            return " '.|"[bool(code & _UPPER_DOTS) + 2 * bool(code & _LOWER_DOTS)]
+            return (" '", ".|")[bool(code & _LOWER_DOTS)][bool(code & _UPPER_DOTS)]
         return chr(code) if code < 128 else "?" * cell_len(chr(code))
 
 
@@ -48,7 +48,7 @@ class AsciiOnly(LineFilter):
 
 
 def locale_has_unicode() -> bool:
-    """Python turns the plain C locale into C.UTF-8, so the environment that the process began with is asked."""
+    """Return whether the process began in a UTF-8 locale. Python itself turns the plain C locale into C.UTF-8."""
     began_with = psutil.Process().environ()
     named = next(filter(None, map(began_with.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "C")
     return "utf" in named.lower() or (

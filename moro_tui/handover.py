@@ -23,7 +23,7 @@ _KILL_TIMEOUT_SECONDS = 30
 
 
 def replace_this_process(job: Job, *, ascii_only: bool, leaves: bool) -> NoReturn:
-    """Only that ends a hung thread, and frees the run's lock and the GPU before a new worker loads."""
+    """Replace this process, which alone ends a hung thread, and frees the run's lock and the GPU for a new worker."""
     if job.restarted:
         with suppress(OSError), job.run.stacks.open("a") as stacks:
             faulthandler.dump_traceback(stacks)
@@ -43,7 +43,7 @@ def inherited_job(descriptor: int) -> Job:
 
 
 def resume_in_background(run: RunDirectory) -> None:
-    """With the run's own settings. A trainer that hangs is killed first."""
+    """Resume a run under a supervisor, with its own settings. A trainer that hangs is killed first."""
     state = RunReader(run).catch_up()
     if state.script:
         raise BadInput(f"{state.script} trains this run. Start that again to resume it.")

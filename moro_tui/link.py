@@ -124,6 +124,6 @@ class Link:
         return asked[-1] == "pause" if asked else self.state.paused_by_command
 
     def setting(self, key: str) -> Any:
-        """The value that the run will have once it has answered every command."""
+        """Return the value that the run will have once it has answered every command."""
         asked = [each for command in self.pending.values() for each in command.arguments if each.startswith(f"{key}=")]
         return asked[-1].partition("=")[2] if asked else self.state.settings.get(key)

@@ -11,7 +11,7 @@ from moro_core.text import printable
 
 
 def follow(run: RunDirectory) -> int:
-    """The run's log lines, from its start until it ends."""
+    """Print the run's log lines, from its start until it ends."""
     reader, state = RunReader(run), RunState()
     while True:
         alive = run.has_trainer()

@@ -44,7 +44,7 @@ class Preferences:
             self.problems.append(str(problem))
 
     def theme(self, *, has_few_colours: bool) -> str:
-        """Among 16 colours, the nearest to most of the dark theme's is grey."""
+        """Return the theme to use. Among 16 colours, the nearest to most of the dark theme's is grey."""
         with suppress(OSError, ValueError):
             if (name := (self.folder / "theme").read_text().strip()) in self.themes:
                 return name
@@ -91,7 +91,7 @@ def _keys(path: Path, actions: Mapping[str, str]) -> dict[str, str]:
 
 
 def _key_name(path: Path, key: str) -> str:
-    """As Textual names it: "slash" for "/"."""
+    """Return a key's name in Textual, such as "slash" for "/"."""
     if len(key) == 1:
         return next(iter(Binding.make_bindings([(key, "")]))).key
     *modifiers, name = key.lower().split("+")

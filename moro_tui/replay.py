@@ -29,7 +29,7 @@ class Replay(Link):
         self.speed = min(_FASTEST, max(_SLOWEST, self.speed * factor))
 
     def jump(self, direction: int) -> None:
-        """To the end of the next or the previous fault's healing, and pause there."""
+        """Jump to the end of the next or the previous fault's healing, and pause there."""
         self.playing, wanted = False, len(self.state.story.incidents) + direction
         if direction < 0:
             self._rewind()

@@ -29,7 +29,10 @@ class Terminal(io.TextIOBase):
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
-        """Meanwhile, whatever a library writes to descriptors 1 and 2 goes to a log."""
+        """Reserve the terminal for the screen.
+
+        Meanwhile, whatever a library writes to descriptors 1 and 2 goes to a log.
+        """
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_hung_up", True))
         descriptors, streams = {number: os.dup(number) for number in (1, 2)}, (sys.__stdout__, sys.__stderr__)
         sys.stdout.flush()
@@ -46,7 +49,7 @@ class Terminal(io.TextIOBase):
                 os.close(original)
 
     def last_output(self) -> str:
-        """The end of what was kept from the screen, such as the reason why it failed."""
+        """Return the end of what was kept from the screen, such as the reason why it failed."""
         with suppress(OSError), self._log.open("rb") if self._log else nullcontext(self._early_output) as output:
             output.seek(max(0, output.seek(0, os.SEEK_END) - 8000))
             return output.read().decode(errors="replace")
@@ -67,7 +70,7 @@ class Terminal(io.TextIOBase):
         return self._hung_up or self._poll(0, seconds=0) != 0
 
     def needs_repaint(self) -> bool:
-        """True once, when a link that had stalled takes output again."""
+        """Return True once, when a link that had stalled takes output again."""
         if self._missed_frames and self._poll(select.POLLOUT, seconds=0):
             self._missed_frames = False
             return True
@@ -95,7 +98,7 @@ class Terminal(io.TextIOBase):
         return True
 
     def _poll(self, wanted: int, seconds: float) -> int:
-        """A hang-up is always reported, wanted or not."""
+        """Poll the terminal. A hang-up is always reported, wanted or not."""
         poller = select.poll()
         poller.register(self._descriptor, wanted)
         return next((happened for _, happened in poller.poll(seconds * 1000)), 0)

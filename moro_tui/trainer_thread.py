@@ -38,7 +38,10 @@ class TrainerThread(threading.Thread):
         return self.exit_code not in {ExitCode.DONE, ExitCode.STOPPED}
 
     def is_hung(self) -> bool:
-        """It has to stay silent for a moment more, in case the whole process was suspended."""
+        """Whether the trainer hangs.
+
+        It has to stay silent for a moment more, in case the whole process was suspended.
+        """
         beat = last_beat(self.directory) if self.directory and self.is_alive() else None
         if beat is None or not beat.is_overdue:
             self._silent_since = None

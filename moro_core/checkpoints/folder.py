@@ -51,7 +51,7 @@ class Checkpoint:
 
     @classmethod
     def all_in(cls, folder: Path) -> list["Checkpoint"]:
-        """Oldest first."""
+        """Return the checkpoints in a folder, oldest first."""
         found = (cls(path) for path in folder.glob("step-*") if re.fullmatch(r"step-\d{6,}", path.name))
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
@@ -79,7 +79,7 @@ class Checkpoint:
         (self.path / _SOUND).unlink(missing_ok=True)
 
     def put_away(self) -> None:
-        """A damaged checkpoint is kept for a look, unless the disk is too full even for that."""
+        """Move a damaged checkpoint aside for inspection, or delete it if the disk is too full for that."""
         try:
             set_aside([self.path], self.path.parent)
         except OSError:
@@ -92,7 +92,7 @@ class Checkpoint:
         (self.path / _MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT_VERSION, files))))
 
     def verified(self) -> SavedState:
-        """The state, once every file has been found to match its checksum."""
+        """Return the state, once every file has been found to match its checksum."""
         try:
             for name, checksum in self._manifest().files.items():
                 if sha256(self.path / name) != checksum:

@@ -43,7 +43,7 @@ class Store:
             shutil.rmtree(remnant, ignore_errors=True)
 
     def save(self, state: SavedState, tensors: Mapping[str, Tensor], spare_mb: float) -> None:
-        """Training goes on beside the write if `spare_mb` of RAM can hold a copy."""
+        """Write a checkpoint. Training goes on beside the write if `spare_mb` of RAM can hold a copy."""
         self.wait()  # never more than one copy
         has_room = sum(tensor.nbytes for tensor in tensors.values()) / MB < spare_mb
         if has_room:
@@ -68,7 +68,7 @@ class Store:
             self.note_healthy(step)
 
     def note_healthy(self, step: int) -> None:
-        """Every step up to this one has been applied."""
+        """Certify what is due, now that every step up to this one has been applied."""
         for saved in [saved for saved in self._on_probation if saved + self._settings.healing.certify_after <= step]:
             self.certify(saved)
 
@@ -81,7 +81,7 @@ class Store:
         return [checkpoint for checkpoint in Checkpoint.all_in(self._folder) if checkpoint.certified]
 
     def verified(self, checkpoint: Checkpoint) -> SavedState | None:
-        """A damaged checkpoint is named, and moved out of the way."""
+        """Return a checkpoint's state if it is intact. A damaged checkpoint is named, and moved out of the way."""
         try:
             return checkpoint.verified()
         except Damaged as damage:
@@ -94,7 +94,7 @@ class Store:
         return checkpoint if self.holds(step) and self.verified(checkpoint) else None
 
     def discard_after(self, step: int) -> None:
-        """What follows a checkpoint that the run has gone back to is no longer its history."""
+        """Remove the checkpoints after a step that the run has gone back to."""
         self.wait()
         self._on_probation = [saved for saved in self._on_probation if saved <= step]
         for checkpoint in reversed(Checkpoint.all_in(self._folder)):
@@ -107,7 +107,7 @@ class Store:
                 self._jobs.pop(0).result()
 
     def make_room(self) -> None:
-        """On a full disk, keep only what a resume and a rollback need."""
+        """Prune on a full disk, down to what a resume and a rollback need."""
         self._submit(self._prune_to_the_least)
         self.wait()
 
@@ -160,7 +160,7 @@ class Store:
             self._remove(checkpoint)
 
     def _prune_to_the_least(self) -> None:
-        """The one certified checkpoint that stays has to be intact."""
+        """Prune as far as is safe. The one certified checkpoint that stays has to be intact."""
         if not self._beyond(1):
             return
         for checkpoint in reversed(Checkpoint.all_in(self._folder)):

@@ -15,7 +15,7 @@ _SHARD_BYTES = 256 << 20
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """The extremes tell, and need no temporary of the tensor's size."""
+    """Return whether all values are finite, from the extremes, which need no temporary of the tensor's size."""
     if not tensor.is_floating_point() or tensor.numel() == 0:
         return True
     return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())

@@ -89,7 +89,7 @@ def _read_kernel_log(path: Path | None) -> list[events.Finding] | None:
 
 
 def _counted(findings: list[events.Finding]) -> list[dict[str, Any]]:
-    """One fault can print thousands of lines."""
+    """Count repeated findings, since one fault can print thousands of lines."""
     counts = Counter((each.severity, each.kind, each.message, each.xid, each.pci) for each in findings)
     rows = [
         dict(zip(("severity", "kind", "message", "xid", "pci"), key, strict=True), count=n) for key, n in counts.items()

@@ -69,7 +69,7 @@ def init(
 
 
 def _data_here() -> list[str] | None:
-    """Only where there is no doubt."""
+    """Return the data file in the working directory, if there is no doubt which it is."""
     for folder in (Path("data"), Path()):
         with suppress(BadInput, OSError):
             found = [path for path in in_folder(folder) if path.parent == folder]
@@ -97,7 +97,7 @@ class _Draft:
         return data
 
     def fit(self, data: Survey, progress: Progress, given: set[str]) -> None:
-        """What the user has given stays as it is."""
+        """Change the settings so that the run fits the device. What the user has given stays as it is."""
         for key, (value, reason) in settings_for(data.usable, self.settings, given).items():
             apply_changes(self.settings, {key: value})
             self.comments[key] = reason

@@ -38,7 +38,7 @@ class Printer:
         self._texts.put((sys.stderr if failed else sys.stdout, f"{line}\n"))
 
     def progress(self) -> Progress:
-        """For a command that has no journal."""
+        """Print the progress of a command that has no journal."""
         return Progress(lambda event: self(event, None))
 
     def close(self) -> None:

@@ -25,7 +25,10 @@ def _runs_here() -> list[str]:
 
 
 def first_halves(names: Iterable[str], typed: str, joint: str, second_half: str) -> list[str]:
-    """Completions for a word such as KEY=VALUE. A shell ends a lone match with a space, so that one gets company."""
+    """Return completions for a word such as KEY=VALUE.
+
+    A shell ends a lone match with a space, so that one gets a second.
+    """
     matches = [name + joint for name in names if name.startswith(typed)]
     return [*matches, matches[0] + second_half] if len(matches) == 1 else matches
 
@@ -58,7 +61,7 @@ def run_app(app: typer.Typer, name: str) -> None:
 
 
 def exit_at_once(code: int) -> NoReturn:
-    """For one of several workers: torch would wait for transfers to workers that are gone."""
+    """Exit without cleaning up, since torch would wait for transfers to workers that are gone."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
@@ -70,7 +73,7 @@ def print_json(report: object) -> None:
 
 
 def report_console() -> "Console":
-    """It prints text as it is, and leaves long lines to the terminal."""
+    """Return a console that prints text as it is, and leaves long lines to the terminal."""
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

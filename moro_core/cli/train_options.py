@@ -45,7 +45,7 @@ DataPaths = Annotated[list[str] | None, Argument(help="The same as --data.", met
 def _flag(
     help_text: str, *names: str, metavar: str | None = None, offers: Callable[..., Sequence[str]] | None = None
 ) -> Any:
-    """`offers` are for the shell's completion."""
+    """Declare a flag. `offers` are for the shell's completion."""
     return Option(*names, help=help_text, metavar=metavar, show_default=False, autocompletion=offers)
 
 
@@ -94,7 +94,7 @@ class TrainOptions:
         return lambda: Job(settings, run, self.resume_from_checkpoint, drills, tuple(item.key for item in flags), notes)
 
     def for_a_script(self, command: list[str]) -> Job:
-        """Its run is the script's own, unless it is given as an absolute path here."""
+        """Return the job for a user's script, which chooses its own run directory unless an absolute one is given."""
         flags = self._flags
         own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(FOR_SCRIPTS)]
         if self.config or self.demo or self.resume_from_checkpoint != "auto" or own:
@@ -105,7 +105,7 @@ class TrainOptions:
         return Job(settings, run, drills=drills, flagged=flagged, script=tuple(command))
 
     def settings(self, *fallbacks: Given) -> tuple[Settings, tuple[str, ...]]:
-        """With what the user should know about them. `fallbacks` stand in for what is not given."""
+        """Return the settings, and notes on them for the user. `fallbacks` stand in for what is not given."""
         flags, (written, unused) = self._flags, self._written
         fallbacks = tuple(item for item in fallbacks if not self.gives(item.key))
         if self._run_dir and not (self._file or fallbacks or self.gives("model.name") or self.gives("dataset.source")):
@@ -148,7 +148,7 @@ class TrainOptions:
 
     @functools.cached_property
     def _own_config(self) -> Path | None:
-        """Of a run that is resumed by its directory alone."""
+        """Return the stored config of a run that is resumed by its directory alone."""
         if self.config or not self._run_dir or {"model.name", "dataset.source"} & {item.key for item in self._flags}:
             return None
         return path if (path := RunDirectory(self._run_dir).config).is_file() else None

@@ -50,7 +50,7 @@ _EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
 
 
 def check_live(settings: Settings, given: Iterable[Given]) -> dict[str, Any]:
-    """The typed values of a change to a running trainer. Raises `BadInput` if any part of it cannot be applied."""
+    """Return the typed values of a change to a running trainer, or raise `BadInput` if any part cannot be applied."""
     wanted = {item.key: item for item in given}
     for key in wanted:
         if key not in LIVE_KEYS and key in known_keys():
@@ -68,7 +68,7 @@ def apply_changes(settings: Settings, changes: Mapping[str, Any]) -> None:
 
 
 def mathematics(settings: Settings) -> dict[str, Any]:
-    """The settings that a resumed run must share with its checkpoint."""
+    """Return the settings that a resumed run must share with its checkpoint."""
     flat = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
     flat["dataset.validation_source"] = "set" if settings.dataset.validation_source else "not set"  # it may move
     return {key: flat[key] for key in _MATHEMATICS} | {_EFFECTIVE_BATCH: settings.training.effective_batch}

@@ -23,7 +23,7 @@ _RENAMED = {
 
 
 def adopt(given: list[Given]) -> tuple[list[Given], str]:
-    """The values that moro uses, under its own names, and a notice about the rest."""
+    """Return the values of a MoroAI config under moro's names, and a notice about the rest."""
     keys = {item.key for item in given}
     renamed = {old: new for old, new in _RENAMED.items() if new not in keys}
     unused = [item.key for item in given if item.key in _UNUSED | (_RENAMED.keys() - renamed)]

@@ -44,7 +44,10 @@ _OTHER_NAMES = {
 
 
 def resolve(given: Iterable[Given]) -> Settings:
-    """Later values replace earlier ones. Paths come out absolute, and the project named."""
+    """Turn given values into checked settings.
+
+    Later values replace earlier ones. Paths come out absolute, and the project named.
+    """
     latest = {item.key: item for item in given}
     settings = validate(latest)
     # The default runs/ lies beside the config file, like the paths that are written in it.
@@ -99,7 +102,7 @@ def validate(given: dict[str, Given]) -> Settings:
 
 
 def validate_alone(given: Iterable[Given]) -> Settings:
-    """Values that come without a model or data."""
+    """Check values that come without a model or data."""
     return validate({item.key: item for item in (UNNAMED_MODEL, UNNAMED_DATA, *given)})
 
 

@@ -224,12 +224,12 @@ class Settings(Section):
         return self.learning_rate * share[self.training.lr_scheduler]
 
     def flat(self) -> dict[str, Any]:
-        """Every value under its `section.key`."""
+        """Return every value under its `section.key`."""
         return {f"{name}.{key}": value for name, section in self.model_dump().items() for key, value in section.items()}
 
 
 def known_keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
-    """The dotted name of every section and setting."""
+    """Return the dotted name of every section and setting."""
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)

@@ -119,7 +119,7 @@ def _parse_yaml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
 
 
 def _check_extent(text: str, origin: str) -> None:
-    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    """Refuse a file that is too large before building it: a few lines of aliases can stand for billions of values."""
     values, anchored, opened = 0, dict[str | None, float](), list[tuple[str | None, int]]()
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -138,7 +138,7 @@ def _check_extent(text: str, origin: str) -> None:
 
 
 def _yaml_lines(path: Path, node: yaml.Node | None, prefix: str = "") -> dict[str, int]:
-    """The line of each key. PyYAML would let a repeated key silently replace the first, so that is refused here."""
+    """Return the line of each key, and refuse a repeated key, which PyYAML would silently let replace the first."""
     lines: dict[str, int] = {}
     if not isinstance(node, yaml.MappingNode):
         return lines

@@ -28,7 +28,7 @@ _COMMENT_COLUMN = 36
 
 
 def config_text(settings: Settings, given: Collection[str], comments: Mapping[str, str], home: Path) -> str:
-    """With the usual settings and the `given` ones. Paths in or below `home` are relative to it."""
+    """Return a config with the usual settings and the `given` ones. Paths in or below `home` are relative to it."""
     lines, comments = list[str](), _ALWAYS_WRITTEN | dict(comments)
     values = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
     for key, value in values.items():

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 
 class ByteTokens:
-    """As much of a transformers tokenizer as `Encoder` uses."""
+    """A tokenizer of bytes, with as much of transformers' interface as `Encoder` uses."""
 
     eos_token, bos_token_id, chat_template, is_fast = "<|end|>", None, None, True
 

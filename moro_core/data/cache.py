@@ -20,7 +20,7 @@ _KEPT_UNUSED_SECONDS = 30 * _DAY
 
 @cache
 def reader_version() -> str:
-    """Of the code that reads data, so that no change to it can be served a stale result."""
+    """Return a checksum of the code that reads data, so that no change to it is served a stale result."""
     sources = [*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "charsets.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 

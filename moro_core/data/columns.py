@@ -44,14 +44,14 @@ _LIKE_AN_ANSWER = re.compile(r"compl|answ|repl|resp|output|summ|target|tgt|note|
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """`System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
+    """Normalise a column's name. `System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name).strip(" \t\ufeff\u200b"))
     return re.sub(r"[\s-]+", "_", spaced).lower()
 
 
 @dataclass(frozen=True)
 class ColumnMap:
-    """Of the rows that have one set of columns."""
+    """Which column plays which part, in rows that have the same columns."""
 
     columns: Mapping[str, str]  # by part
     shapes: tuple[str, ...]  # that those columns can make, by preference
@@ -68,7 +68,7 @@ class ColumnFinder:
         self.layout = lru_cache(maxsize=256)(self._layout)
 
     def count_known(self, names: Sequence[str]) -> int:
-        """How many of these names it takes to make a shape; 0 if they make none."""
+        """Return how many of these names it takes to make a row shape, or 0 if they make none."""
         return max((len(SHAPES[shape]) for shape in self.layout(tuple(names)).shapes), default=0)
 
     def _layout(self, names: tuple[str, ...]) -> ColumnMap:
@@ -114,7 +114,7 @@ def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> lis
 
 
 def guess_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """The likeliest `dataset.columns` for rows whose columns have no known names."""
+    """Return the likeliest `dataset.columns` for rows whose columns have no known names."""
     sizes = {name: sum(len(str(row.get(name) or "")) for row in rows) for name in rows[0] if name}
     if rows[0].keys() & {"role", "from"}:  # these are messages
         return {}

@@ -71,7 +71,7 @@ class Corpus:
         return hashlib.sha256(self._store.rows["digest"].tobytes()).hexdigest()
 
     def left_out(self) -> Iterator[SampleTouched]:
-        """For the ledger: what is missing from the start."""
+        """Yield a ledger entry for each row, or part of one, that is missing from the start."""
         for index in np.setdiff1d(np.arange(len(self.lengths)), self.kept):
             tokens = int(self.lengths[index])
             yield self.origin(index).touched(0, "skip", "it repeats an earlier row", tokens, dropped=tokens)
@@ -83,11 +83,11 @@ class Corpus:
             yield self.origin(index).touched(0, "truncate", _HIDDEN_REASONING, tokens, dropped=hidden)
 
     def without_target_within(self, length: int) -> int:
-        """How many training samples have nothing to learn in their first `length` tokens."""
+        """Return how many training samples have nothing to learn in their first `length` tokens."""
         return int((self._store.rows["first_target"][self.training] >= length).sum())
 
     def length_at(self, percentile: float) -> int:
-        """The length of a real training sample that this share of them do not exceed."""
+        """Return the length of a real training sample that this share of them do not exceed."""
         return int(np.percentile(self.lengths[self.training], percentile, method="inverted_cdf"))
 
     def _drawn_from(self, candidates: NDArray[np.intp], count: int, seed: int) -> NDArray[np.intp]:

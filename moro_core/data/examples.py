@@ -79,7 +79,7 @@ def _can_be_read(records: Sequence[Record], dataset: DatasetSettings, columns: d
 def read_examples(
     rows: Iterable[Record | Skip], dataset: DatasetSettings, remarks: Remarks
 ) -> Iterator[Example | Skip]:
-    """Of one file."""
+    """Turn the records of one file into examples."""
     finder, rest = ColumnFinder(dataset), iter(rows)
     first = list(islice(rest, _FIRST_ROWS))
     records = [row for row in first if isinstance(row, Record)]
@@ -107,7 +107,10 @@ class _BadAnswer(Unwanted):
 
 
 def _label_is_a_class(records: Sequence[Record], layouts: Sequence[ColumnMap]) -> bool:
-    """A label of 0 is no verdict beside a label of 2, or where each number always comes with the same answer."""
+    """Return whether the labels are classes, and not thumbs up or down.
+
+    They are if one is 2 or more, or if each always comes with the same answer.
+    """
     if any(map(_has_a_class_number, records, layouts)):
         return True
     pairs = [
@@ -205,7 +208,7 @@ class _Row:
         return [*_as_context(prompt), *answer], name
 
     def _turns_in(self, part: str, role: str) -> list[Turn]:
-        """A prompt or a completion is text, or messages of its own."""
+        """Return the turns of a prompt or a completion, which is text or has messages of its own."""
         value = self._value(part)
         messages = value if isinstance(value, list) else [value]
         if messages and isinstance(messages[0], dict) and messages[0].keys() & {"role", "from"}:
@@ -236,7 +239,7 @@ class _Row:
         return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
     def _has_a_list(self, part: str) -> bool:
-        """A column called history or tools may hold prose that has nothing to do with a chat."""
+        """Return whether a column holds a list. One called history or tools may hold unrelated prose."""
         if self._has(part) and not self._looks_like_a_list(part):
             self._remarks.add(self._origin, f"{self._columns[part]} is not a chat's {part}, and is not trained")
             return False

@@ -9,7 +9,7 @@ from moro_core.data.rows import MAX_NESTING, Unusable
 
 
 class Number(float):
-    """As an answer, 1.50 is not 1.5."""
+    """A number that remembers how it was written: as an answer, 1.50 is not 1.5."""
 
     written: str
 
@@ -55,7 +55,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def embedded(value: Any, name: str) -> Any:
-    """A table's cell holds a list or an object as text: as JSON, or as Python prints it."""
+    """Parse a list or an object that a table's cell holds as text: as JSON, or as Python prints it."""
     if not isinstance(value, str):
         return value
     try:

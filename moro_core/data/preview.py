@@ -28,7 +28,7 @@ def preview(origin: Origin, encoding: str) -> str:
 
 
 def _from_line(path: Path, line: int, encoding: str) -> str:
-    """An odd number of quotes is a cell that goes on in the next line."""
+    """Read a row from its first line on. An odd number of quotes is a cell that goes on in the next line."""
     with open_text(path, encoding) as lines:
         text = next(islice(lines, line - 1, None), "")
         while (

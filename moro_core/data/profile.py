@@ -44,7 +44,7 @@ class Bar(msgspec.Struct):
 
 
 class Profile(msgspec.Struct):
-    """`moro data --json` prints this: a field may be added, but never renamed or removed."""
+    """What `moro data --json` prints. A field may be added, but never renamed or removed."""
 
     files: list[str]
     containers: dict[str, int]
@@ -98,7 +98,7 @@ def _place(origin: Origin) -> tuple[str, int, int | None]:
 
 
 def _histogram(lengths: NDArray[np.int64]) -> list[Bar]:
-    """In even ratios: lengths have a long tail."""
+    """Count the lengths in bins of equal ratio, since they have a long tail."""
     edges = np.unique(np.geomspace(lengths.min(), lengths.max(), _BARS + 1)[1:].round().astype(np.int64))
     counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
     return [Bar(int(edge), int(count)) for edge, count in zip(edges, counts, strict=True)]

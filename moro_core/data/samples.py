@@ -24,7 +24,7 @@ class Sample:
         return int(self.targets.sum())
 
     def clamped(self, length: int, mode: ClampMode) -> list["Sample"]:
-        """Rows of at most `length` tokens. A row with nothing to predict is left out."""
+        """Return rows of at most `length` tokens. A row with nothing to predict is left out."""
         if len(self) <= length:
             return [self]
         rows = []
@@ -52,7 +52,7 @@ def tokens_outside(tokens: int, spans: list[tuple[int, int]]) -> int:
 
 
 def windows(tokens: int, length: int, mode: ClampMode) -> list[tuple[int, int, int]]:
-    """The start, the end and the first target of each, for a sample that is longer than `length`."""
+    """Return each window's start, end and first target, for a sample that is longer than `length`."""
     last = tokens - length
     starts = [*range(0, last, max(1, length // 2)), last] if mode == "window" else [0]
     ends = [start + length for start in starts]

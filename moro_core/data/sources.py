@@ -54,7 +54,7 @@ def _files_of(sources: list[str], dataset: DatasetSettings) -> list[Path]:
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """Subfolders count only if the folder itself has no file of rows."""
+    """Return the data files of a folder. Subfolders count only if the folder itself has no file of rows."""
     own = [path for path in _visible(folder) if path.is_file()]
     if files := _of_first_kind(own, _KINDS[:-1]) or _of_first_kind(list(_below(folder)), _KINDS):
         return files
@@ -62,7 +62,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def _of_first_kind(paths: list[Path], kinds: tuple[tuple[str, ...], ...]) -> list[Path]:
-    """Without the compressed copy of a file that is there unpacked."""
+    """Return the files of the preferred kind, without the compressed copy of one that is there unpacked."""
     present, paths = set(paths), [path for path in paths if path.name not in _DESCRIPTIONS]
     paths = [path for path in paths if plain_suffix(path) == path.suffix.lower() or path.with_suffix("") not in present]
     return next(filter(None, ([path for path in paths if plain_suffix(path) in kind] for kind in kinds)), [])
@@ -115,7 +115,7 @@ def _existing(path: Path) -> Path:
 
 
 def _from_the_hub(source: str, dataset: DatasetSettings) -> list[Path]:
-    """The Arrow files that `datasets` keeps in its cache."""
+    """Return the Arrow files that `datasets` keeps in its cache for a dataset on the Hub."""
     require("datasets", "datasets", source)
     import datasets
 

@@ -21,7 +21,7 @@ _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
 
 def plain_suffix(path: Path) -> str:
-    """`.jsonl` for chats.JSONL.gz."""
+    """Return a file's suffix without that of its compression, such as `.jsonl` for chats.JSONL.gz."""
     return (Path(path.stem) if path.suffix.lower() in _COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
@@ -40,7 +40,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(path: Path, encoding: str = "auto") -> Iterator[TextIOWrapper]:
-    """Every line ends in \\n. A byte that the encoding lacks comes as a surrogate, to be reported with its row."""
+    """Open a file as text. A byte that the encoding lacks comes as a surrogate, to be reported with its row."""
     with open_bytes(path) as content:
         if encoding == "auto":
             encoding = encoding_of(content)
@@ -53,7 +53,7 @@ def open_text(path: Path, encoding: str = "auto") -> Iterator[TextIOWrapper]:
 
 
 def bounded_lines(text: IO[str], file: str) -> Iterator[str]:
-    """Files that were joined with cat have a byte order mark at the start of each part."""
+    """Yield lines of a bounded length, without the byte order marks that concatenated files have."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_large(Origin(file, number))

@@ -37,7 +37,7 @@ class Survey(msgspec.Struct):
         return self.usable + len(self.skips)
 
     def key(self, dataset: DatasetSettings) -> object:
-        """All that decides which examples are read."""
+        """Return all that decides which examples are read."""
         return self.fingerprints, reading_settings(dataset)
 
     def examples(self, dataset: DatasetSettings) -> Iterator[Example]:
@@ -108,7 +108,7 @@ def _read(found: Survey, dataset: DatasetSettings, progress: Progress) -> None:
 
 
 def require_enough(rows: int, skips: Sequence[Skip], dataset: DatasetSettings) -> None:
-    """A few broken rows are skipped. Many mean that the file is not what moro takes it for."""
+    """Refuse data with no usable row, or with so many broken ones that it cannot be what moro takes it for."""
     broken = [skip for skip in skips if skip.broken]
     if len(skips) == rows:
         verdict = f"{', '.join(dataset.source)}: there are no rows to train on."
@@ -123,7 +123,7 @@ def require_enough(rows: int, skips: Sequence[Skip], dataset: DatasetSettings) -
 
 
 def first_few(skips: Iterable[Skip]) -> list[str]:
-    """Each reason once, at its first row."""
+    """Return a line for each of the first few reasons to skip, at its first row."""
     by_reason: dict[str, list[Skip]] = {}
     for skip in skips:
         by_reason.setdefault(skip.reason, []).append(skip)

@@ -72,7 +72,7 @@ class TokenStore:
             return cls(tokens, (folder / "rows").read_bytes(), summary)
 
     def tokens(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        """Its ids, and which of them are targets."""
+        """Return a row's token ids, and which of them are targets."""
         end = int(self.rows["end"][index])
         stored = self._tokens[end - self.lengths[index] : end]
         ids, targets = (stored & ~_IS_TARGET).astype(np.int32), stored >= _IS_TARGET

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.data.examples import Conversation, Example
-from moro_core.data.rendering import Renderer
-from moro_core.data.rendering.result import Rendering
+from moro_core.data.rendering import Renderer, Rendering
 from moro_core.data.rows import Remarks, Skip, Unusable, Unwanted
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
@@ -49,7 +48,7 @@ class Encoder:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def encode(self, examples: Iterable[Example], remarks: Remarks) -> Iterator[Encoded | Skip]:
-        """A batch at a time, which the tokenizer spreads over the cores."""
+        """Tokenize examples a batch at a time, which the tokenizer spreads over the cores."""
         batch: list[tuple[Origin, Rendering]] = []
         characters = 0
         for example in examples:
@@ -116,7 +115,7 @@ class Encoder:
         return np.array(ids, dtype=np.int32), targets
 
     def _through_stop_token(self, text: str, ids: list[int], spans: Spans, end: int) -> tuple[int, bool]:
-        """Where an answer that ends before token `end` really ends, and whether a stop token closes it."""
+        """Return where an answer that ends before token `end` really ends, and whether a stop token closes it."""
         if ids[end - 1] == self._end:
             return end, True
         for position in range(end, len(ids)):

@@ -45,7 +45,7 @@ class Turn:
 
 
 def as_text(value: Any, name: str) -> str:
-    """Empty for a missing value."""
+    """Return a value as text, which is empty for a missing one."""
     if isinstance(value, str):
         if not value.isascii() and _UNDECODED.search(value):
             raise Unusable(f"{name} has bytes that are not text. Save the file as UTF-8, or set dataset.encoding.")
@@ -76,7 +76,7 @@ def read_turns(messages: Any, column: str) -> list[Turn]:
 
 
 def read_tools(tools: Any, column: str) -> tuple[dict[str, Any], ...]:
-    """In the form that chat templates take."""
+    """Return a row's tools in the form that chat templates take."""
     tools = embedded(tools, column) if str(tools or "").strip() else []
     definitions = [_unwrapped(embedded(tool, column)) for tool in _as_list(tools)]
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in definitions):
@@ -85,7 +85,7 @@ def read_tools(tools: Any, column: str) -> tuple[dict[str, Any], ...]:
 
 
 def _only_adds_calls(turn: Turn, before: Turn) -> bool:
-    """ShareGPT gives each call a message of its own."""
+    """Return whether a turn only adds calls to the one before, as in ShareGPT, where each call is a message."""
     is_bare = bool(turn.calls) and not turn.content and not turn.reasoning
     return is_bare and before.role == "assistant" and before.learned == turn.learned
 
@@ -119,7 +119,7 @@ def _turn(message: dict[str, Any], name: str) -> Turn:
 
 
 def _parts(content: Any, name: str) -> tuple[str, str]:
-    """Its text and its reasoning."""
+    """Return a message's text and its reasoning."""
     if not isinstance(content, list | dict):
         return as_text(content, f"the content of {name}"), ""
     texts, thoughts, parts = [], [], _as_list(content)
@@ -145,7 +145,7 @@ def _joined(parts: list[Any], name: str) -> str:
 
 
 def _result(content: Any, name: str) -> str:
-    """A tool may answer with any JSON value, and a list of parts is only one of them."""
+    """Return a tool's answer as text. It may be any JSON value, and a list of parts is only one of them."""
     if not isinstance(content, list | dict):
         return as_text(content, name)
     kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in _as_list(content)]
@@ -191,5 +191,5 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _plain(value: Any, name: str) -> Any:
-    """With only the built-in types, which is all that a template may see."""
+    """Return a value in only the built-in types, which is all that a template may see."""
     return json.loads(as_text(json.dumps(value, ensure_ascii=False), name))

@@ -32,7 +32,7 @@ def write_model(folder: Path, texts: list[str]) -> None:
 
 
 def resting_mb(folder: Path, device: str) -> float:
-    """What the process holds once the libraries are paged in, which differs widely between builds of torch."""
+    """Return what the process holds once the libraries are paged in, which differs widely between builds of torch."""
     if device != "cpu" and torch.cuda.is_available():
         return 0.0
     import peft  # noqa: F401 (the trainer imports it)

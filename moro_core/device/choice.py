@@ -23,7 +23,7 @@ _IDLE_MB = 1024  # a desktop or an idle context
 
 
 def device_here(wanted: str) -> torch.device:
-    """ROCm's cards are `cuda` to PyTorch."""
+    """Return the device that a setting means on this machine. ROCm's cards are `cuda` to PyTorch."""
     cards, has_mps = _cards(), torch.backends.mps.is_available()
     if wanted == "mps" and not has_mps:
         raise BadInput("training.device is mps, but this PyTorch sees no Apple GPU. Pass --device auto.")
@@ -43,7 +43,7 @@ def open_memory(device: torch.device, settings: MemorySettings) -> Memory:
 
 
 def open_device(settings: Settings, journal: Journal, *, restarted: bool, place: Place | None = None) -> Memory:
-    """For a run, which keeps away from a card that has failed it."""
+    """Open a run's device, and keep away from a GPU that has failed it."""
     if place:
         return _open_among_others(settings, place)
     cards, retired, last = _cards(), journal.state.retired_gpus, journal.state.budget
@@ -64,7 +64,7 @@ def open_device(settings: Settings, journal: Journal, *, restarted: bool, place:
 
 
 def _open_among_others(settings: Settings, place: Place) -> Memory:
-    """Each worker has a card to itself, counted from `training.device` on."""
+    """Open the device of one of several workers. Each has a GPU to itself, counted from `training.device` on."""
     device = device_here(settings.training.device)
     if device.type == "cpu":
         return HostMemory(settings.memory, sharers=place.among)

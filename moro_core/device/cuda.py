@@ -54,7 +54,7 @@ class CudaMemory(Memory):
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def check(self) -> None:
-        """The allocator raises by itself."""
+        """Do nothing, since the allocator raises by itself."""
 
     def ran_out(self, error: BaseException) -> bool:
         return classify(error) in {"oom", "maybe_oom"}
@@ -74,7 +74,7 @@ class CudaMemory(Memory):
         self._cleanup.close()
 
     def _in_use(self) -> Reading:
-        """Everything on the card but what our allocator holds. The driver's reserve is left out of the total."""
+        """Return what is on the GPU beside what our allocator holds. The driver's reserve is left out of the total."""
         free, total = self._free_and_total()
         return Reading(total / MB, (total - free) / MB - self.used_mb())
 
@@ -99,6 +99,6 @@ class CudaMemory(Memory):
 
 
 def card_uuid(index: int) -> str:
-    """As NVML spells it."""
+    """Return a GPU's UUID as NVML spells it."""
     uuid = str(torch.cuda.get_device_properties(index).uuid)
     return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"

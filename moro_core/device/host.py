@@ -43,7 +43,10 @@ class HostMemory(Memory):
         return self._process.memory_info().rss / MB
 
     def room_mb(self) -> float:
-        """Holes in the heap count as room, since `check` gives them back, unless they alone are over the budget."""
+        """Return the room for a step.
+
+        Holes in the heap count as room, since `check` gives them back, unless they alone are over the budget.
+        """
         used_mb = self.used_mb()
         return self.budget.usable_mb - (used_mb if used_mb > self._limit_mb else min(used_mb, self._flushed_mb))
 
@@ -85,7 +88,7 @@ class HostMemory(Memory):
         self._limit_mb = float("inf")
 
     def _recent_peak_mb(self) -> float:
-        """The kernel's high-water mark also sees what a layer took and gave back between two checks."""
+        """Return the kernel's high-water mark, which also sees what a layer took and gave back between two checks."""
         if self._kernel_tracks_peak and (mark := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())):
             return int(mark[1]) / 1024
         return self.used_mb()

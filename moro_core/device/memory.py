@@ -37,24 +37,24 @@ class Memory(ABC):
         self.lift()
 
     def cache_mb(self) -> float:
-        """The part of the peak that held no tensor, where the allocator tells."""
+        """Return the part of the peak that held no tensor, where the allocator tells."""
         return 0.0
 
     def room_mb(self) -> float:
-        """What a step could take. A flush is worth a retry only if it makes this grow."""
+        """Return what a step could take. A flush is worth a retry only if it makes this grow."""
         return self.budget.usable_mb - self.used_mb()
 
     @abstractmethod
     def used_mb(self) -> float:
-        """What counts against the budget now."""
+        """Return what counts against the budget now."""
 
     @abstractmethod
     def peak_mb(self) -> float:
-        """The most that was used since `reset_peak`."""
+        """Return the most that was used since `reset_peak`."""
 
     @abstractmethod
     def spare_ram_mb(self) -> float:
-        """How much RAM could be taken beside a step like the last one."""
+        """Return how much RAM could be taken beside a step like the last one."""
 
     @abstractmethod
     def reset_peak(self) -> None: ...
@@ -65,15 +65,15 @@ class Memory(ABC):
 
     @abstractmethod
     def ran_out(self, error: BaseException) -> bool:
-        """Whether `error` may be this device running out of memory."""
+        """Return whether `error` may be this device running out of memory."""
 
     @abstractmethod
     def answers(self) -> bool:
-        """Whether the device still computes."""
+        """Return whether the device still computes."""
 
     @abstractmethod
     def lift(self) -> None:
-        """The budget, until the next `enforce`."""
+        """Lift the budget, until the next `enforce`."""
 
     @abstractmethod
     def _read(self) -> Reading: ...

@@ -35,7 +35,7 @@ class MpsMemory(Memory):
         self._peak_mb = 0.0
 
     def check(self) -> None:
-        """The allocator raises by itself, but keeps no peak."""
+        """Note the peak, which the allocator does not keep. It does raise by itself."""
         self._peak_mb = max(self._peak_mb, self.used_mb())
 
     def ran_out(self, error: BaseException) -> bool:

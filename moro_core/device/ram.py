@@ -19,7 +19,7 @@ class Ram:
         self._groups = list(_control_groups(root))
 
     def read(self, own_mb: float, sharers: int = 1) -> Reading:
-        """Each of `sharers` counts on an equal part of what is free."""
+        """Read the RAM that is to be had. Each of `sharers` counts on an equal part of what is free."""
         machine = psutil.virtual_memory()
         total, available = min([(machine.total, machine.available), *self._limits()], key=lambda pair: pair[1])
         return Reading(total / MB, max(0.0, (total - available / sharers) / MB - own_mb))
@@ -34,7 +34,7 @@ class Ram:
 
 
 def kills_for_memory(root: Path = Path("/")) -> int:
-    """So far, in this process's control group: a neighbour's do not count. Without a group, on the whole machine."""
+    """Count the kernel's kills for RAM in this process's control group, or without one on the whole machine."""
     group = next((folder for folder, _ in _control_groups(root)), None)
     own = (group / "memory.events", group / "memory.oom_control") if group else ()
     for counters in (*own, root / "proc/vmstat"):
@@ -45,7 +45,7 @@ def kills_for_memory(root: Path = Path("/")) -> int:
 
 
 def _control_groups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, str]]]]:
-    """This process's group and those above it: any of them may hold the limit."""
+    """Find this process's control group and those above it, since any of them may hold the limit."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -25,7 +25,7 @@ _MOST_EVENTS_AT_ONCE = 100
 
 @contextmanager
 def nvml() -> Iterator[bool]:
-    """Whether NVML works here. It counts its users, so this may be nested."""
+    """Start NVML, and yield whether it works here. It counts its users, so this may be nested."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -39,7 +39,7 @@ def nvml() -> Iterator[bool]:
 
 
 def find_card(uuid: str) -> Any | None:
-    """NVML and CUDA number the cards differently, so they are matched by UUID."""
+    """Find a GPU by its UUID, since NVML and CUDA number them differently."""
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError:
@@ -114,7 +114,7 @@ class GpuSensor:
         )
 
     def listen(self) -> None:
-        """For Xid events, which reach even a container that cannot read the kernel log."""
+        """Listen for Xid events, which reach even a container that cannot read the kernel log."""
         with suppress(pynvml.NVMLError):
             self._events = pynvml.nvmlEventSetCreate()
             pynvml.nvmlDeviceRegisterEvents(self._card, pynvml.nvmlEventTypeXidCriticalError, self._events)

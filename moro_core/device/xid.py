@@ -76,7 +76,7 @@ def xid_finding(code: int, pci: str, detail: str = "") -> Finding:
 
 @dataclass
 class KernelLogParser:
-    """It keeps a little state, because one message of the driver's runs over three lines."""
+    """Finds the driver's errors in the kernel log. It keeps some state, because one message runs over three lines."""
 
     _named: str = ""
     _lines_since_named: int = 0

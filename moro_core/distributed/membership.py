@@ -202,7 +202,7 @@ class Waiter:
     """Waits for other workers, with signs of life. The collective timeout runs only while none of them is at work."""
 
     def __init__(self, membership: Membership, settings: ClusterSettings, poll: Callable[[], None]) -> None:
-        """`poll` raises if this worker has to stop."""
+        """Wait on behalf of a worker. `poll` raises if that has to stop."""
         self._membership, self.timeout, self.poll = membership, settings.collective_timeout, poll
         self._may_stop = True
 

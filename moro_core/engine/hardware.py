@@ -35,7 +35,7 @@ class MemoryGuard:
     def __init__(
         self, memory: Memory, settings: Settings, journal: Journal, advice: str, finish_saves: Callable[[], None]
     ) -> None:
-        """`advice` tells the user how to raise the budget. `finish_saves` waits for a checkpoint's write."""
+        """Guard a device. `advice` says how to raise the budget, and `finish_saves` waits for a checkpoint's write."""
         self.memory, self.advice = memory, advice
         self._settings, self._journal, self._finish_saves = settings, journal, finish_saves
         self._told: events.Budget | None = None

@@ -111,7 +111,10 @@ def _refuse_if_used(folder: Path) -> None:
 
 @contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """The draft is inside the folder, which may be a mount point, and which a second export then finds in use."""
+    """Yield a draft for a folder's content.
+
+    It is inside the folder, which may be a mount point, and so marks it as in use.
+    """
     is_new, draft = not folder.exists(), folder / f".export{PARTIAL_SUFFIX}"
     draft.mkdir(parents=True)
     try:

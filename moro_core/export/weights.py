@@ -31,7 +31,10 @@ def rebuild(
     *,
     merge: bool,
 ) -> None:
-    """On the CPU, so that a run on the GPU is not disturbed. `weights` is a checkpoint or an adapter's folder."""
+    """Load a run's model on the CPU, which leaves a run on the GPU alone.
+
+    `weights` is a checkpoint or an adapter's folder.
+    """
     source = ModelSource(settings.model)
     warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it; quantizing had turned the layers round
     base = source.load_base(frozen_dtype(settings, DTYPES[precision]), progress, device_map={"": "cpu"})
@@ -60,7 +63,10 @@ def _restored(module: Any, checkpoint: Checkpoint) -> Any:
 
 
 def _merged(module: Any) -> Any:
-    """An adapter on the head or the embedding changes only that one, so the two can no longer share a matrix."""
+    """Merge the adapter.
+
+    One on the head or the embedding changes only that, so the two can no longer share a matrix.
+    """
     base = module.get_base_model()
     head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
     if head.weight is embedding.weight and any(hasattr(each, "base_layer") for each in (head, embedding)):

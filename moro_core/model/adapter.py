@@ -15,7 +15,7 @@ _EVERY_LINEAR_LAYER = ("auto", ["all-linear"])
 
 
 def check_targets(outline: nn.Module, adapter: AdapterSettings) -> None:
-    """peft is content if one name of several matches."""
+    """Refuse a target that matches no layer. peft is content if one name of several matches."""
     if adapter.type != "lora" or adapter.target_modules in _EVERY_LINEAR_LAYER:
         return
     layers = dict(outline.named_modules())
@@ -31,7 +31,7 @@ def check_targets(outline: nn.Module, adapter: AdapterSettings) -> None:
 
 
 def with_adapter(module: Any, settings: Settings) -> Any:
-    """What is trained comes out in fp32."""
+    """Return the model with its adapter, if it has one. What is trained comes out in fp32."""
     adapter = settings.adapter
     if adapter.type == "none":
         return module

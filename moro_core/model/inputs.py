@@ -19,7 +19,7 @@ _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 def padded(rows: Sequence[Sample]) -> dict[str, Any]:
-    """Padding is told by position, since the pad token is often the end token."""
+    """Pad rows to the longest. Padding is told by position, since the pad token is often the end token."""
     shape = len(rows), max(map(len, rows))
     ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), np.zeros(shape, np.int64)
     for position, row in enumerate(rows):
@@ -44,7 +44,10 @@ class Packer:
         )
 
     def inputs(self, rows: Sequence[Sample]) -> dict[str, Any]:
-        """The choice of attention holds until the next call, since the backward pass may run the layers again."""
+        """Return the model's inputs for some rows.
+
+        The choice of attention holds until the next call, since the backward pass may run the layers again.
+        """
         lengths = [len(row) for row in rows]
         if max(lengths) > self.longest_row:  # only the model knows the mask of its window
             self.leave()
@@ -67,7 +70,7 @@ class Packer:
 
 
 def _refuse(mask: Any) -> None:
-    """Such a mask may hide nothing on rows as short as the probe's."""
+    """Refuse a mask of the model's own, since it may hide nothing on rows as short as the probe's."""
     if mask is not None:
         raise ValueError("this model makes a mask of its own")
 

@@ -83,7 +83,10 @@ class LanguageModel:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def _on_device(self, array: Any) -> Tensor:
-        """From pinned memory, a copy does not wait for the work that is queued on the GPU."""
+        """Copy an array to the device.
+
+        From pinned memory, a copy does not wait for the work that is queued on the GPU.
+        """
         tensor = torch.from_numpy(array)
         return (
             tensor.pin_memory().to(self.device, non_blocking=True)

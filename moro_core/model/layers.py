@@ -20,7 +20,10 @@ class LayerCheckpointing:
         self.layers = max(1, len(self._switches))
 
     def switch(self, mode: CheckpointingMode, layers: int) -> None:
-        """Checkpoint the first `layers` layers. By the time that these run again, the others have freed memory."""
+        """Checkpoint the activations of the first `layers` layers.
+
+        By the time these run again, the others have freed memory.
+        """
         if (mode, layers) == (self.mode, self._switched_on):
             return
         if mode == "off":

@@ -59,13 +59,16 @@ class ModelSource:
         return quantization.stored_as(self.config) or settings.model.quantization
 
     def build(self, dtype: torch.dtype) -> Any:
-        """The architecture, with new weights."""
+        """Build the architecture, with new weights."""
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self._model.trust_remote_code
         )
 
     def load(self, settings: Settings, dtype: torch.dtype, device: torch.device, progress: Progress) -> tuple[Any, str]:
-        """The module with its adapter, and a fingerprint of its weights. What is frozen is in `dtype`, or quantized."""
+        """Return the module with its adapter, and a fingerprint of its weights.
+
+        What is frozen is in `dtype`, or quantized.
+        """
         check_targets(self.outline, settings.adapter)
         kind, options = self.quantization(settings), dict[str, Any]()
         if kind != "none":
@@ -98,7 +101,7 @@ class ModelSource:
         return module
 
     def fingerprint(self, module: nn.Module, settings: Settings) -> str:
-        """From the signs of a spread of weights: quick for any size, and the same in every precision."""
+        """Return a checksum of the signs of some weights: quick for any size, and the same in every precision."""
         digest = hashlib.sha256()
         without_signs = quantization.quantizable(self.outline) if self.quantization(settings) != "none" else set()
         for name, weight in module.named_parameters():

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 
 def meter(report: Callable[[float, float], object]) -> Any:
-    """A class of progress bar that calls `report`."""
+    """Return a class of progress bar that calls `report`."""
 
     class Meter(tqdm):  # type: ignore[misc]
         monitor_interval = 0
@@ -23,7 +23,7 @@ def meter(report: Callable[[float, float], object]) -> Any:
             report(self.n, self.total or 0)
 
         def update_transfer(self, *_: Any) -> None:
-            """Without this method, the Hub's client draws a second bar of its own."""
+            """Accept the Hub client's second count, for which it would otherwise draw a bar of its own."""
 
     Meter.set_lock(threading.RLock())  # the default one may start a process
     return Meter

@@ -20,13 +20,13 @@ BYTES_PER_WEIGHT = {"nf4": 0.516, "int8": 1.002}
 
 
 def stored_as(config: Any) -> str | None:
-    """For a model that was published already quantized."""
+    """Return the quantization of a model that was published already quantized."""
     stored = dict(getattr(config, "quantization_config", None) or {})
     return "nf4" if stored.get("load_in_4bit") else "int8" if stored.get("load_in_8bit") else None
 
 
 def quantizable(outline: Any) -> set[str]:
-    """The weights that bitsandbytes replaces. Embeddings, the head and stacked experts are not among them."""
+    """Return the weights that bitsandbytes replaces. Embeddings, the head and stacked experts are not among them."""
     head = outline.get_output_embeddings()
     return {
         f"{name}.weight"
@@ -44,8 +44,11 @@ def loading_config(kind: str, dtype: torch.dtype) -> Any:
 
 
 def import_bitsandbytes() -> None:
-    """Before a library does. On some CPUs the import would fetch a kernel from the Hub, for inference. It also reports
-    every cast of its inputs, on every call."""
+    """Import bitsandbytes quietly, before another library does.
+
+    On some CPUs the import would fetch a kernel from the Hub, for inference. It also reports every cast of its inputs,
+    on every call.
+    """
     warnings.filterwarnings("ignore", module="bitsandbytes")
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
@@ -56,7 +59,7 @@ def import_bitsandbytes() -> None:
 
 @contextmanager
 def no_import_by_peft() -> Iterator[None]:
-    """peft imports bitsandbytes wherever it is installed, which takes a fifth of a start."""
+    """Keep peft from importing bitsandbytes wherever it is installed, which takes a fifth of a start."""
     if "bitsandbytes" in sys.modules:
         yield
         return

@@ -37,14 +37,14 @@ def _changed(settings: Settings, changes: dict[str, Any]) -> Settings:
 
 
 def _hardship(batch: Batch) -> int:
-    """Levels 2 and 3 cost only time."""
+    """Rank how hard a step is to fit. Levels 2 and 3 cost only time."""
     return {None: 2, 4: 1}.get(batch.level, 0)
 
 
 def _lighter(
     steps: Steps, settings: Settings, worst: Batch, footprint_of: FootprintOf
 ) -> tuple[Advice, Settings, Footprint] | None:
-    """The smallest change that does the most good."""
+    """Return the smallest change that does the most good."""
     best = None
     for changes in _ways_to_lighten(settings):
         footprint = footprint_of(lighter := _changed(settings, changes))

@@ -30,7 +30,7 @@ class Card:
 
 
 def declared_card(device: str, memory: MemorySettings) -> Card | None:
-    """An empty one, which need not be in this machine. This needs no torch."""
+    """Return an empty GPU of the declared size, which need not be in this machine. This needs no torch."""
     if not memory.declared_mb:
         return None
     budget = Budget.of(Reading(memory.declared_mb, others_mb=0), memory)

@@ -65,7 +65,10 @@ class Footprint:
         return self._guess(rows, mode)
 
     def _guess(self, rows: RowSizes, mode: CheckpointingMode) -> Transient:
-        """A layer keeps about the input and the output of each of its matrices."""
+        """Estimate the memory of a pass without tracing it.
+
+        A layer keeps about the input and the output of each of its matrices.
+        """
         layers, tokens = layers_of(self._source.outline), self.tokens(rows)
         experts = getattr(self._source.config.get_text_config(), "num_experts_per_tok", None) or 1
         matrices = [each for each in layers.parameters() if each.ndim > 1]

@@ -32,7 +32,7 @@ def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batc
 
 
 def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
-    """Alone, and at the top of level 3."""
+    """Return the longest row that fits alone, at the top of level 3."""
     lengths = range(SHORTEST_CLAMP, too_long, max(1, too_long // _LENGTHS_TRIED))
 
     def fails(length: int) -> bool:

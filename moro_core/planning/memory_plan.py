@@ -10,7 +10,7 @@ NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 
 
 class Parts(msgspec.Struct):
-    """In MB."""
+    """The parts of a step's memory, in MB."""
 
     weights: float
     gradients: float

@@ -140,7 +140,7 @@ def _move_to_the_cpu(module: nn.Module) -> None:
 
 
 def _without_attention_dropout(model: nn.Module) -> None:
-    """With it, a CPU keeps every attention weight, and a GPU does not."""
+    """Switch off dropout in attention. With it, a CPU keeps every attention weight, and a GPU does not."""
     for layer in model.modules():
         if isinstance(getattr(layer, "attention_dropout", None), float):
             layer.attention_dropout = 0.0  # type: ignore[assignment]
@@ -149,7 +149,7 @@ def _without_attention_dropout(model: nn.Module) -> None:
 
 
 def _build_no_mask(model: Any) -> None:
-    """Under another name, transformers builds none. It can otherwise rule one out only by looking at values."""
+    """Rename the attention, so that transformers builds no mask. It could rule one out only by looking at values."""
     if model.config._attn_implementation == "sdpa":
         transformers.AttentionInterface.register("moro_traced", sdpa_attention_forward)
         model.set_attn_implementation("moro_traced")

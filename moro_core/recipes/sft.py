@@ -112,8 +112,7 @@ class SftTask:
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
         limits = Limits(self._settings.training.batch_size, self._planner, self.clamp_length())
         batch, mode = Batch[Sample]([], limits, []), self._settings.healing.clamp
-        reading = next((reading for wanted, reading in self._prefetched if wanted == samples), None)
-        for sample in reading.result() if reading and not reading.exception() else self._read(samples):
+        for sample in self._read_unless_prefetched(samples):
             length = clamps.get(sample.index) or self._longest_row or len(sample)
             batch.rows.extend(sample.clamped(length, mode))
             if len(sample) > length:
@@ -146,6 +145,12 @@ class SftTask:
 
     def close(self) -> None:
         self._reader.shutdown()
+
+    def _read_unless_prefetched(self, samples: Sequence[int]) -> list[Sample]:
+        for wanted, reading in self._prefetched:
+            if wanted == samples and not reading.exception():
+                return reading.result()
+        return self._read(samples)
 
     def _read(self, samples: Sequence[int]) -> list[Sample]:
         return [self._corpus.sample(index) for index in samples]

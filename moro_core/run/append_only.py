@@ -11,7 +11,10 @@ _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)  # Python's own would
 
 
 class AppendOnlyFile:
-    """Space is reserved past its end. What still cannot be written is kept, and goes out with a later write."""
+    """A file with space reserved past its end.
+
+    What still cannot be written is kept, and goes out with a later write.
+    """
 
     def __init__(self, path: Path, reserve_bytes: int) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)

@@ -26,7 +26,7 @@ class Curve:
         self.memory_mb.fromlist([each.memory_mb for each in steps])
 
     def cut_after(self, step: int) -> "Curve":
-        """Returns what was cut off."""
+        """Remove the steps after `step`, and return them."""
         kept, rest = bisect_right(self.steps, step), Curve()
         for name, column in vars(self).items():
             setattr(rest, name, column[kept:])

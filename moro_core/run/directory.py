@@ -81,7 +81,7 @@ class RunDirectory:
 
     @classmethod
     def find(cls, name: str) -> "RunDirectory":
-        """An existing run, by its path or by its name under ./runs."""
+        """Find an existing run, by its path or by its name under ./runs."""
         runs = Path("runs")
         for candidate in (cls(Path(name).expanduser()), cls(runs / name)):
             if candidate.events.is_file():
@@ -92,7 +92,7 @@ class RunDirectory:
 
     @classmethod
     def all_here(cls) -> list["RunDirectory"]:
-        """In and just below the working directory, the latest first."""
+        """Return the runs in and just below the working directory, the latest first."""
         journals = {path for pattern in ("runs/*/", "*/", "") for path in Path().glob(f"{pattern}events.jsonl")}
         runs = [
             cls(path.parent)
@@ -118,7 +118,7 @@ class RunDirectory:
             yield lock.fileno()
 
     def lock_if_free(self) -> IO[str] | None:
-        """For one of several workers: whoever holds this writes the journal and the checkpoints."""
+        """Take the run's lock if it is free. Of several workers, its holder writes the journal and the checkpoints."""
         lock = self._lock.open("a")
         if try_lock(lock.fileno(), fcntl.LOCK_EX):
             return lock

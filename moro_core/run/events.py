@@ -55,7 +55,7 @@ class Started(Event, kw_only=True, tag="started"):
     steered: dict[str, Any]  # earlier live changes that still hold
     supervisor_pid: int | None = None
     launch: str = ""  # with several workers: the same until all their nodes have ended
-    layout: dict[str, Any] = {}  # with several workers: how many, and where they meet
+    layout: dict[str, Any] = {}  # with several workers: how many, and their rendezvous
     script: str = ""  # the name of the user's own, if that trains the run
 
 
@@ -145,7 +145,7 @@ class Heal(OfAWorker, kw_only=True, tag="heal"):
     message: str
     injected: bool = False
     foreseen: bool = False  # applied before a failure, from what earlier steps have shown
-    layers: int | None = None  # that are recomputed
+    layers: int | None = None  # that get activation checkpointing
     freed_mb: float | None = None
     micro_batch: tuple[int, int] | None = None  # old and new
     peak_mb: float | None = None
@@ -249,7 +249,7 @@ class Corruption(OfAWorker, kw_only=True, tag="corruption"):
 
 
 class Gpu(msgspec.Struct, kw_only=True):
-    """None is a value that this card or driver does not report."""
+    """A reading of one GPU. None is a value that it or its driver does not report."""
 
     name: str
     index: int | None = None  # as nvidia-smi counts
@@ -322,7 +322,7 @@ class Workers(Event, kw_only=True, tag="workers"):
 
 
 class Ending(msgspec.Struct, frozen=True):
-    """Of a worker's process."""
+    """How a worker's process has ended."""
 
     cause: LossCause
     message: str
@@ -340,7 +340,7 @@ class WorkerLost(OfAWorker, kw_only=True, tag="worker_lost"):
 
 
 class Regrouped(Event, kw_only=True, tag="regrouped"):
-    """These workers go on after `step`, from the state that they hold."""
+    """A new process group has formed, and goes on after `step` from the state that its workers hold."""
 
     step: int
     world_size: int
@@ -398,7 +398,7 @@ def encode(event: Event) -> bytes:
 
 
 def decode(line: bytes) -> Event | None:
-    """None for a torn line, or for a type of event that a later release added."""
+    """Return the event on a line, or None for a torn line or for a type that a later release added."""
     try:
         return _decoder.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -149,7 +149,7 @@ class Journal:
         return self._error is not None and self._error.errno in {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
     def pulse(self) -> None:
-        """A sign of life, and another try at what could not be written."""
+        """Give a sign of life, and try again to write what could not be written."""
         with self._lock:
             self._follow_the_directory()
         if self.is_behind:
@@ -160,7 +160,7 @@ class Journal:
         self.heartbeat.beat(at_once=self.is_behind)
 
     def sync(self) -> None:
-        """For a successor on another machine, in case this one loses its power."""
+        """Flush the journal to the disk, for a successor on another machine in case this one loses its power."""
         if self._files:
             self._files.events.sync()
 
@@ -210,7 +210,7 @@ class Journal:
 
 
 def _is_a_workers_own(event: events.Event) -> TypeGuard[events.OfAWorker]:
-    """As against what concerns the whole run."""
+    """Return whether an event concerns one worker, and not the whole run."""
     if isinstance(event, events.Heal):
         return event.level < 5
     return isinstance(event, events.Oom | events.Corruption | events.Finding | events.Cooling)

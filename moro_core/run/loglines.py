@@ -9,7 +9,7 @@ from moro_core.text import counted, duration, printable, size
 
 
 def log_line(event: events.Event, state: RunState) -> str | None:
-    """The line for an event that `state` has already taken in, or None if it is not worth one."""
+    """Return the line for an event that `state` has already taken in, or None if it is not worth one."""
     line = _describe(event, state)
     if line and isinstance(event, events.OfAWorker) and event.rank is not None:
         line = line.replace("] ", f"] Worker {event.rank}: ", 1)

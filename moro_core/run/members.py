@@ -72,11 +72,11 @@ class Members:
         return None
 
     def enlist(self, name: str) -> IO[bytes]:
-        """The worker counts as alive until it closes this, or dies."""
+        """Register a worker, which counts as alive until it closes the returned file, or dies."""
         return self._hold(self.path_of(name))
 
     def take_a_rank(self, ranks: Iterable[int]) -> tuple[int, IO[str]] | None:
-        """The first of `ranks` that nobody holds."""
+        """Take the first of `ranks` that nobody holds."""
         for rank in ranks:
             file = self._rank_file(rank).open("a")
             if try_lock(file.fileno(), fcntl.LOCK_EX):
@@ -91,7 +91,7 @@ class Members:
         return is_locked(self.path_of(name))
 
     def all(self) -> list[Member]:
-        """By rank, with the spares last."""
+        """Return all workers, living or dead, by rank and with the spares last."""
         beats = ((path.name, read_beat(path)) for path in self._run.members.glob("worker-*"))
         found = [Member(name, beat, beat.status, self.is_alive(name)) for name, beat in beats if beat and beat.status]
         return sorted(
@@ -112,7 +112,7 @@ class Members:
         ]
 
     def note_ending(self, name: str, ending: events.Ending) -> None:
-        """From its supervisor, for whichever worker writes the journal."""
+        """Leave a supervisor's word on how its worker ended, for whichever worker writes the journal."""
         if (beat := read_beat(self.path_of(name))) and beat.status:
             beat.status.ending = ending
             with suppress(OSError), self.path_of(name).open("r+b") as file:

@@ -120,7 +120,7 @@ def _data(state: RunState, step: int) -> Iterator[str]:
 
 
 def _ledger_row(entry: events.SampleTouched) -> str:
-    """Without the reason, which may quote the row."""
+    """Return a ledger entry for the model card, without its reason, which may quote the data."""
     place = entry.line if entry.row in (None, entry.line) else f"{entry.line} (row {entry.row})"
     cells = _literal(PurePath(entry.file).name), place, entry.step or "", _FATES[entry.action], entry.tokens_dropped
     return f"| {' | '.join(map(str, cells))} |"

@@ -68,7 +68,7 @@ class Notifier:
 
 
 def _news(event: events.Event) -> tuple[str, str] | None:
-    """A headline, and apprise's kind of message."""
+    """Return a headline for an event, and apprise's kind of message."""
     match event:
         case events.Finished(status="done", verdict="worse"):
             return "has finished with damaged weights", "failure"

@@ -26,7 +26,7 @@ class Progress:
         self._emit(Loading(message=message))
 
     def report(self, done: float, total: float) -> bool:
-        """Never raises, so a library may call it. Returns whether a report was due."""
+        """Report progress if that is due, and return whether it was. It never raises, so a library may call it."""
         self._beat()
         due = time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS
         if due and done:

@@ -30,7 +30,7 @@ class RunReader:
         self._offset = self._inode = 0
 
     def new_events(self) -> Iterator[events.Event]:
-        """As `fold`. Then `state` gets what no journal can say: that the trainer hangs, or is dead."""
+        """Yield what `fold` does, then note in `state` what no journal can say: that the trainer hangs or is dead."""
         alive = self.run.has_trainer()  # asked first: a trainer writes its last event before it lets go of the lock
         self.state.state, self.state.step = self._recorded
         try:
@@ -43,7 +43,10 @@ class RunReader:
                 self.state.workers = Members(self.run).workers()
 
     def fold(self) -> Iterator[events.Event]:
-        """Routine steps that follow one another are taken in together, and are not yielded."""
+        """Apply new events to `state`, and yield them.
+
+        Consecutive routine steps are applied together, and not yielded.
+        """
         for chunk in self.new_chunks():
             for kind, group in groupby(_without_old_readings(chunk), type):
                 for event in group:
@@ -69,7 +72,7 @@ class RunReader:
         next(RunReader(self.run).new_chunks(), None)
 
     def was_started_over(self) -> bool:
-        """Whether the journal that was being read has made way for a new one."""
+        """Return whether the journal that was being read has made way for a new one."""
         try:
             inode = self.run.events.stat().st_ino
         except OSError:
@@ -78,7 +81,7 @@ class RunReader:
         return inode != self._inode
 
     def skip_history(self) -> None:
-        """For a caller that wants only what happens from now on."""
+        """Pass over the events so far, for a caller that wants only what happens from now on."""
         self._offset = self.run.events.stat().st_size
 
     def _judge_liveness(self, alive: bool, pid: int) -> None:
@@ -118,6 +121,6 @@ class RunReader:
 
 
 def _without_old_readings(chunk: list[events.Event]) -> list[events.Event]:
-    """Only the last reading of each kind counts, and the others would break up the runs of steps."""
+    """Drop all but the last reading of each kind, since the others would break up the runs of steps."""
     last = {type(event): event for event in chunk if type(event) in _READINGS}
     return [event for event in chunk if last.get(type(event), event) is event]

@@ -170,7 +170,10 @@ class RunState:
         self._take([event])
 
     def apply_routine(self, steps: list[events.Step]) -> None:
-        """As `apply` on each, but far faster. They must directly follow a step that left no incident open."""
+        """Apply routine steps far faster than `apply` would.
+
+        They must directly follow a step that left no incident open.
+        """
         if self._clock is not None:
             self.wall_seconds += max(0.0, steps[-1].steady_time - self._clock)
         self._clock, self.clock_jump, self.just_healed = steps[-1].steady_time, steps[-1].clock_jump, False
@@ -215,12 +218,12 @@ class RunState:
         self._recent.clear()
 
     def number(self, key: str) -> float:
-        """A setting to compute with. 0 where a damaged journal has none."""
+        """Return a numeric setting, or 0 where a damaged journal has none."""
         value = self.settings.get(key)
         return value if isinstance(value, int | float) and 0 <= value <= 1e12 else 0
 
     def is_of(self, launch: str) -> bool:
-        """Whether the last start was one of this launch, of several workers or of a script."""
+        """Return whether the last start was one of this launch, of several workers or of a script."""
         return bool(launch) and self.started is not None and self.started.launch == launch
 
     @property
@@ -234,7 +237,7 @@ class RunState:
 
     @property
     def is_down(self) -> bool:
-        """Unfinished, and without a working trainer."""
+        """Whether the run is unfinished, and without a working trainer."""
         return self.state == "hung" or (self.ended and self.state != "done")
 
     @property
@@ -243,7 +246,7 @@ class RunState:
 
     @property
     def loss(self) -> float | None:
-        """Of the last step that was kept."""
+        """The loss of the last step that was kept."""
         return next((loss for loss in reversed(self.curve.losses) if not math.isnan(loss)), None)
 
     @property
@@ -256,7 +259,7 @@ class RunState:
 
     @property
     def goodput(self) -> float:
-        """Time in steps that were kept, over wall time."""
+        """The time in steps that were kept, over the wall time."""
         return min(1.0, self._kept_seconds / self.wall_seconds) if self.wall_seconds else 0.0
 
     @property
@@ -266,7 +269,7 @@ class RunState:
 
     @property
     def eta_seconds(self) -> float | None:
-        """At the recent pace, healing and saving included."""
+        """The time left at the recent pace, healing and saving included."""
         if self.ended or not self._recent:
             return None
         first, last = self._recent[0], self._recent[-1]

@@ -48,13 +48,13 @@ class Story:
         self._since = 0.0  # when the run last made progress, or the open incident began
 
     def tally(self) -> str:
-        """As in "2 faults and 1 drain cost 5s"."""
+        """Sum up the faults, as in "2 faults and 1 drain cost 5s"."""
         names = Counter(_NOT_FAULTS.get(each.kind, "fault") for each in self.incidents)
         counts = " and ".join(counted(count, name) for name, count in names.most_common())
         return f"{counts} cost {duration(sum(each.seconds for each in self.incidents))}" if names else "No fault"
 
     def apply(self, event: events.Event, step: int, had_trainer: bool) -> None:
-        """`step` and `had_trainer` are as they were before the event."""
+        """Add an event to the story. `step` and `had_trainer` are as they were before the event."""
         if isinstance(event, _FAULTS) and (fault := _fault(event, step, had_trainer)):
             self._begin(fault, event.steady_time)
         elif isinstance(event, events.Checkpoint) and event.status in {"damaged", "failed"}:
@@ -65,7 +65,7 @@ class Story:
             self._since = event.steady_time
 
     def leave_out(self, seconds: float) -> None:
-        """Time that the user chose to wait is no fault's cost."""
+        """Leave time that the user chose to wait out of the cost of a fault."""
         self._since += seconds
 
     def _begin(self, incident: Incident, now: float) -> None:

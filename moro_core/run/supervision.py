@@ -35,7 +35,10 @@ class Supervision(msgspec.Struct):
 
     @property
     def heartbeat(self) -> Path:
-        """There only while the script trains. Before and after, no silence is a hang."""
+        """The link to the script's heartbeat.
+
+        It exists only while the script trains: before and after, no silence is a hang.
+        """
         return Path(self.links, "heartbeat")
 
     def announce(self, run: RunDirectory) -> None:

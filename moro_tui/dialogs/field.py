@@ -9,7 +9,7 @@ class Field(Input):
         self.cursor_blink = False  # each blink would cross the connection
 
     async def on_key(self, event: events.Key) -> None:
-        """Textual takes a letter at once and an editing key later, which reorders keys that arrive together."""
+        """Keep keys that arrive together in order. Textual would take a letter at once, and an editing key later."""
         if (active := self.screen.active_bindings.get(event.key)) and active.node is self:
             event.stop()
             await self.run_action(active.binding.action)

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 class Dialog(ModalScreen[Result]):
     def dismiss(self, result: Result | None = None) -> AwaitComplete:
-        """Keys that arrive together, as after a stall, can ask for this twice."""
+        """Close the dialog once. Keys that arrive together, as after a stall, can ask for this twice."""
         return super().dismiss(result) if self.is_active else AwaitComplete()
 
 
@@ -35,5 +35,5 @@ class _Hint(Static):
 
 
 def key_hints(deeds: dict[str, str]) -> Horizontal:
-    """A click on one is a press of its key."""
+    """Return the hints for a dialog's keys. A click on one is a press of its key."""
     return Horizontal(*(_Hint(key, deed) for key, deed in deeds.items()), classes="hints")

@@ -73,7 +73,7 @@ class Thresholds(Dialog[list[str]]):
         self.on_input_submitted()
 
     def _changes(self) -> dict[str, Any] | None:
-        """Checked by the rules of the settings themselves. None, with the problem shown, if a value is wrong."""
+        """Return the changed values, checked as settings are. If one is wrong, show the problem and return None."""
         changes, problems = {}, list[str]()
         for field in self.query(Input):
             key, text, count = str(field.name), field.value.strip(), len(problems)

@@ -8,7 +8,7 @@ _DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
 
 def plot(xs: Floats, ys: Floats, width: int, height: int) -> NDArray[np.int64]:
-    """The dots of each cell, for points scaled to 0..1 with `xs` ascending.
+    """Return the dots of each cell, for points scaled to 0..1 with `xs` ascending.
 
     A column of dots shows the least and the greatest of its points, so a one-step spike survives any length of run.
     """
@@ -36,7 +36,7 @@ def glyph(bits: int) -> str:
 
 
 def reduced(xs: Floats, ys: Floats, buckets: int) -> tuple[Floats, Floats]:
-    """The least and the greatest of each bucket: all that a chart of that many columns can show."""
+    """Return the least and the greatest of each bucket: all that a chart of that many columns can show."""
     if len(xs) <= 4 * buckets:
         return xs, ys
     starts = np.linspace(0, len(xs), 2 * buckets, endpoint=False).astype(np.int64)

@@ -22,7 +22,10 @@ _MOST_MARKS = 200
 
 
 def column(values: "array[Any]") -> Floats:
-    """A view, which must not outlive the drawing: it keeps the array from growing."""
+    """Return a view of one column of the curve.
+
+    It must not outlive the drawing, since it keeps the array from growing.
+    """
     return np.frombuffer(values, dtype=values.typecode)
 
 

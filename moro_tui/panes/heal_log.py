@@ -34,7 +34,10 @@ _COLOURS = {
 
 
 class HealLog(ScrollView, can_focus=True):
-    """Only the visible rows are ever styled, so a long history costs nothing to show."""
+    """The log of everything but routine steps.
+
+    Only the visible rows are styled, so a long history costs nothing to show.
+    """
 
     ALLOW_MAXIMIZE = True
     BORDER_TITLE = "Heal log"
@@ -67,7 +70,7 @@ class HealLog(ScrollView, can_focus=True):
             self.choose_next_match()
 
     def choose_next_match(self) -> None:
-        """Upwards, since the newest matter most."""
+        """Choose the next match upwards, since the newest matter most."""
         matches = [
             place for place, _ in self._rows if self.sought and self.sought in self.entries[place].line.casefold()
         ]

@@ -34,15 +34,15 @@ class LadderPane(Pane):
         return rows
 
     def _active(self) -> set[int]:
-        """While healing, the level last applied. Otherwise, those that the last step ran with."""
+        """Return the level last applied while healing, and otherwise the levels that the last step ran with."""
         state, step = self.state, self.state.last_step
         if state.state == "healing":
-            return {heal.level for heal in state.heals[-1:]}
+            return {state.heals[-1].level} if state.heals else set()
         if step is None or state.ended:
             return set()
         split = step.micro_batch < state.number("training.batch_size")
-        recomputed = step.recompute != ("on" if state.settings.get("training.gradient_checkpointing") else "off")
-        return {level for level, in_use in ((2, split), (3, recomputed)) if in_use}
+        checkpointed = step.recompute != ("on" if state.settings.get("training.gradient_checkpointing") else "off")
+        return {level for level, in_use in ((2, split), (3, checkpointed)) if in_use}
 
     def _details(self) -> dict[int, str]:
         state, number = self.state, self.state.number

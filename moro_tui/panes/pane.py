@@ -46,12 +46,12 @@ class Lines(Widget):
 
 
 class Framed(Lines, can_focus=True):
-    """It draws its own frame, because a change to Textual's border title repaints the whole widget."""
+    """A pane that draws its own frame, because a change to Textual's border title repaints the whole widget."""
 
     ALLOW_MAXIMIZE = True
 
     def heading(self) -> list[str]:
-        """The most important part first: the last ones are left out where there is no room."""
+        """Return the title's parts, the most important first: the last ones are left out where there is no room."""
         raise NotImplementedError
 
     def body(self, width: int, height: int) -> list[Content]:

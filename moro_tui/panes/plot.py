@@ -38,7 +38,7 @@ class Axes:
         return self.first + (self.last - self.first) * (column + 0.5) / self.width
 
     def rows(self, series: list[Series], cursor: float | None = None) -> list[Content]:
-        """Later series are drawn over earlier ones."""
+        """Draw the series, the later ones over the earlier."""
         visible = [self._visible(each) for each in series]
         values = np.concatenate([[], *(each.ys[np.isfinite(each.ys)] for each in visible if each.sets_range)])
         low, high = _rounded_out(values.min(), values.max()) if len(values) else (0.0, 1.0)
@@ -58,7 +58,7 @@ class Axes:
         return rows
 
     def marks(self, marks: list[tuple[float, str, str]]) -> Content:
-        """A row of labels at their x. Earlier ones win where two would touch."""
+        """Return a row of labels at their x. Earlier ones win where two would touch."""
         placed: list[tuple[int, str, str]] = []
         taken = np.zeros(self.width + 1, dtype=np.bool_)
         for x, label, style in marks:
@@ -94,14 +94,14 @@ class Axes:
 
 
 def number(value: float) -> str:
-    """In at most six characters."""
+    """Write a number in at most six characters."""
     if value and not 0.01 <= abs(value) < 1e6:
         return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
     return f"{value:.2f}" if abs(value) < 100 else f"{value:.0f}"
 
 
 def round_up(value: float) -> float:
-    """To the next of a few round numbers, so that an axis holds still from one step to the next."""
+    """Round up to the next of a few round numbers, so that an axis holds still from one step to the next."""
     unit = 10.0 ** math.floor(math.log10(value))
     return next(unit * each for each in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12) if unit * each >= value)
 

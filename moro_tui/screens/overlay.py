@@ -30,7 +30,7 @@ class _Curves(Framed):
         return ["Smoothed loss", "log" if self.log_scale else ""]
 
     def body(self, width: int, height: int) -> list[Content]:
-        """Each curve ends in its number, so that colour alone tells nothing."""
+        """Draw the curves. Each ends in its number, so that no meaning rests on colour alone."""
         curves, ends, legend = [], [], []
         for place, reader in enumerate(self.readers):
             curve, colour, digit = reader.state.curve, _COLOURS[place % len(_COLOURS)], str(place + 1)

@@ -50,7 +50,7 @@ class TableScreen(Screen[None]):
         self.query_one("#empty").display = not rows
 
     def _cell(self, cell: str | Content) -> Text:
-        """A plain string would be read as markup."""
+        """Wrap a cell's text, since a plain string would be read as markup."""
         if isinstance(cell, str):
             return Text(one_line(cell))
         words = " ".join(str(span.style) for span in cell.spans).split()

@@ -11,9 +11,9 @@ from tests.support.workshop import assert_same_weights
 
 
 def distort(monkeypatch, change):
-    """`change` takes the number of the piece and its loss."""
-    real, pieces = LanguageModel.loss, itertools.count(1)
-    monkeypatch.setattr(LanguageModel, "loss", lambda self, rows: change(next(pieces), real(self, rows)))
+    """`change` takes the number of the micro-batch and its loss."""
+    real, calls = LanguageModel.loss, itertools.count(1)
+    monkeypatch.setattr(LanguageModel, "loss", lambda self, rows: change(next(calls), real(self, rows)))
 
 
 @pytest.fixture
@@ -31,16 +31,16 @@ def test_a_corrupted_gradient_is_discarded_and_leaves_no_trace(any_shop, precisi
 
 def test_a_repeat_is_a_hardware_fault_but_a_drill_is_none(shop, monkeypatch):
     assert shop.train(name="drilled", inject=["corrupt@3", "corrupt@6"]).finished["status"] == "done"
-    distort(monkeypatch, lambda piece, loss: loss * torch.nan if piece in (6, 18) else loss)
+    distort(monkeypatch, lambda call, loss: loss * torch.nan if call in (6, 18) else loss)
     run = shop.train()
     assert (run.finished["status"], len(run.events("corruption")), run.checkpoints) == ("gave_up", 2, [0])
 
 
 def test_a_recomputation_that_had_to_be_split_accuses_nobody(shop, monkeypatch):
-    def spike_and_run_out(piece, loss):
-        if piece == 17:
+    def spike_and_run_out(call, loss):
+        if call == 17:
             raise MemoryError
-        return loss * 50 if piece == 16 else loss
+        return loss * 50 if call == 16 else loss
 
     distort(monkeypatch, spike_and_run_out)
     run = shop.train()
@@ -50,7 +50,7 @@ def test_a_recomputation_that_had_to_be_split_accuses_nobody(shop, monkeypatch):
 @pytest.mark.parametrize("factor", [torch.nan, 50.0])
 def test_a_suspect_step_that_does_not_repeat_is_not_blamed_on_the_rate(shop, monkeypatch, factor):
     clean = shop.train(name="clean")
-    distort(monkeypatch, lambda piece, loss: loss * factor if piece == 16 else loss)
+    distort(monkeypatch, lambda call, loss: loss * factor if call == 16 else loss)
     run = shop.train()
     assert (len(run.events("corruption")), run.events("rollback")) == (1, [])
     assert_same_weights(run, clean)
@@ -64,7 +64,7 @@ def test_audits_change_nothing(any_shop, request):
 
 
 def test_a_small_error_is_caught_by_a_routine_audit(shop, monkeypatch, audit_every_step):
-    distort(monkeypatch, lambda piece, loss: loss * 1.001 if piece == 5 else loss)
+    distort(monkeypatch, lambda call, loss: loss * 1.001 if call == 5 else loss)
     assert shop.train().column("corruption", "injected") == [False]
 
 

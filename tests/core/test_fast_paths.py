@@ -49,17 +49,17 @@ def test_they_hold_in_half_precision(any_shop, precision):
 
 
 def test_rows_are_joined_without_padding_up_to_the_batch_size_and_the_token_limit(shop, monkeypatch):
-    real, pieces = LanguageModel.loss, []
+    real, seen = LanguageModel.loss, []
 
     def loss(model, rows):
-        with model.inner.get_input_embeddings().register_forward_hook(lambda _, ids, __: pieces.append(ids[0].shape)):
-            pieces.append([len(row) for row in rows])
+        with model.inner.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].shape)):
+            seen.append([len(row) for row in rows])
             return real(model, rows)
 
     monkeypatch.setattr(LanguageModel, "loss", loss)
     shop.train({"training.micro_batch_tokens": 200, "training.batch_size": 3})
-    assert pieces[1::2] == [(1, sum(lengths)) for lengths in pieces[::2]]
-    assert max(map(len, pieces[::2])) == 3 and max(map(sum, pieces[::2])) <= 200
+    assert seen[1::2] == [(1, sum(lengths)) for lengths in seen[::2]]
+    assert max(map(len, seen[::2])) == 3 and max(map(sum, seen[::2])) <= 200
 
 
 def test_they_stay_on_when_the_model_changes_between_training_and_evaluation(shop, monkeypatch):

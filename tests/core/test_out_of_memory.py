@@ -32,14 +32,14 @@ def out_of_memory():
 
 
 def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory(), method="loss"):
-    """`condition` sees the number of the piece, counted from 1, and its rows."""
-    real, pieces = getattr(LanguageModel, method), []
-    monkeypatch.setattr(Auditor, "calibrate", lambda *_: None)  # its pieces would shift the count
+    """`condition` sees the number of the micro-batch, counted from 1, and its rows."""
+    real, calls = getattr(LanguageModel, method), []
+    monkeypatch.setattr(Auditor, "calibrate", lambda *_: None)  # its micro-batches would shift the count
 
     def loss(self, rows):
-        pieces.append(len(rows))
+        calls.append(len(rows))
         value = real(self, rows)
-        if condition(len(pieces), rows):
+        if condition(len(calls), rows):
             fail(self)
         return value
 
@@ -66,7 +66,7 @@ def test_a_run_pushed_through_levels_1_to_3_matches_the_unlimited_run(any_shop, 
     assert plans[0] == plans[2] == plans[5] == (4, "off"), "only the steps that need a remedy pay for it"
 
 
-def test_long_rows_are_foreseen_and_recomputed_only_as_far_as_they_need(any_shop, wide_model):
+def test_long_rows_are_foreseen_and_checkpointed_only_as_far_as_they_need(any_shop, wide_model):
     with_long_rows(any_shop, wide_model, {1: 1000, 3: 2400, 5: 2400})
     limited = train_without_heap_holes(any_shop, ROOM_MB)
     assert_same_training(limited, any_shop.train())
@@ -105,7 +105,7 @@ def test_a_failure_in_the_middle_of_backward_leaves_no_partial_gradient(any_shop
 
         handle = model.module.model.layers[0].mlp.down_proj.weight.register_hook(hook)
 
-    fail_when(monkeypatch, lambda piece, _: piece == 6, fail_once_in_backward)
+    fail_when(monkeypatch, lambda call, _: call == 6, fail_once_in_backward)
     healed = any_shop.train()
     assert partial == [True]
     assert [(oom["step"], oom["phase"]) for oom in healed.events("oom")] == [(3, "backward")]
@@ -159,7 +159,7 @@ def test_truncation_counts_what_it_cut(any_shop, wide_model):
 
 def test_a_passing_failure_never_leads_to_a_clamp(shop, monkeypatch, short_waits):
     clean = shop.train(name="clean")
-    fail_when(monkeypatch, lambda piece, _: 15 <= piece < 21)
+    fail_when(monkeypatch, lambda call, _: 15 <= call < 21)
     healed = shop.train()
     assert_same_training(healed, clean)
     assert healed.levels == {1, 2, 3}
@@ -167,7 +167,7 @@ def test_a_passing_failure_never_leads_to_a_clamp(shop, monkeypatch, short_waits
 
 
 def test_when_nothing_fits_the_run_gives_up_and_keeps_its_steps(shop, monkeypatch, short_waits):
-    fail_when(monkeypatch, lambda piece, _: piece > 6)
+    fail_when(monkeypatch, lambda call, _: call > 6)
     run = shop.train()
     assert (run.finished["status"], run.finished["exit_code"]) == ("gave_up", 3)
     assert "--vram" in run.finished["message"]
@@ -184,7 +184,7 @@ def test_evaluation_heals_too(shop, monkeypatch):
 
 
 def test_an_error_that_is_no_shortage_is_not_retried(shop, monkeypatch):
-    fail_when(monkeypatch, lambda piece, _: piece == 5, lambda _: torch.zeros(2) + torch.zeros(3))
+    fail_when(monkeypatch, lambda call, _: call == 5, lambda _: torch.zeros(2) + torch.zeros(3))
     run = shop.train()
     assert (run.finished["status"], run.finished["exit_code"], run.levels) == ("crashed", 1, set())
     assert "Traceback" in run.run.crash_report.read_text()
@@ -208,12 +208,12 @@ def test_the_oom_drill_says_that_it_is_one_and_changes_nothing(any_shop):
 def test_switching_activation_checkpointing_leaks_no_hook_and_keeps_the_training(shop, monkeypatch):
     clean, hooks = shop.train(name="clean"), []
 
-    def needs_recompute(model):
+    def needs_checkpointing(model):
         hooks.append(len(model.module.get_input_embeddings()._forward_hooks))
         if not model.module.get_base_model().model.layers[0].gradient_checkpointing:
             out_of_memory()
 
-    fail_when(monkeypatch, lambda _, rows: max(map(len, rows)) == 31, needs_recompute)
+    fail_when(monkeypatch, lambda _, rows: max(map(len, rows)) == 31, needs_checkpointing)
     healed = shop.train()
     assert_same_training(healed, clean)
     assert healed.column("step", "recompute").count("on") > 1

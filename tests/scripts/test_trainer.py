@@ -228,3 +228,11 @@ def test_a_rollback_removes_the_trainers_later_checkpoints(tmp_path):
     with pytest.raises(SystemExit):
         WithTrainer(tmp_path, certify_after=1).train(args=SAVES, body=body)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
+
+
+def test_a_trainer_that_lacks_a_private_method_is_only_monitored(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_best_model")
+    monitored = WithTrainer(tmp_path / "out").train()
+    assert "only monitors this run" in monitored.run.log and "which lacks _load_best_model" in monitored.run.log
+    assert monitored.run.finished["status"] == "done"
+    assert_same(monitored, WithTrainer(tmp_path / "unwrapped", heals=False).train(), 0)

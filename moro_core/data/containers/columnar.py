@@ -50,7 +50,7 @@ def _batches(content: Any, kind: str) -> Iterator[Any]:
 
 
 def _as_written(batch: Any) -> Any:
-    """Widened by way of its text, a 32-bit 0.1 stays 0.1."""
+    """Widen a value by way of its text, so that a 32-bit 0.1 stays 0.1."""
     columns = (each.cast("string").cast("float64") if each.type == "float32" else each for each in batch.columns)
     return type(batch).from_arrays(list(columns), batch.schema.names)
 

@@ -25,7 +25,10 @@ _plain_decoder = json.JSONDecoder(parse_int=str, strict=False)
 
 
 def looks_like_json(start: str) -> bool:
-    """Markdown and logs can begin with a bracket too, and the first line of JSONL can be the broken one."""
+    """Return whether a file's start is JSON.
+
+    Markdown and logs can begin with a bracket too, and the first line of JSONL can be the broken one.
+    """
     if re.match(rf"""{_PREAMBLE}(\{{\s*["'}}]|\[[\s\[]*(\{{\s*["'}}]|"|\]\s*$))""", start):
         return True
     lines = _data_lines(start)[:10]
@@ -33,7 +36,10 @@ def looks_like_json(start: str) -> bool:
 
 
 def wrapper_keys(start: str, columns: ColumnFinder) -> list[str]:
-    """Of an object that only holds the list of rows, up to that list. A row can have a list of its own too."""
+    """Return the keys that lead to the rows, in an object that only wraps them.
+
+    A row can have a list of its own too.
+    """
     opening, lines = _WRAPPED_OPENING.match(start), _data_lines(start)
     if not opening or (len(lines) > 1 and lines[0].rstrip(", ").endswith("}") and lines[1].startswith("{")):
         return []
@@ -43,7 +49,7 @@ def wrapper_keys(start: str, columns: ColumnFinder) -> list[str]:
 
 
 def is_document(start: str) -> bool:
-    """As opposed to one row on each line."""
+    """Return whether the JSON is one document, as opposed to one row on each line."""
     lines, opening = _data_lines(start), _OPENING.match(start)
     first, later = lines[0].strip() if lines else "", lines[1:4]
     if opening and opening["array"]:
@@ -152,7 +158,7 @@ class _Document:
         return error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
 
     def _resume_after(self, origin: Origin, error: json.JSONDecodeError) -> Skip:
-        """Only the layout can say where a broken row ends: the next one begins at the same indentation."""
+        """Skip a broken row. Only the layout says where it ends: the next one begins at the same indentation."""
         line = self._line + self._buffer.count("\n", self._at, error.pos)
         problem = f"{_not_json(error)} on line {line}, near “{self._buffer[error.pos : error.pos + 20].strip()}”."
         indentation = self._buffer[self._buffer.rfind("\n", 0, self._at) + 1 : self._at]

@@ -13,7 +13,7 @@ _MOST_LINES_IN_A_PARAGRAPH = 30  # on average; a list with a stray blank line ha
 
 
 def division(start: str, *, is_markdown: bool) -> tuple[str, Callable[[Iterable[str]], Divided]]:
-    """What a passage is in this file, in words and as a rule."""
+    """Return what a passage is in this file, in words and as a rule."""
     if is_markdown:
         return "Markdown, by section", _by_section
     paragraphs = re.split(r"\n\s*\n", start.strip())
@@ -45,7 +45,10 @@ def _by_paragraph(lines: Iterable[str]) -> Divided:
 
 
 def _by_section(lines: Iterable[str]) -> Divided:
-    """A heading without text of its own stays with the next one, and a comment in a code block is no heading."""
+    """Divide Markdown at its headings.
+
+    A heading without text of its own stays with the next one, and a comment in a code block is no heading.
+    """
     fence, has_text = "", False
     for line in lines:
         is_heading = not fence and bool(re.match(r"#{1,6}\s", line))

@@ -37,7 +37,7 @@ class Header:
 
 
 def find_header(start: str, columns: ColumnFinder) -> Header | None:
-    """The first line that names columns to train on. Failing that, the first that is as wide as the rows below."""
+    """Return the first line that names columns to train on, or else the first that is as wide as the rows below."""
     lines = [f"{line}\n" for line in start.split("\n")]
     declared = re.fullmatch(r'"?sep=(.)"?\W*', lines[0]) if lines else None
     numbered = list(enumerate(lines[:_HEADER_LINES_SEARCHED], start=1))[bool(declared) :]
@@ -150,7 +150,7 @@ class _Rows:
         return line
 
     def _swallows_rows(self) -> bool:
-        """Most TSV files do not escape quotes, so two stray ones can join all the rows between them."""
+        """Return whether two stray quotes have merged the rows between them, as they can in TSV, which escapes none."""
         width = len(self._header.names)
         if self._header.separator != "\t" or len(self._taken) == 1 or width == 1:
             return False

@@ -80,7 +80,7 @@ class Marker:
         return Marked("".join(pieces[::3]), ends)
 
     def _marked(self, index: int, text: str, part: str) -> str:
-        """Before any space at the end, which a template may trim."""
+        """Put a marker at the end of a text, before any space there, which a template may trim."""
         words = text.rstrip()
         return f"{words}{self._mark}{part}{index}x{text[len(words) :]}"
 
@@ -104,7 +104,7 @@ def _message(turn: Turn, mark: Callable[[str, str], str], arguments_as_text: boo
 
 
 def _with_ends_by_search(marked: Marked, turns: Sequence[Turn]) -> Marked:
-    """For the messages without a marker. A system message may be a switch, which the template uses up."""
+    """Find the ends of the messages without a marker. A system message may be a switch, which the template uses up."""
     at = 0
     for index, turn in enumerate(turns):
         if turn.role == "assistant":
@@ -118,5 +118,8 @@ def _with_ends_by_search(marked: Marked, turns: Sequence[Turn]) -> Marked:
 
 
 def has_content_mark(turn: Turn) -> bool:
-    """Templates ask whether a message with calls has any text, and a marker would count as text."""
+    """Return whether a turn's text gets a marker.
+
+    Templates ask whether a message with calls has any text, and a marker would count as text.
+    """
     return bool(turn.content) or not turn.calls

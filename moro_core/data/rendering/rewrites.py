@@ -24,7 +24,7 @@ def reasoning_apart(conversation: Conversation) -> Conversation:
 
 
 def calls_numbered(conversation: Conversation, *, afresh: bool) -> Conversation:
-    """Every call gets an id, and every result that of its call. Mistral's templates want nine letters or digits."""
+    """Give every call an id, and every result that of its call. Mistral's templates want nine letters or digits."""
     turns, count, unanswered = [], 0, list[tuple[Call, Call]]()
     for turn in conversation.turns:
         if turn.calls:
@@ -47,7 +47,7 @@ def _is_answered_by(call: Call, result: Call) -> bool:
 
 
 def tools_as_text(conversation: Conversation) -> Conversation:
-    """In the tags that Qwen and Hermes models use, which inference servers can parse."""
+    """Write tools and calls as text, in the tags of Qwen and Hermes models, which inference servers can parse."""
     turns: list[Turn] = []
     for before, turn in zip((None, *conversation.turns), conversation.turns, strict=False):
         if turn.role == "tool":
@@ -67,7 +67,7 @@ def tools_as_text(conversation: Conversation) -> Conversation:
 
 
 def roles_alternating(conversation: Conversation) -> Conversation:
-    """System messages become the user's, and neighbours of one role are joined."""
+    """Make system messages the user's, and merge neighbours of one role."""
     turns: list[Turn] = []
     for turn in conversation.turns:
         turn = replace(turn, role="user") if turn.role == "system" else turn

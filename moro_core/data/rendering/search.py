@@ -44,7 +44,10 @@ class Search:
         return sorted(span for index, turn in enumerate(self._turns) if turn.learned for span in self.spans(index))
 
     def spans(self, index: int) -> list[tuple[int, int]]:
-        """One, unless the template puts a turn's text after the results of its calls."""
+        """Return a turn's spans of text.
+
+        It has one, unless the template puts its text after the results of its calls.
+        """
         turn, shown = self._turns[index], self._shown(index)
         if not turn.calls and ("reasoning", index) not in self._ends:
             return shown
@@ -61,7 +64,7 @@ class Search:
         return content + reasoning
 
     def _after_lead_in(self, index: int) -> int:
-        """Where the model would begin to write: past what the template adds when it prompts for an answer."""
+        """Return where the model would begin to write: past what the template adds when it prompts for an answer."""
         before = self._turns[index - 1] if index else None
         if before is None or before.calls or ("content", index - 1) not in self._ends:
             raise Refused("the model's chat template gives no place where this answer begins.")
@@ -94,7 +97,7 @@ def _shared_start(one: str, other: str) -> int:
 
 
 def _start_of(words: str, text: str, end: int) -> int:
-    """Where `words`, which end at `end`, begin. A template may have trimmed their start."""
+    """Return where `words`, which end at `end`, begin. A template may have trimmed their start."""
     words = words.rstrip()
     if text.endswith(words, 0, end):
         return end - len(words)

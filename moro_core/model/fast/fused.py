@@ -42,7 +42,10 @@ def norm_forward(layer: Any) -> Forward | None:
 
 
 def _computes_as(layer: nn.Module, known: Any) -> bool:
-    """Many families copy Llama's code. A probe could miss a small change to it, such as a limit on large values."""
+    """Return whether a layer has the same code as Llama's.
+
+    A probe could miss a small change, such as a limit on large values.
+    """
     one, other = getattr(type(layer).forward, "__code__", None), known.forward.__code__
     return one is not None and all(getattr(one, part) == getattr(other, part) for part in ("co_code", "co_names"))
 
@@ -118,7 +121,7 @@ def _normed(layer: Any, inputs: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """RMSNorm that keeps only its input, and in its own precision."""
+    """An RMSNorm that keeps only its input for the backward pass, and in its own precision."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:

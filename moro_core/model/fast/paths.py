@@ -27,7 +27,7 @@ class FastPath:
 
 
 def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tuple[list[FastPath], list[str]]:
-    """Those that might work here, and a notice for each important one that cannot."""
+    """Return the fast paths that might work here, and a notice for each important one that cannot."""
     paths, notices = [], []
     if has_a_plain_loss(model.inner, model.device):
         paths.append(FastPath(_OWN_LOSS, partial(_chunk_the_loss, model, device_type)))

@@ -34,7 +34,7 @@ def by_onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def matrix_of(layer: Any) -> Tensor | None:
-    """With a row for each output. None for any other kind of layer, a quantized one too."""
+    """Return a linear layer's matrix, with a row for each output, or None for any other layer, a quantized one too."""
     if type(layer) is nn.Linear:
         return layer.weight
     return layer.weight.T if type(layer) is transformers.Conv1D else None

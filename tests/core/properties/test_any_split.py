@@ -1,4 +1,4 @@
-"""However a step is cut into pieces, its gradient is the one that the model gives by itself."""
+"""However a step is cut into micro-batches, its gradient is the one that the model gives by itself."""
 
 import copy
 from functools import cache
@@ -62,8 +62,8 @@ def test_any_split_gives_the_same_gradient(family, adapter, fast, placed, recomp
         labels = ids.where(torch.from_numpy(row.targets), -100)
         (twin(input_ids=ids, labels=labels).loss * row.target_tokens / targets).backward()
     for place, layers in enumerate(recomputed):
-        if piece := sorted((row for row, at in placed if at == place), key=len, reverse=True):
+        if micro_batch := sorted((row for row, at in placed if at == place), key=len, reverse=True):
             model.checkpointing.switch("on" if layers else "off", layers)
-            (model.loss(piece) / targets).backward()
+            (model.loss(micro_batch) / targets).backward()
     ours, theirs = gradient_of(model.module), gradient_of(twin)
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
