@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # One more than two cores, since many tests wait for a timeout.
 JOBS ?= 3
+MARKERS ?= not slow
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint soak bench install
@@ -11,7 +12,7 @@ demo: install
 
 test: install
 	$(BIN)/python -m compileall -q moro_core moro_tui  # for the many processes, even where Python writes no bytecode
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal -m '$(MARKERS)' $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

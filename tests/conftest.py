@@ -50,7 +50,7 @@ def _thaw():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("models") / "tiny")
+    return write_model(tmp_path_factory.mktemp("models") / "tiny", num_hidden_layers=1)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,6 @@ _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
     ("oom", r"(CUDA|HIP|XPU|MPS backend) out of memory|Invalid buffer size"),
     ("host_oom", r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|could not create a primitive$"),
     ("host_oom", r"can't start new thread"),  # there is no room for its stack
-    ("host_oom", r"^error return without exception set$"),  # Python 3.11 has no room for a call's frame
     (
         "maybe_oom",
         r"out of memory|OUT_OF_DEVICE_MEMORY|_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)"

@@ -135,8 +135,8 @@ def test_a_failure_inside_the_optimizer_update_ends_with_the_same_weights(any_sh
 
 
 def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model, tiny_model):
-    [line] = with_long_rows(any_shop, wide_model, {2: 16_000}, steps=3)
-    limited = train_within(any_shop, ROOM_MB)
+    [line] = with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+    limited = train_within(any_shop, ROOM_MB / 2)
     assert limited.levels == {1, 2, 3, 4}
     unlimited = any_shop.train(
         {"model.name": str(tiny_model), "training.batch_size": 1, "training.gradient_accumulation_steps": 8}
@@ -150,9 +150,9 @@ def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_mod
 
 
 def test_truncation_counts_what_it_cut(any_shop, wide_model):
-    with_long_rows(any_shop, wide_model, {2: 16_000}, steps=3)
-    limited = train_within(any_shop, ROOM_MB, {"healing.clamp": "truncate"})
-    cut = 16_001 - limited.events("ready")[0]["clamp_length"]
+    with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
+    limited = train_within(any_shop, ROOM_MB / 2, {"healing.clamp": "truncate"})
+    cut = 8001 - limited.events("ready")[0]["clamp_length"]
     assert limited.finished["tokens_dropped"] == limited.ledger[0]["tokens_dropped"] == cut
     assert f"1 sample clamped, {cut:,} tokens dropped" in limited.log.splitlines()[-1]
 
@@ -237,10 +237,7 @@ def test_a_clamped_validation_sample_is_in_the_ledger_once(shop):
     assert run.finished["samples_clamped"] == 10
 
 
-@pytest.mark.parametrize(
-    "error",
-    [MemoryError(), RuntimeError("can't start new thread"), SystemError("error return without exception set")],
-)
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")])
 def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_bug(shop, monkeypatch, error):
     def run_out(*_):
         raise error

@@ -1,5 +1,6 @@
 """The installed commands, as real processes."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from tests.support.workshop import ENDLESS, QUICK_STEPS, wait_until
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)  # two minutes of arithmetic, on cores that the tests of clusters may be crowding
 def test_the_demo_learns_and_meets_every_level(shop):
     result = subprocess.run([MORO, "train", "--demo"], capture_output=True, text=True)
@@ -49,19 +51,24 @@ def test_bad_data_is_reported_without_importing_torch(shop):
     assert " torch" not in result.stderr and "Traceback" not in result.stderr
 
 
-def test_a_reader_that_stalls_does_not_stall_the_trainer(shop):
-    run = shop.config(QUICK_STEPS | {"training.max_steps": 200})
-    with subprocess.Popen([MORO, "train"], stdout=subprocess.PIPE, pipesize=4096) as trainer:
-        try:
-            wait_until(lambda: run.events("finished"))
-            assert trainer.communicate()[0].endswith(b"0 data loss\n")
-        finally:
-            trainer.kill()
+def test_a_reader_that_stalls_does_not_stall_the_trainer(shop, start):
+    run, (reading, writing) = shop.config(QUICK_STEPS | {"training.max_steps": 200}), os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 4096)
+    start("train", stdout=writing)
+    os.close(writing)
+    wait_until(lambda: run.events("finished"))
+    with os.fdopen(reading, "rb") as output:
+        assert len(printed := output.read()) > 4096 and printed.endswith(b"0 data loss\n")
 
 
-def test_bitsandbytes_is_imported_only_by_the_run_that_needs_it(shop):
+def test_a_standby_leaves_cuda_alone_and_only_a_run_that_needs_bitsandbytes_imports_it(shop):
     script = f"""
-import sys
+import sys, torch
+from unittest.mock import Mock, patch
+with patch.multiple(torch.cuda, _lazy_init=(touch := Mock()), is_available=touch, device_count=touch):
+    from moro_core.launch.startup import import_ahead
+    import_ahead()
+assert not touch.called
 from pathlib import Path
 from tests.support.workshop import Workshop
 shop = Workshop(Path.cwd(), {shop.settings["model.name"]!r})

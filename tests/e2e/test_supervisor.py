@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from itertools import count
 from pathlib import Path
@@ -78,7 +77,8 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(shop, start):
 
 
 def test_a_frozen_worker_whose_newest_checkpoint_is_damaged_changes_nothing(shop, start):
-    unbroken, run = shop.train(RUN, "unbroken"), shop.config(RUN)
+    settings = RUN | {"training.max_steps": 120}
+    unbroken, run = shop.train(settings, "unbroken"), shop.config(settings)
     supervisor = start("launch")
     pid = worker_at(run, 30)
     paused_at = run.command("pause")["step"]
@@ -87,7 +87,7 @@ def test_a_frozen_worker_whose_newest_checkpoint_is_damaged_changes_nothing(shop
     assert (run.state.state, run.events("restart")) == ("paused", []), "a pause is no hang"
     os.kill(pid, signal.SIGSTOP)
     with next(run.run.checkpoints.glob(f"step-{paused_at:06}/*.safetensors")).open("r+b") as tensors:
-        tensors.seek(-20_000, os.SEEK_END)
+        tensors.seek(-4096, os.SEEK_END)
         tensors.write(bytes(4096))
     wait_until(lambda: len(run.events("ready")) == 2 and run.state.state == "paused")
     run.command("resume")
@@ -169,16 +169,6 @@ def test_a_standby_is_kept_only_while_ram_is_plentiful(monkeypatch):
     assert list(map(living_with, (3000, 5000, 3000, 1000, 5000))) == [0, 1, 1, 0, 1]
     standby.give_up()
     assert living_with(9000) == 0
-
-
-def test_a_standby_leaves_cuda_alone():
-    script = """
-import torch
-torch.cuda._lazy_init = torch.cuda.is_available = torch.cuda.device_count = lambda: exit("CUDA was touched")
-from moro_core.launch.startup import import_ahead
-import_ahead()
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
 
 
 def test_bad_input_is_not_retried(shop, start):

@@ -151,6 +151,11 @@ def _exit_code_of(command):
     return 0
 
 
+# A fork's stack is deeper than a new process's, and Python 3.11 breaks if it cannot extend that under a test's
+# RLIMIT_DATA. One large frame makes it take enough room at once.
+_exit_code_of.__code__ = _exit_code_of.__code__.replace(co_stacksize=2**15)
+
+
 def _run_as_main(command):
     words = ["-m", _MODULES[command[0]], *command[1:]] if command[0] in _MODULES else command[1:]
     match [word for word in words if word != "-u"]:
