@@ -88,11 +88,11 @@ def set_aside(paths: Iterable[Path], parent: Path) -> Path | None:
     present = [path for path in paths if path.exists()]
     if not present:
         return None
-    shelf = next(folder for number in count(1) if not (folder := parent / "earlier" / f"{number:03}").exists())
-    shelf.mkdir(parents=True)
+    archive = next(folder for number in count(1) if not (folder := parent / "earlier" / f"{number:03}").exists())
+    archive.mkdir(parents=True)
     for path in present:
-        path.rename(shelf / path.name)
-    return shelf
+        path.rename(archive / path.name)
+    return archive
 
 
 class FollowedFolder:

@@ -33,12 +33,12 @@ class Store:
         # Short of memory, Python can wait for ever for a thread to start. In a save, that would pass for a slow disk.
         self._writer.submit(lambda: None)
         self._jobs: list[Future[None]] = []
-        self._on_probation: list[int] = []
+        self._to_certify: list[int] = []
         self.failures = 0  # writes in a row
 
     def take_over(self) -> None:
         """Go on where the last process that wrote checkpoints left off. Only the holder of the run's lock may."""
-        self._on_probation = [saved.step for saved in Checkpoint.all_in(self._folder) if saved.awaits_its_certificate]
+        self._to_certify = [saved.step for saved in Checkpoint.all_in(self._folder) if saved.awaits_its_certificate]
         for remnant in self._folder.glob(f".step-*{PARTIAL_SUFFIX}"):  # of a write that was cut short
             shutil.rmtree(remnant, ignore_errors=True)
 
@@ -61,19 +61,19 @@ class Store:
         return Checkpoint.at(self._folder, step).path.is_dir()
 
     def note_sound(self, step: int) -> None:
-        """Start the probation of a checkpoint whose weights a check has found sound."""
-        if step not in self._on_probation:
-            self._on_probation.append(step)
+        """Note that a checkpoint is sound, so that it is certified after the next few healthy steps."""
+        if step not in self._to_certify:
+            self._to_certify.append(step)
             self._submit(partial(self._mark_as_sound, step))
             self.note_healthy(step)
 
     def note_healthy(self, step: int) -> None:
         """Certify what is due, now that every step up to this one has been applied."""
-        for saved in [saved for saved in self._on_probation if saved + self._settings.healing.certify_after <= step]:
+        for saved in [saved for saved in self._to_certify if saved + self._settings.healing.certify_after <= step]:
             self.certify(saved)
 
     def certify(self, step: int) -> None:
-        self._on_probation = [saved for saved in self._on_probation if saved != step]
+        self._to_certify = [saved for saved in self._to_certify if saved != step]
         self._submit(partial(self._certify, step))
 
     def certified(self) -> list[Checkpoint]:
@@ -96,7 +96,7 @@ class Store:
     def discard_after(self, step: int) -> None:
         """Remove the checkpoints after a step that the run has gone back to."""
         self.wait()
-        self._on_probation = [saved for saved in self._on_probation if saved <= step]
+        self._to_certify = [saved for saved in self._to_certify if saved <= step]
         for checkpoint in reversed(Checkpoint.all_in(self._folder)):
             if checkpoint.step > step:
                 self._remove(checkpoint)

@@ -2,7 +2,7 @@
 
 import socket
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -129,7 +129,7 @@ class Connector:
     precision: str
     device: torch.device
     trained_values: int
-    store_files: Sequence[int]
+    store_folder: str  # on one machine
     settings: ClusterSettings
 
     @property
@@ -172,7 +172,7 @@ class Connector:
 
     @cached_property
     def _rendezvous(self) -> rendezvous.Rendezvous:
-        return rendezvous.for_worker(self.membership, self.store_files, self.settings.heartbeat_timeout)
+        return rendezvous.for_worker(self.membership, self.store_folder, self.settings.heartbeat_timeout)
 
     def _next_round(self, meanwhile: Callable[[], None]) -> rendezvous.Round:
         with self.waiter.clock() as has_time:
@@ -190,8 +190,8 @@ class Connector:
 
     def _connect(self, round_: rendezvous.Round, version: Version | None) -> ProcessGroup:
         address, exchange = self.membership.address, partial(self._exchange, round_)
-        with socket.create_server((address, 0), family=resolve(address)[0], backlog=4096) as door:
-            own = self._hello(version, door.getsockname()[1])
+        with socket.create_server((address, 0), family=resolve(address)[0], backlog=4096) as listener:
+            own = self._hello(version, listener.getsockname()[1])
             members = _leader_first(exchange("hello", own))
             if own.identity != members[0].identity:
                 raise BadInput(

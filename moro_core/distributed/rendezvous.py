@@ -6,11 +6,11 @@ by restarting every worker, which loses the state that the survivors hold.
 
 import fcntl
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -22,11 +22,13 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from moro_core.device.network import resolve
 from moro_core.distributed.membership import Membership
 from moro_core.errors import BadInput
+from moro_core.files import try_lock
 from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import NeedsRestart
 
 elastic: Any = dynamic_rendezvous
-_PRIVATE_NAMES = ("_NodeDesc", "_delay", "_BackendRendezvousStateHolder._sanitize")
+_PRIVATE_NAMES = ("_NodeDesc", "_delay", "_BackendRendezvousStateHolder")
+_PRIVATE_MEMBERS = ("_sanitize", "_shared_tcp_store_server", "_bootstrap_store_info")  # of its holder and its handler
 _NEVER = timedelta(days=365)  # moro keeps the time itself
 
 
@@ -52,22 +54,26 @@ class Rendezvous(Protocol):
     def attendance(self) -> Attendance: ...
 
 
-def for_worker(membership: Membership, store_files: Sequence[int], heartbeat_timeout: float) -> Rendezvous:
+def for_worker(membership: Membership, store_folder: str, heartbeat_timeout: float) -> Rendezvous:
     if membership.layout.is_torchruns:
         return _Torchrun(membership.launch)
-    return _Elastic(membership, store_files, heartbeat_timeout)
+    return _Elastic(membership, store_folder, heartbeat_timeout)
 
 
 def require_torchelastic() -> None:
     """Refuse a version of torch that lacks what moro uses of torchelastic."""
-    for name in _PRIVATE_NAMES:
-        try:
-            attrgetter(name)(elastic)
-        except AttributeError:
-            raise BadInput(
-                f"`moro launch` cannot run several workers on torch {torch.__version__}, whose torchelastic lacks "
-                f"{name}. Upgrade moro, or start the workers with `torchrun -m moro_core train`."
-            ) from None
+    missing = [name for name in _PRIVATE_NAMES if not hasattr(elastic, name)]
+    if not missing:
+        known = {
+            *dir(elastic._BackendRendezvousStateHolder),
+            *elastic.DynamicRendezvousHandler.__init__.__code__.co_names,
+        }
+        missing = [name for name in _PRIVATE_MEMBERS if name not in known]
+    if missing:
+        raise BadInput(
+            f"`moro launch` cannot run several workers on torch {torch.__version__}, whose torchelastic lacks "
+            f"{missing[0]}. Upgrade moro, or start the workers with `torchrun -m moro_core train`."
+        )
 
 
 def serve_store(run: RunDirectory, address: str, port: int, listener: int) -> None:
@@ -95,8 +101,9 @@ class _Torchrun:
 class _Elastic:
     """torchelastic's rendezvous, with each worker as one of its nodes."""
 
-    def __init__(self, membership: Membership, store_files: Sequence[int], heartbeat_timeout: float) -> None:
+    def __init__(self, membership: Membership, store_folder: str, heartbeat_timeout: float) -> None:
         layout = self._layout = membership.layout
+        self._folder = store_folder
         self._beat_seconds = max(0.5, layout.most_workers / 32)  # each beat rewrites the state of all
         self._attendance, self._asked_at = Attendance(), 0.0
         self._formed: tuple[int, int] | None = None
@@ -110,9 +117,11 @@ class _Elastic:
             keep_alive_max_attempt=max(4, math.ceil(heartbeat_timeout / self._beat_seconds)),
         )
         backend: Any
-        if store_files:
-            state_file, store_file = (Path(f"/proc/self/fd/{descriptor}") for descriptor in store_files)
-            store, backend = dist.FileStore(str(store_file)), _FileBackend(state_file)
+        if store_folder:
+            store, backend = (
+                dist.FileStore(f"{store_folder}/store"),
+                _FileBackend(Path(store_folder, "state"), membership.beat),
+            )
         else:
             with self._in_reach():
                 timeout = timedelta(seconds=max(5.0, heartbeat_timeout / 3))
@@ -139,7 +148,9 @@ class _Elastic:
         finally:
             elastic._delay = usual
         self._formed, self._attendance = (self._holder.state.round, info.world_size), Attendance()
-        return Round(info.store, info.rank, info.world_size)
+        # Each round has a file of its own, so one that a killed worker has left torn spoils no other.
+        store = dist.FileStore(f"{self._folder}/round-{self._formed[0]}") if self._folder else info.store
+        return Round(store, info.rank, info.world_size)
 
     def attendance(self) -> Attendance:
         if time.monotonic() - self._asked_at >= self._beat_seconds / 4:
@@ -177,8 +188,9 @@ class _FileBackend:
 
     name = "file"
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, beat: Callable[[], None]) -> None:
+        self._path, self._beat, self._training_thread = path, beat, threading.current_thread()
+        path.touch()
 
     def get_state(self) -> tuple[bytes, bytes] | None:
         """Return the state, and the token that `set_state` needs. That is the state itself."""
@@ -199,5 +211,9 @@ class _FileBackend:
     @contextmanager
     def _locked(self) -> Iterator[IO[bytes]]:
         with self._path.open("r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            # If its holder is frozen, the supervisor must find that one silent, and not those who wait for it.
+            while not try_lock(file.fileno(), fcntl.LOCK_EX):
+                if threading.current_thread() is self._training_thread:
+                    self._beat()
+                time.sleep(0.002)
             yield file

@@ -73,7 +73,7 @@ class MemoryGuard:
         if not self._settings.healing.enabled and memory.answers():
             problem = f"Step {step} ran out of memory, and healing is off."
             raise Halt(f"{problem} Pass --auto-heal, or lower training.batch_size.", weights_intact=True)
-        if memory.label == "RAM":
+        if memory.device.type == "cpu":
             self._finish_saves()  # a save in flight holds a copy of the weights
         try:
             freed_mb = memory.flush()

@@ -27,7 +27,7 @@ class Row(Protocol):
 
     @property
     def target_tokens(self) -> int:
-        """How many of the row's tokens count in the loss."""
+        """The row's weight in the step's mean loss: its target tokens, or 1 for a loss that is a mean over rows."""
 
     def __len__(self) -> int: ...
 

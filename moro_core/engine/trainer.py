@@ -50,6 +50,11 @@ class Trainer:
         self._run = self.journal.state
         self._is_at_a_new_step = True  # or at one whose save or validation a stop may have cut short
 
+    @property
+    def lr_scale(self) -> float:
+        """The factor by which healing has cut the learning rate so far."""
+        return self.checkpointer.healing.lr_scale
+
     def train(self) -> None:
         """Train until the last step has been checked, validated and saved."""
         while True:
@@ -58,7 +63,7 @@ class Trainer:
                 if self._run.step < self._run.total_steps and not is_out_of_patience(self._run):
                     if proposal := self.propose():
                         scheduled = self.settings.learning_rate_at(proposal.step, self._run.total_steps)
-                        self.apply(proposal, scheduled * self.checkpointer.healing.lr_scale)
+                        self.apply(proposal, scheduled * self.lr_scale)
                 elif self._finish():
                     return
             except WeightsDiffer as why:

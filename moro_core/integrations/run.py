@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
@@ -49,8 +50,7 @@ _NONE_LEFT = object()
 @contextmanager
 def script_run(script: Script, options: Options, resumes: bool | None) -> Iterator["ScriptRun"]:
     """Open a script's run, with the script as its recipe."""
-    identity = script.identity()
-    with opened(script, identity, options, resumes) as (session, start, device), ExitStack() as held:
+    with opened(script, script.identity(), options, resumes) as (session, start, device), ExitStack() as held:
         held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
         held.callback(device.store.wait)  # while a signal still cannot cut the last save short
         randomness, settings = Randomness(script.device, script.generators), session.job.settings
@@ -67,7 +67,7 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
             checkpointing=task.checkpointing,
             reference_rows=first_batches,
             data=DataSummary(script.samples, script.steps_per_epoch),
-            identity=identity,
+            identity=session.identity,
             precision=script.precision,
             first_step=script.first_step,
         )
@@ -151,7 +151,7 @@ class ScriptRun:
                     self._task.begin_attempt(step)  # what is saved now must not hold half a step
                 raise
         changed_live = self.settings.learning_rate / self._given_lr
-        self.state.scale_learning_rate(changed_live * self._trainer.checkpointer.healing.lr_scale)
+        self.state.scale_learning_rate(changed_live * self._trainer.lr_scale)
         seconds, self._scripts_seconds = self._scripts_seconds, 0.0
         if not proposal:
             return None
@@ -282,7 +282,8 @@ def _begin(
     if run.config.exists() and not run.events.exists():
         raise BadInput(f"{run.path} is not a run, and its {run.config.name} would be replaced. Choose another folder.")
     held.enter_context(holding(run, for_a_supervisor=_is_held_by_a_supervisor(run)))
-    past, identity.reading = recorded_state(run), {"run of its process": runs_ended[run.path] + 1}
+    past = recorded_state(run)
+    identity = replace(identity, reading={"run of its process": runs_ended[run.path] + 1})
     session = held.enter_context(closing(Session(with_its_start(job, identity, past, resumes), identity, show)))
     start = session.begin(past)
     if supervision:

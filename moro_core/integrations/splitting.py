@@ -89,7 +89,8 @@ def _error(reduction: Reduction, alone: dict[Span, _Trial], together: _Trial) ->
 
     def apart(whole: Tensor, parts: list[Tensor]) -> float:
         weighted = [part * share for part, share in zip(parts, shares, strict=True)]
-        return distance(whole, torch.stack(weighted).sum(0), max(1e-30, *(float(part.norm()) for part in weighted)))
+        largest = max([1e-30, *(float(part.norm()) for part in weighted)])
+        return distance(whole, sum(weighted, torch.zeros_like(whole)), largest)
 
     return max(
         apart(together.loss, [trial.loss for trial in trials]),
@@ -189,7 +190,7 @@ class Splitting:
             raise _FailsOnAPart("training_step does not call accelerator.backward")
         if any(is_coarse):
             return _Trial(loss, gradient, _IN_16_BITS)
-        return _Trial(loss, gradient, _IN_FP32 if memory.label == "RAM" else _ON_A_GPU)
+        return _Trial(loss, gradient, _IN_FP32 if memory.device.type == "cpu" else _ON_A_GPU)
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ class Job:
     layout: Layout | None = None
     name: str = ""
     slot: int = 0  # its number on its node
-    store_files: tuple[int, ...] = ()  # on one machine: the descriptors of the files at which they find each other
+    store_folder: str = ""  # on one machine: where their rendezvous and their store are
     is_spare: bool = False  # it takes only a rank that has been left, or that the run cannot begin without
 
     # For a user's script:
@@ -70,6 +70,6 @@ class Job:
         fields["settings"] = Settings.model_validate(fields["settings"])
         fields["run"] = RunDirectory(Path(fields["run"]))
         fields["drills"] = tuple(map(Drill.parse, fields["drills"]))
-        fields |= {name: tuple(fields[name]) for name in ("flagged", "notes", "script", "store_files")}
+        fields |= {name: tuple(fields[name]) for name in ("flagged", "notes", "script")}
         fields["layout"] = fields["layout"] and Layout(**fields["layout"])
         return cls(**fields)

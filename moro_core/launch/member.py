@@ -96,7 +96,7 @@ class _Member:
                 precision=recipe.precision,
                 device=device.guard.memory.device,
                 trained_values=sum(weight.numel() for weight in recipe.state.weights.values()),
-                store_files=session.job.store_files,
+                store_folder=session.job.store_folder,
                 settings=self._settings.cluster,
             )
             worker, group = (

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from moro_core.config.layout import Layout
@@ -51,12 +52,13 @@ class Node:
         self._let_an_ended_launch_go(job.run)
         launch = held.enter_context(self._members.node(layout.flags, may_join=self._server is not None))
         held.enter_context(job.run.followed())
-        self._job = replace(job, launch=launch.id, store_files=() if self._server else _private_files(held))
+        store_folder = "" if self._server else held.enter_context(_private_folder())
+        self._job = replace(job, launch=launch.id, store_folder=store_folder)
         numbers = range(layout.processes)
         self.slots = [Slot(replace(self._job, slot=each, is_spare=each >= layout.per_node)) for each in numbers]
         threads = max(1, len(os.sched_getaffinity(0)) // layout.per_node)
         environment = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
-        self.launcher = Launcher(inherited=self._job.store_files, environment=environment)
+        self.launcher = Launcher(environment=environment)
         self._losses = dict.fromkeys(self.slots, _Loss())
         self._only_if_short = set[Slot]()  # these get a worker only while the run is below its minimum
         self._ended_at: float | None = None
@@ -158,15 +160,13 @@ class Node:
             self._listener(notice, log_line(notice, self._echo()))
 
 
-def _private_files(held: ExitStack) -> tuple[int, ...]:
-    """Return the descriptors of the two files that are the store on one machine.
-
-    They have no name, so no other user can open them. They are in RAM, so a full disk cannot stop the rendezvous.
-    """
-    descriptors = tuple(os.memfd_create(f"moro-{name}") for name in ("rendezvous", "store"))
-    for descriptor in descriptors:
-        held.callback(os.close, descriptor)
-    return descriptors
+def _private_folder() -> TemporaryDirectory[str]:
+    """Make the store's folder on one machine. Only this user can enter it, and it outlasts a full disk."""
+    try:
+        return TemporaryDirectory(prefix=f"moro-{os.getpid()}-", dir="/dev/shm", ignore_cleanup_errors=True)
+    except OSError as error:
+        advice = "Make it writable, or give --rdzv-endpoint 127.0.0.1:29400 to use a port."
+        raise BadInput(f"The workers' store cannot be made in /dev/shm: {error.strerror}. {advice}") from None
 
 
 class _StoreServer:

@@ -60,7 +60,9 @@ class Launcher:
                 preexec_fn=die_with_the_supervisor,
             )
         except OSError as error:
-            raise BadInput(f"Cannot run {(self.script or MORO)[0]}: {error.strerror}.") from None
+            if not self.script:
+                raise
+            raise BadInput(f"Cannot run {self.script[0]}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)
@@ -238,7 +240,7 @@ class Standby:
             self.close()
             self._due_at += _SECONDS_BEFORE_ANOTHER
         elif not self._process and free_mb >= _FREE_MB_FOR_A_STANDBY:
-            with suppress(BadInput):  # a restart can do without
+            with suppress(OSError):  # a restart can do without
                 self._process = launcher.start("--standby")
 
     def take(self) -> subprocess.Popen[bytes] | None:
@@ -255,6 +257,7 @@ class Standby:
 
     def close(self) -> None:
         if self._process:
-            with self._process:  # this waits until it has let go of the run's lock
-                self._process.kill()
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=5)  # until it has let go of the run's lock
         self._process = None

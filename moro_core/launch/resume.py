@@ -37,22 +37,22 @@ class Start:
 
     def begin(self, job: Job) -> list[Path]:
         """Clear the way as far as is safe now, and return where earlier work was moved to. Nothing is deleted."""
-        shelf = job.run.start_over(with_results=not job.script) if self.new_record else None
+        archive = job.run.start_over(with_results=not job.script) if self.new_record else None
         for checkpoint in self.damaged:
             checkpoint.put_away()
-        return [*filter(None, [shelf]), *([] if self.may_be_refused else self.commit(job))]
+        return [*filter(None, [archive]), *([] if self.may_be_refused else self.commit(job))]
 
     def commit(self, job: Job) -> list[Path]:
         """Set aside what this start supersedes, record the settings, and return where earlier work was moved to."""
-        shelves = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
+        archives = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.healing_state.unlink(missing_ok=True)
-            shelves.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
+            archives.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)
             if job.settings.training.checkpoint_dir:
                 (job.checkpoint_folder / _OWNER).write_bytes(bytes(job.run.path))
-        return [shelf for shelf in shelves if shelf]
+        return [archive for archive in archives if archive]
 
 
 @contextmanager

@@ -130,9 +130,9 @@ class Session:
         self._held.enter_context(claimed_checkpoint_folder(job))
         start = plan_start(job, self.identity, past)
         with self._refusing_if_unwritable():
-            shelves = start.begin(job)
+            archives = start.begin(job)
         self._open(RunState() if start.new_record else past)
-        self._announce(start, shelves)
+        self._announce(start, archives)
         self._report_to_tensorboard()
         return start
 
@@ -203,7 +203,7 @@ class Session:
             self._held.enter_context(self.journal.writing(job.run, state, self._listener))
             self.inbox.open(job.run, keeps_waiting=state.is_of(job.launch) if job.launch else job.supervised)
 
-    def _announce(self, start: Start, shelves: list[Path]) -> None:
+    def _announce(self, start: Start, archives: list[Path]) -> None:
         job, journal = self.job, self.journal
         had_trained, steered = journal.state.step, _still_steered(journal.state, job)
         journal.emit(
@@ -227,8 +227,8 @@ class Session:
         if steered:
             changes = ", ".join(f"{key} = {value}" for key, value in steered.items())
             journal.inform(f"Changes made during the run still hold: {changes}")
-        for shelf in shelves:
-            journal.inform(f"Earlier work was moved to {shelf}")
+        for archive in archives:
+            journal.inform(f"Earlier work was moved to {archive}")
         for checkpoint, damage in start.damaged.items():
             journal.emit(events.Checkpoint(step=checkpoint.step, status="damaged", message=damage))
         if had_trained and not start.saved:

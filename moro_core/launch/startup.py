@@ -239,8 +239,8 @@ class Worker:
             if saved.step > (end := self._settings.training.total_steps(self._recipe.data.steps_per_epoch)):
                 raise BadInput(f"The run is at step {saved.step}, past its end at {end}. Raise training.max_steps.")
         if start.may_be_refused:
-            for shelf in start.commit(self._session.job):
-                self._journal.inform(f"Earlier work was moved to {shelf}")
+            for archive in start.commit(self._session.job):
+                self._journal.inform(f"Earlier work was moved to {archive}")
 
     def _begin(self, start: Start, checkpointer: Checkpointer, checks: Checks) -> None:
         """Restore the start's checkpoint if it has one, and tell the journal that the run is ready."""

@@ -71,7 +71,9 @@ def supervise(job: Job, listener: Listener | None, stop: StopFlag) -> int:
                 elif slot.is_due and policy.prepare_a_start(slot):
                     started = standby.take() or policy.launcher.start()
                     slot.occupy(WorkerProcess(slot.job, started, partial(policy.heartbeat_of, slot)))
-            if not job.script and any(slot.process and slot.process.has_trained for slot in policy.slots):
+            may_restart = job.settings.cluster.max_restarts and not must_stop
+            has_trained = any(slot.process and slot.process.has_trained for slot in policy.slots)
+            if may_restart and has_trained and not job.script:
                 standby.keep_ready(policy.launcher)
             time.sleep(_POLL_SECONDS)
     return policy.exit_code()
@@ -83,7 +85,7 @@ def _policy_for(job: Job, listener: Listener | None, stop: StopFlag, held: ExitS
     return (_Script if job.script else _BuiltIn)(job, listener, stop, held)
 
 
-class _Gap(NamedTuple):
+class _Downtime(NamedTuple):
     """The time between two processes, in which the supervisor writes the journal and takes the commands."""
 
     journal: Journal
@@ -94,30 +96,30 @@ class _Gap(NamedTuple):
 class _OneWorker:
     """What the policies for a single process share. They write to the journal only while no process lives."""
 
-    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag) -> None:
+    def __init__(self, job: Job, listener: Listener | None, stop: StopFlag, held: ExitStack) -> None:
         self._slot, self._listener, self._stop = Slot(job), listener, stop
         self.slots, self._code, self._paused = [self._slot], int(ExitCode.CRASH), False
-        self._gap: _Gap | None = None
-        self._during_the_gap = ExitStack()
+        self._downtime: _Downtime | None = None
+        self._until_the_restart = held.enter_context(ExitStack())
 
     def poll(self) -> bool:
-        if gap := self._gap:
+        if downtime := self._downtime:
             try:
-                gap.inbox.collect()
+                downtime.inbox.collect()
             except StopRequested as reason:
-                gap.journal.warn(gap.ending.description)
-                message = self._slot.job.stop_message(str(reason), gap.journal.state)
-                self._end(gap.journal.finish("stopped", ExitCode.STOPPED, message))
+                downtime.journal.warn(downtime.ending.description)
+                message = self._slot.job.stop_message(str(reason), downtime.journal.state)
+                self._finish(downtime, "stopped", ExitCode.STOPPED, message)
             except Halt as reason:
-                self._end(gap.journal.finish("crashed", ExitCode.CRASH, str(reason)))
+                self._finish(downtime, "crashed", ExitCode.CRASH, str(reason))
         return self._stop.reason is not None
 
     def prepare_a_start(self, slot: Slot) -> bool:
-        """Pass on the commands of the gap, and a pause that the last process was in."""
-        if gap := self._gap:
-            waiting = [Command("pause"), *gap.inbox.waiting] if self._paused else [*gap.inbox.waiting]
-            gap.inbox.waiting.clear()
-            self._close_the_gap()
+        """Pass on the commands that came meanwhile, and a pause that the last process was in."""
+        if downtime := self._downtime:
+            waiting = [Command("pause"), *downtime.inbox.waiting] if self._paused else [*downtime.inbox.waiting]
+            downtime.inbox.waiting.clear()
+            self._end_the_downtime()
             for command in waiting:
                 send(slot.job.run, command)
         return True
@@ -133,7 +135,7 @@ class _OneWorker:
             self._paused = state.paused_by_command
             if state.certified:  # the run has a start of its own now
                 slot.change_job(resume="auto")
-        journal = self._during_the_gap.enter_context(
+        journal = self._until_the_restart.enter_context(
             open_journal(slot.job.run, state, slot.job.settings, self._listener)
         )
         if refusal:
@@ -141,17 +143,17 @@ class _OneWorker:
                 journal.finish("crashed", ExitCode(ending.code or ExitCode.CRASH), f"The restart failed: {refusal}")
             )
             return
-        inbox = self._during_the_gap.enter_context(
+        inbox = self._until_the_restart.enter_context(
             closing(Inbox(journal, self._stop).open(slot.job.run, keeps_waiting=True))
         )
-        self._gap = _Gap(journal, inbox, ending)
+        self._downtime = _Downtime(journal, inbox, ending)
         if began and state.stopping:
             self._stop.request()
         self.poll()
-        if not self._gap:
+        if not self._downtime:
             return
         if ending.code is None or slot.is_out_of_restarts:
-            self._end(journal.finish("gave_up", ExitCode.GAVE_UP, self._why_it_gives_up(ending)))
+            self._finish(self._downtime, "gave_up", ExitCode.GAVE_UP, self._why_it_gives_up(ending))
             return
         seconds = slot.schedule_a_restart()
         journal.emit(
@@ -166,14 +168,18 @@ class _OneWorker:
             )
         )
 
+    def _finish(self, downtime: _Downtime, status: events.Status, code: ExitCode, message: str) -> None:
+        downtime.inbox.refuse_all("the trainer ended first")
+        self._end(downtime.journal.finish(status, code, message))
+
     def _end(self, code: int) -> None:
         self._code = code
         self._slot.vacate()
-        self._close_the_gap()
+        self._end_the_downtime()
 
-    def _close_the_gap(self) -> None:
-        self._gap = None
-        self._during_the_gap.close()
+    def _end_the_downtime(self) -> None:
+        self._downtime = None
+        self._until_the_restart.close()
 
     def _why_it_gives_up(self, ending: Exit) -> str:
         if ending.code is None:
@@ -189,7 +195,7 @@ class _BuiltIn(_OneWorker):
     """The policy for one worker of moro's own. The supervisor holds the run's lock, and each worker inherits it."""
 
     def __init__(self, job: Job, listener: Listener | None, stop: StopFlag, held: ExitStack) -> None:
-        super().__init__(job, listener, stop)
+        super().__init__(job, listener, stop, held)
         self.launcher = Launcher(inherited=[held.enter_context(job.run.locked())])
         # Commands that were meant for a dead trainer are refused. From here on, each stands until it is answered.
         with suppress(OSError), closing(Mailbox(job.run)) as mailbox:
@@ -225,7 +231,7 @@ class _Script(_OneWorker):
     """The policy for a user's script, which tells the supervisor which run it trains."""
 
     def __init__(self, job: Job, listener: Listener | None, stop: StopFlag, held: ExitStack) -> None:
-        super().__init__(job, listener, stop)
+        super().__init__(job, listener, stop, held)
         given = job.settings.flat() | {"notify.urls": job.settings.notify.urls}
         flags, run_dir = (
             {key: given[key] for key in job.flagged},

@@ -28,13 +28,23 @@ class LanguageModel:
         """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
         self.device, self.dtype, self._check_in = device, dtype, check_in
-        self.chunk: int | None = None  # for how many positions logits are computed at once; None: by the model's loss
+        self.chunk: int | None = None
         self.packer: Packer | None = None
         self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
         check_in_after(layers_of(self.inner), check_in)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def chunk_the_loss(self, positions: int | None) -> None:
+        """Compute the logits for that many positions at a time. None goes back to the model's own loss."""
+        self.chunk = positions
+
+    def pack_rows(self, packer: Packer | None) -> None:
+        """Have `packer` make the model's inputs. None goes back to padding."""
+        if self.packer:
+            self.packer.leave()
+        self.packer = packer
 
     def loss(self, rows: Sequence[Sample]) -> Tensor:
         """Return the training loss of some rows, summed over their target tokens, with dropout."""

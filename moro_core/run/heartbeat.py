@@ -96,7 +96,7 @@ class Heartbeat:
         self._longest_gap = 0.0
         self._opaque_depth = 0
         self._micro_batch: events.MicroBatchShape | None = None
-        self.backlog: Backlog | None = None
+        self._backlog: Backlog | None = None
         self.status = status
 
     @contextmanager
@@ -116,6 +116,10 @@ class Heartbeat:
         if at_once or now - self._written >= _SECONDS_BETWEEN_WRITES:
             self._written = now
             self._write()
+
+    def carry(self, backlog: Backlog | None) -> None:
+        """Have each beat tell viewers what the journal cannot, or stop that."""
+        self._backlog = backlog
 
     def running(self, micro_batch: events.MicroBatchShape | None) -> None:
         """Record the micro-batch that runs now. After a kill for lack of RAM, it shows what was too large."""
@@ -139,7 +143,7 @@ class Heartbeat:
         timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
         if self._opaque_depth:
             timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
-        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self.backlog, self.status).encode()
+        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self._backlog, self.status).encode()
         for descriptor in self._descriptors:
             with suppress(OSError):
                 os.pwrite(descriptor, content, 0)

@@ -204,9 +204,7 @@ class Journal:
             self._files = None
 
     def _note_backlog(self) -> None:
-        self.heartbeat.backlog = (
-            Backlog(self.state.state, self.state.step, self._last_answer) if self.is_behind else None
-        )
+        self.heartbeat.carry(Backlog(self.state.state, self.state.step, self._last_answer) if self.is_behind else None)
 
 
 def _is_a_workers_own(event: events.Event) -> TypeGuard[events.OfAWorker]:

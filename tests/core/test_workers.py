@@ -1,6 +1,6 @@
 """The decisions and the transfers among several workers. Whole runs are in test_leader.py and tests/e2e."""
 
-import os
+import fcntl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -101,28 +101,42 @@ def test_tensors_beyond_the_bucket_and_long_messages_arrive_whole(monkeypatch):
         assert all(torch.equal(each, torch.arange(float(len(each))) * 6) for each in tensors)
 
 
-def test_the_rendezvous_on_one_machine_needs_only_two_files_and_never_inspects_the_stack(monkeypatch):
+def rendezvous_in(folder, name, workers, beat=lambda: None):
+    members, worker = SimpleNamespace(is_alive=lambda _: True), SimpleNamespace(pid=1)
+    own = {"layout": Layout(1, workers, workers), "name": name, "worker": worker, "beat": beat}
+    return rendezvous.for_worker(SimpleNamespace(launch="launch", members=members, **own), str(folder), 30)
+
+
+def test_the_rendezvous_on_one_machine_needs_no_port_and_never_inspects_the_stack(monkeypatch, tmp_path):
     monkeypatch.setattr("inspect.stack", pytest.fail)
     monkeypatch.setattr(dist, "TCPStore", pytest.fail)
-    files, layout = [os.memfd_create(name) for name in "ab"], Layout(1, 2, 2)
 
     def come(name):
-        members, worker = SimpleNamespace(is_alive=lambda _: True), SimpleNamespace(pid=1)
-        membership = SimpleNamespace(layout=layout, launch="launch", name=name, worker=worker, members=members)
-        own = rendezvous.for_worker(membership, files, 30)
-        store, number, size = own.next_round(lambda: None)
+        store, number, size = (own := rendezvous_in(tmp_path, name, 2)).next_round(lambda: None)
         own._handler._stop_heartbeats()
         store.set(str(number), name)
-        return number, size, store.get(str(1 - number))
+        return number, size, store.get(str(1 - number)), store
 
     with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(come, "ab")) == [(0, 2, b"b"), (1, 2, b"a")]
-    for descriptor in files:
-        os.close(descriptor)
+        assert [each[:3] for each in list(threads.map(come, "ab"))] == [(0, 2, b"b"), (1, 2, b"a")]
 
 
-def test_a_torch_that_lacks_a_private_name_is_refused_with_a_way_out(monkeypatch):
+def test_a_worker_gives_signs_of_life_while_a_frozen_one_holds_the_rendezvous(tmp_path):
+    with (tmp_path / "state").open("w") as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        own = rendezvous_in(tmp_path, "a", 1, beat=frozen.close)
+        assert own.next_round(lambda: None).size == 1 and frozen.closed
+        own._handler._stop_heartbeats()
+
+
+@pytest.mark.parametrize(
+    ("gone", "named"), [("_NodeDesc", "_NodeDesc"), ("DynamicRendezvousHandler.__init__", "_shared_tcp_store_server")]
+)
+def test_a_torch_that_lacks_a_private_name_is_refused_with_a_way_out(monkeypatch, gone, named):
     rendezvous.require_torchelastic()
-    monkeypatch.delattr(rendezvous.elastic, "_NodeDesc")
-    with pytest.raises(BadInput, match=r"torchelastic lacks _NodeDesc.*torchrun"):
+    if gone == named:
+        monkeypatch.delattr(rendezvous.elastic, gone)
+    else:
+        monkeypatch.setattr(f"{rendezvous.elastic.__name__}.{gone}", lambda _: None)
+    with pytest.raises(BadInput, match=f"torchelastic lacks {named}.*torchrun"):
         rendezvous.require_torchelastic()

@@ -50,7 +50,7 @@ def test_a_worker_heals_its_own_shortage_of_memory_for_longer_than_the_timeout(c
     cluster.configure(sizes | {"model.name": str(wide_model), "training.fast_paths": False})
     cluster.configure({"cluster.collective_timeout": 2})
     cluster.launch("--nproc-per-node", 2)
-    cluster.begins_with(training=2)
+    cluster.trains_with(2, steps=1)
     [follower], pids = cluster.followers, cluster.pids
     with cluster.paused():
         cluster.meddle(follower, "device.guard.memory.flush()")
@@ -58,7 +58,7 @@ def test_a_worker_heals_its_own_shortage_of_memory_for_longer_than_the_timeout(c
         cluster.meddle(follower, slow_flush + "m.flush = lambda: (time.sleep(3), setattr(m, 'flush', f), f())[2]")
         cluster.meddle(follower, TIGHTEN.format(mb=60))
     cluster.until(lambda: cluster.run.events("heal", level=2))
-    cluster.trains_with(2)
+    cluster.trains_with(2, steps=2)
     assert {pids[rank] for rank in cluster.run.column("oom", "rank")} == {follower}
     assert (cluster.pids, len(cluster.run.events("regrouped"))) == (pids, 1)
     assert "] Worker 1: Level 2" in cluster.run.log
@@ -163,6 +163,8 @@ def test_a_worker_that_keeps_dying_ends_the_run_with_its_reason(cluster):
 def test_a_drained_worker_stays_away_and_a_signal_to_the_supervisor_stops_all_with_a_checkpoint(cluster):
     node = cluster.launch("--nproc-per-node", 3)
     cluster.begins_with(training=3)
+    [store] = cluster.store_folders()
+    assert store.stat().st_mode & 0o077 == 0
     assert "leaves after step" in warm.run(MORO, "ctl", "run", "drain", 0).stdout
     cluster.until(lambda: "starts no worker in the place" in cluster.output(node))
     cluster.trains_with(2)
@@ -171,7 +173,7 @@ def test_a_drained_worker_stays_away_and_a_signal_to_the_supervisor_stops_all_wi
     node.terminate()
     assert node.wait() == 75
     assert cluster.run.checkpoints[-1] == cluster.run.finished["step"]
-    assert cluster.run.column("worker_lost", "cause") == ["drained"]
+    assert cluster.run.column("worker_lost", "cause") == ["drained"] and not store.exists()
 
 
 @pytest.mark.gpu

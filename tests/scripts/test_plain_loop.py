@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy
 
 from moro_core import healed_steps
 from moro_core.healing.ladder import Ladder
+from moro_core.integrations.batches import Span
+from moro_core.integrations.splitting import Reduction, _find_reduction, _Trial
 from tests.support.scripts import Classifier, assert_same, once_at, out_of_memory, too_large
 from tests.support.workshop import Record
 
@@ -190,3 +192,8 @@ def test_labels_that_are_ignored_only_later_never_make_a_split_inexact(tmp_path,
 def test_only_the_settings_that_apply_are_recorded(tmp_path):
     run = Classifier(tmp_path).train().run
     assert "cosine" not in run.run.config.read_text() + run.run.events.read_text()
+
+
+def test_a_split_can_be_tried_out_on_samples_without_a_label():
+    nothing, unlabelled = _Trial(torch.zeros(()), torch.zeros(3), 1e-4), [Span(row, 0, 1, 0, 0) for row in range(2)]
+    assert _find_reduction(unlabelled, lambda _: nothing, pytest.fail).reduction is Reduction.TOKENS

@@ -1,6 +1,7 @@
 """A run of several real workers, and the ways in which a test disturbs it."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -52,6 +53,8 @@ class Cluster:
             for child in children:
                 if child.is_running():
                     child.kill()
+        for folder in self.store_folders():  # a supervisor that is killed leaves its own behind
+            shutil.rmtree(folder, ignore_errors=True)
 
     @property
     def workers(self):
@@ -68,6 +71,9 @@ class Cluster:
     @property
     def followers(self):
         return [each.pid for each in self.workers if each.rank is not None and not each.leads]
+
+    def store_folders(self):
+        return [folder for node in self.nodes for folder in Path("/dev/shm").glob(f"moro-{node.pid}-*")]
 
     def until(self, condition):
         def holds():

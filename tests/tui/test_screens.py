@@ -86,7 +86,7 @@ async def test_each_screen_shows_its_part(healed, size):
 async def test_the_chart_gives_the_threshold_of_the_warm_up(shop):
     run = shop.train(stop_after=2)
     async with MoroApp(Link(run.run)).run_test(size=(160, 40)) as pilot:
-        assert f"spike at {6 * run.state.curve.emas[-1]:.1f}" in await shows(pilot)
+        assert f"spike at {6 * run.state.curve.emas[-1]:.2f}" in await shows(pilot)
 
 
 async def test_the_ledger_names_a_row_that_shares_its_line_and_shows_it_in_the_runs_encoding(shop):

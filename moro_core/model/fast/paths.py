@@ -66,14 +66,13 @@ def _cannot_pack(model: LanguageModel, settings: Settings, device_type: str) -> 
 
 
 def _chunk_the_loss(model: LanguageModel, device_type: str, undo: ExitStack) -> None:
-    model.chunk = positions_per_chunk(len(model.inner.get_output_embeddings().weight), device_type)
-    undo.callback(setattr, model, "chunk", None)
+    model.chunk_the_loss(positions_per_chunk(len(model.inner.get_output_embeddings().weight), device_type))
+    undo.callback(model.chunk_the_loss, None)
 
 
 def _pack_rows(model: LanguageModel, packing: Packing, undo: ExitStack) -> None:
-    model.packer = Packer(model.inner, packing)
-    undo.callback(setattr, model, "packer", None)
-    undo.callback(model.packer.leave)
+    model.pack_rows(Packer(model.inner, packing))
+    undo.callback(model.pack_rows, None)
 
 
 def _replace_forwards(forwards: Iterable[tuple[nn.Module, Any]], undo: ExitStack) -> None:
