@@ -1,6 +1,6 @@
 """The stall from a fault to the next finished step, with real workers and a tiny model, as a Markdown table.
 
-python benchmarks/stalls.py [--repeats N] [--model NAME]
+python benchmarks/stalls.py [--repeats N] [--model NAME] [--one-worker]
 """
 
 import argparse
@@ -99,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model")
+    parser.add_argument("--one-worker", action="store_true", help="leave out the cases with several")
     options = parser.parse_args()
     print("| Fault | Seconds to the next step (range) |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
@@ -106,8 +107,9 @@ def main() -> None:
         cold, warm, standby_mb = zip(*(restart_of_one_worker(model) for _ in range(options.repeats)), strict=True)
         print(row("One worker, a cold start (for comparison)", cold))
         print(row("One worker, `kill -9`", warm), flush=True)
-        for name, case in CASES.items():
-            print(row(name, [stall(model, *case) for _ in range(options.repeats)]), flush=True)
+        if not options.one_worker:
+            for name, case in CASES.items():
+                print(row(name, [stall(model, *case) for _ in range(options.repeats)]), flush=True)
     print(f"\nThe standby holds {statistics.median(standby_mb):.0f} MB of RAM that it shares with no other process.")
 
 

@@ -108,7 +108,7 @@ class WorkerProcess:
             self._kills.append(kills_for_memory())
         if (beat := self._last_beat()) and beat.time != self._heard:
             self._heard, self._timeout, self._silence, self._trainer_pid = beat.time, beat.timeout, 0.0, beat.pid
-            self.has_trained |= beat.piece is not None
+            self.has_trained = beat.has_trained
         elif self._job.script and not self._heartbeat().is_symlink():
             self._silence, self._trainer_pid = 0.0, self.pid
         if must_stop and not self._told_to_stop:
@@ -224,7 +224,7 @@ def wait_before(restart: int) -> float:
 class Standby:
     """A worker that has done its imports and waits for a job, so that a restart need not wait for them.
 
-    It is started once training has begun, and only while RAM is plentiful.
+    It is started after the first step, which its imports would slow down, and only while RAM is plentiful.
     """
 
     def __init__(self) -> None:

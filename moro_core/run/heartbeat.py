@@ -49,6 +49,7 @@ class Beat(msgspec.Struct):
     piece: events.MicroBatchShape | None = None
     backlog: Backlog | None = None
     status: WorkerStatus | None = msgspec.field(default=None, name="card")
+    has_trained: bool = False  # it has been through the micro-batches of a step
 
     @property
     def is_overdue(self) -> bool:
@@ -94,7 +95,7 @@ class Heartbeat:
         self._timeout = timeout
         self._last = self._written = time.monotonic()
         self._longest_gap = 0.0
-        self._opaque_depth = 0
+        self._opaque_depth, self._has_trained = 0, False
         self._micro_batch: events.MicroBatchShape | None = None
         self._backlog: Backlog | None = None
         self.status = status
@@ -123,6 +124,8 @@ class Heartbeat:
 
     def running(self, micro_batch: events.MicroBatchShape | None) -> None:
         """Record the micro-batch that runs now. After a kill for lack of RAM, it shows what was too large."""
+        if self._micro_batch and self._micro_batch.learning and not micro_batch:
+            self._has_trained = True
         self._micro_batch = micro_batch
         self.beat(at_once=True)
 
@@ -143,7 +146,7 @@ class Heartbeat:
         timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
         if self._opaque_depth:
             timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
-        content = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self._backlog, self.status).encode()
+        beat = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self._backlog, self.status, self._has_trained)
         for descriptor in self._descriptors:
             with suppress(OSError):
-                os.pwrite(descriptor, content, 0)
+                os.pwrite(descriptor, beat.encode(), 0)
