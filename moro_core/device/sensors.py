@@ -82,10 +82,8 @@ class GpuSensor:
 
     def read(self) -> events.Gpu:
         ask = self._ask
-        memory, use = (
-            ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2),
-            ask(pynvml.nvmlDeviceGetUtilizationRates),
-        )
+        memory = ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
+        use = ask(pynvml.nvmlDeviceGetUtilizationRates)
         processes = ask(pynvml.nvmlDeviceGetComputeRunningProcesses)
         reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         if reasons is None:  # drivers before 535 have only the older name

@@ -179,10 +179,8 @@ class Connector:
 
             def tick() -> None:
                 if not has_time():
-                    least, waited = (
-                        counted(self.membership.layout.least_workers, "worker"),
-                        duration(self.waiter.timeout),
-                    )
+                    least = counted(self.membership.layout.least_workers, "worker")
+                    waited = duration(self.waiter.timeout)
                     raise NeedsRestart(f"The run needs {least}, and has waited {waited} for them.", weights_intact=True)
                 meanwhile()
 

@@ -118,10 +118,8 @@ class _Elastic:
         )
         backend: Any
         if store_folder:
-            store, backend = (
-                dist.FileStore(f"{store_folder}/store"),
-                _FileBackend(Path(store_folder, "state"), membership.beat),
-            )
+            store = dist.FileStore(f"{store_folder}/store")
+            backend = _FileBackend(Path(store_folder, "state"), membership.beat)
         else:
             with self._in_reach():
                 timeout = timedelta(seconds=max(5.0, heartbeat_timeout / 3))

@@ -57,10 +57,8 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
         task = ScriptTask(
             script.model, device.guard, settings, session.journal, is_compiled=script.is_compiled, training=True
         )
-        state, first_batches = (
-            ScriptState(script, {**script.parts, "random": randomness}, held),
-            FirstBatches(task, script),
-        )
+        state = ScriptState(script, {**script.parts, "random": randomness}, held)
+        first_batches = FirstBatches(task, script)
         recipe = Recipe(
             task=task,
             state=state,
@@ -97,19 +95,15 @@ class ScriptRun:
         randomness: Randomness,
         guard: MemoryGuard,
     ) -> None:
-        self._trainer, self._task, self._first_batches, self._given_lr = (
-            trainer,
-            task,
-            first_batches,
-            script.learning_rate,
-        )
+        self._trainer = trainer
+        self._task = task
+        self._first_batches = first_batches
+        self._given_lr = script.learning_rate
         self.state, self.randomness, self.guard = state, randomness, guard
-        self.settings, self.journal, self.recovery, self.as_oom = (
-            trainer.settings,
-            trainer.journal,
-            trainer.recovery,
-            trainer.step.as_oom,
-        )
+        self.settings = trainer.settings
+        self.journal = trainer.journal
+        self.recovery = trainer.recovery
+        self.as_oom = trainer.step.as_oom
         is_a_stream = isinstance(script.dataset, IterableDataset)
         self.stream = Stream(script.dataset, self.journal, randomness) if is_a_stream else None
         self._scripts_turn = ExitStack()  # it cannot report its progress, so a silence is put up with for longer

@@ -76,13 +76,11 @@ class ScriptTask:
         training: bool,
     ) -> None:
         """A compiled model gets no hooks and no patches, which would have it compiled anew."""
-        self._model, self._guard, self._settings, self._journal, self._training = (
-            model,
-            guard,
-            settings,
-            journal,
-            training,
-        )
+        self._model = model
+        self._guard = guard
+        self._settings = settings
+        self._journal = journal
+        self._training = training
         self._splitting = Splitting(model, guard.memory, journal, training=training)
         self.checkpointing = checkpointing_for(nn.Module() if is_compiled else model, guard.memory.device.type)
         self._buffers, self._randomness = changing_buffers(model) if training else {}, Randomness(guard.memory.device)

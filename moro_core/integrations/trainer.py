@@ -92,12 +92,10 @@ class _HealedEvaluation:
     """A Trainer's evaluation or prediction, in which each batch is retried until it fits in memory."""
 
     def __init__(self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal) -> None:
-        self._trainer, self._memory, self._journal, self._plain = (
-            trainer,
-            guard.memory,
-            journal,
-            trainer.prediction_step,
-        )
+        self._trainer = trainer
+        self._memory = guard.memory
+        self._journal = journal
+        self._plain = trainer.prediction_step
         self._loss = Loss(
             self._predict_a_micro_batch, self._remember, getattr(trainer.processing_class, "decode", None)
         )

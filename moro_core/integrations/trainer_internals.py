@@ -155,10 +155,8 @@ class TrainerRun:
         if not self._calls_left:
             self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model))
             self._roll_back_if_due()
-            loss, self._learning_rate = (
-                self._proposal and self._proposal.result.totals.loss,
-                self._run.state.learning_rate,
-            )
+            loss = self._proposal and self._proposal.result.totals.loss
+            self._learning_rate = self._run.state.learning_rate
             if loss is None:  # the Trainer updates all the same
                 for weight in self._run.state.weights.values():
                     weight.grad = torch.zeros_like(weight)

@@ -99,10 +99,8 @@ class _Member:
                 store_folder=session.job.store_folder,
                 settings=self._settings.cluster,
             )
-            worker, group = (
-                startup.Worker(session, device, recipe, None if start else self._wait_for_a_rank(waiter)),
-                None,
-            )
+            worker = startup.Worker(session, device, recipe, None if start else self._wait_for_a_rank(waiter))
+            group = None
             if not start:
                 follower = Follower(
                     replica=replica,

@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -52,7 +53,7 @@ class Node:
         self._let_an_ended_launch_go(job.run)
         launch = held.enter_context(self._members.node(layout.flags, may_join=self._server is not None))
         held.enter_context(job.run.followed())
-        store_folder = "" if self._server else held.enter_context(_private_folder())
+        store_folder = "" if self._server else held.enter_context(_private_folder(job.run))
         self._job = replace(job, launch=launch.id, store_folder=store_folder)
         numbers = range(layout.processes)
         self.slots = [Slot(replace(self._job, slot=each, is_spare=each >= layout.per_node)) for each in numbers]
@@ -160,10 +161,13 @@ class Node:
             self._listener(notice, log_line(notice, self._echo()))
 
 
-def _private_folder() -> TemporaryDirectory[str]:
+def _private_folder(run: RunDirectory) -> TemporaryDirectory[str]:
     """Make the store's folder on one machine. Only this user can enter it, and it outlasts a full disk."""
+    prefix = f"moro-{run.path.stat().st_dev}-{run.path.stat().st_ino}-"
+    for stale in Path("/dev/shm").glob(f"{prefix}*"):  # of a supervisor of this run that was killed
+        shutil.rmtree(stale, ignore_errors=True)
     try:
-        return TemporaryDirectory(prefix=f"moro-{os.getpid()}-", dir="/dev/shm", ignore_cleanup_errors=True)
+        return TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir="/dev/shm", ignore_cleanup_errors=True)
     except OSError as error:
         advice = "Make it writable, or give --rdzv-endpoint 127.0.0.1:29400 to use a port."
         raise BadInput(f"The workers' store cannot be made in /dev/shm: {error.strerror}. {advice}") from None

@@ -204,10 +204,8 @@ class Slot:
         newest = max(state.checkpoints, default=-1)
         if state.step > self._furthest_step or newest > self._newest_checkpoint:
             self.restarts = 0
-        self._furthest_step, self._newest_checkpoint = (
-            max(self._furthest_step, state.step),
-            max(self._newest_checkpoint, newest),
-        )
+        self._furthest_step = max(self._furthest_step, state.step)
+        self._newest_checkpoint = max(self._newest_checkpoint, newest)
 
     def schedule_a_restart(self) -> float:
         """Return the seconds until the next process, which double with each restart that brings no progress."""

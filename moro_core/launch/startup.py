@@ -104,12 +104,10 @@ class Worker:
         memory_kills: Sequence[events.Restart | events.WorkerLost] | None = None,
     ) -> None:
         """`memory_kills` are needed only by a worker that does not write the journal, which has them."""
-        self._session, self._recipe, self._journal, self._settings = (
-            session,
-            recipe,
-            session.journal,
-            session.job.settings,
-        )
+        self._session = session
+        self._recipe = recipe
+        self._journal = session.journal
+        self._settings = session.job.settings
         self._guard, self._health, self._store = device
         self._drills = Drills(session.job.drills, self._journal)
         self._auditor = Auditor(

@@ -233,10 +233,8 @@ class _Script(_OneWorker):
     def __init__(self, job: Job, listener: Listener | None, stop: StopFlag, held: ExitStack) -> None:
         super().__init__(job, listener, stop, held)
         given = job.settings.flat() | {"notify.urls": job.settings.notify.urls}
-        flags, run_dir = (
-            {key: given[key] for key in job.flagged},
-            str(job.run.path) if job.run.path.is_absolute() else "",
-        )
+        flags = {key: given[key] for key in job.flagged}
+        run_dir = str(job.run.path) if job.run.path.is_absolute() else ""
         self._supervision = Supervision(job.links, job.launch, flags, list(map(str, job.drills)), run_dir)
         held.callback(shutil.rmtree, job.links, ignore_errors=True)
         self._lock = held.enter_context(ExitStack())

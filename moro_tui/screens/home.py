@@ -55,10 +55,8 @@ class Home(TableScreen):
             curve = Content.styled(
                 sparkline(np.array(state.curve.losses), max(8, min(40, self.size.width - 68))), "$primary"
             )
-            loss, seen = (
-                "" if state.loss is None else f"{state.loss:.3f}",
-                "now" if idle < 60 else f"{duration(idle // 60 * 60)} ago",
-            )
+            loss = "" if state.loss is None else f"{state.loss:.3f}"
+            seen = "now" if idle < 60 else f"{duration(idle // 60 * 60)} ago"
             return (
                 *start,
                 badge(activity_of(state)),

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import warm
 from tests.support.warm import MORO
-from tests.support.workshop import Record, assert_same_training, assert_same_weights, text_of, texts
+from tests.support.workshop import Record, assert_same_training, assert_same_weights, text_of, texts, wait_until
 
 DIE_BEFORE_THE_RECORD = """
 import os, time
@@ -174,6 +174,16 @@ def test_a_drained_worker_stays_away_and_a_signal_to_the_supervisor_stops_all_wi
     assert node.wait() == 75
     assert cluster.run.checkpoints[-1] == cluster.run.finished["step"]
     assert cluster.run.column("worker_lost", "cause") == ["drained"] and not store.exists()
+
+
+def test_the_store_of_a_killed_supervisor_goes_with_the_next_launch(cluster):
+    first = cluster.launch("--nproc-per-node", 2)
+    [stale] = cluster.until(cluster.store_folders)
+    first.kill()
+    first.wait()
+    wait_until(lambda: not cluster.run.run.has_trainer())
+    cluster.launch("--nproc-per-node", 2)
+    cluster.until(lambda: not stale.exists())
 
 
 @pytest.mark.gpu

@@ -73,7 +73,7 @@ class Cluster:
         return [each.pid for each in self.workers if each.rank is not None and not each.leads]
 
     def store_folders(self):
-        return [folder for node in self.nodes for folder in Path("/dev/shm").glob(f"moro-{node.pid}-*")]
+        return [folder for node in self.nodes for folder in Path("/dev/shm").glob(f"moro-*-{node.pid}-*")]
 
     def until(self, condition):
         def holds():

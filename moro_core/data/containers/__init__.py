@@ -91,5 +91,5 @@ class DataFile:
         self._remarks.add(
             Origin(self._file, number),
             f"not UTF-8, so it is read as {text.encoding}: “{excerpt}”. "
-            "If that looks wrong, set dataset.encoding, to utf-8 or cp1252 for instance",
+            "If that looks wrong, set dataset.encoding, to utf-8 or another code page",
         )
