@@ -169,7 +169,7 @@ class _OneWorker:
         )
 
     def _finish(self, downtime: _Downtime, status: events.Status, code: ExitCode, message: str) -> None:
-        downtime.inbox.refuse_all("the trainer ended first")
+        downtime.inbox.close()  # its refusals come before the end of the run
         self._end(downtime.journal.finish(status, code, message))
 
     def _end(self, code: int) -> None:

@@ -156,6 +156,7 @@ class Inbox:
         self.refuse_all("the trainer ended first")
         if self._mailbox:
             self._mailbox.close()
+        self._mailbox = None
 
     def _take(self) -> list[Command]:
         return self._mailbox.take() if self._mailbox else []

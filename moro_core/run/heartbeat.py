@@ -147,6 +147,7 @@ class Heartbeat:
         if self._opaque_depth:
             timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
         beat = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self._backlog, self.status, self._has_trained)
+        content = beat.encode()
         for descriptor in self._descriptors:
             with suppress(OSError):
-                os.pwrite(descriptor, beat.encode(), 0)
+                os.pwrite(descriptor, content, 0)
