@@ -1,6 +1,7 @@
 """A checkpoint's tensors, written and read a part at a time so that neither needs a second copy of the model."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -19,6 +20,15 @@ def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.numel() == 0:
         return True
     return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Return whether all values of many tensors are finite, with one wait for a GPU."""
+    values = (each.coalesce().values() if each.is_sparse else each for each in tensors)
+    floats = [each for each in values if each.is_floating_point() and each.numel()]
+    if all(each.is_cpu for each in floats):  # where the norm below is many times slower
+        return all(map(is_finite, floats))
+    return math.isfinite(torch.nn.utils.get_total_norm(floats, math.inf))
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:

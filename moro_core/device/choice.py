@@ -8,7 +8,8 @@ import torch
 
 from moro_core.config.layout import Place
 from moro_core.config.settings import MemorySettings, Settings
-from moro_core.device.cuda import CudaMemory, card_uuid
+from moro_core.device.builds import why_no_card_is_seen
+from moro_core.device.cuda import CudaMemory, card_uuid, tune_for_changing_shapes
 from moro_core.device.host import HostMemory
 from moro_core.device.memory import Memory
 from moro_core.device.mps import MpsMemory
@@ -30,6 +31,8 @@ def device_here(wanted: str) -> torch.device:
     if wanted in {"cpu", "mps"} or (wanted == "auto" and not cards):
         return torch.device("mps" if has_mps and wanted != "cpu" else "cpu")
     if (index := int(wanted.partition(":")[2] or 0)) >= cards:
+        if not cards and (problem := why_no_card_is_seen()):
+            raise BadInput(problem)
         is_gpu_build = torch.version.cuda or torch.version.hip
         reason = f"PyTorch sees {counted(cards, 'GPU')}" if is_gpu_build else "this PyTorch has no CUDA"
         raise BadInput(f"training.device is {wanted}, but {reason}. Pass --device {'cuda:0' if cards else 'cpu'}.")
@@ -44,6 +47,12 @@ def open_memory(device: torch.device, settings: MemorySettings) -> Memory:
 
 def open_device(settings: Settings, journal: Journal, *, restarted: bool, place: Place | None = None) -> Memory:
     """Open a run's device, and keep away from a GPU that has failed it."""
+    if settings.training.device != "cpu":
+        tune_for_changing_shapes()
+    if settings.training.device == "auto" and not _cards() and (problem := why_no_card_is_seen()):
+        if torch.version.cuda:  # whoever installed this build meant to use the card
+            raise BadInput(f"{problem} To train on the CPU, pass --device cpu.")
+        journal.warn(f"{problem} This run is on the CPU")
     if place:
         return _open_among_others(settings, place)
     cards, retired, last = _cards(), journal.state.retired_gpus, journal.state.budget

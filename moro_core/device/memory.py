@@ -16,6 +16,7 @@ class Memory(ABC):
     label: Literal["VRAM", "RAM"]
     budget: Budget
     uuid: str | None = None  # of a GPU
+    is_apart_from_ram = False  # so that a tensor which moves to RAM makes room
 
     def __init__(self, settings: MemorySettings) -> None:
         self._settings = settings

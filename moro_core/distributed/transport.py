@@ -125,6 +125,9 @@ class Transport:
 
 def _nccl(store: dist.Store, position: int, size: int, interface: str) -> Any:
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or its watchdog would end the survivors too
+    # Or after an error the watchdog sleeps, and leaves a key in the store at which every later process aborts.
+    for name in ("DUMP_ON_TIMEOUT", "ENABLE_MONITORING", "WAIT_TIMEOUT_DUMP_MILSEC"):
+        os.environ[f"TORCH_NCCL_{name}"] = "0"
     if interface:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     options = dist.ProcessGroupNCCL.Options()

@@ -65,24 +65,11 @@ class Checkpointer:
 
     def save(self) -> None:
         """Save the last applied step, unless it is saved already or the state is dirty."""
-        step, self._saved_at = self._run.step, time.monotonic()
+        step = self._run.step
         self._unchecked_save = self._run.rewinds, step
-        if self.state.is_dirty or self.store.holds(step):
-            return
-        self.state.discard_gradients()
-        saved = SavedState(
-            step=step,
-            identity=self.identity,
-            history=self.state.history,
-            healing=self.healing,
-            scaler=self.state.scaler_state(),
-            touched=[entry for entry in self._run.data_loss.entries if entry.step],  # the data tells the rest
-            capacity={self._conditions: self.capacity.measured},
-            outline=self.state.outline(),
-        )
-        spare_mb = 0.0 if self._run.memory_kills else self.memory.spare_ram_mb()
-        with self.journal.heartbeat.opaque():
-            self.store.save(saved, self.state.tensors(with_moments=step > 0), spare_mb)
+        if not (self.state.is_dirty or self.store.holds(step)):
+            self._save(step)
+        self._saved_at = time.monotonic()  # only now, or a save slower than the interval would follow every step
 
     def take_unchecked_save(self) -> bool:
         """Return whether the current weights have been saved since this was last asked."""
@@ -160,6 +147,22 @@ class Checkpointer:
         """What the memory of a token depends on, and a resumed run may change. Checkpoints hold this text."""
         training = self.settings.training
         return f"{self.memory.name}; fast paths {training.fast_paths}; recompute {training.gradient_checkpointing}"
+
+    def _save(self, step: int) -> None:
+        self.state.discard_gradients()
+        saved = SavedState(
+            step=step,
+            identity=self.identity,
+            history=self.state.history,
+            healing=self.healing,
+            scaler=self.state.scaler_state(),
+            touched=[entry for entry in self._run.data_loss.entries if entry.step],  # the data tells the rest
+            capacity={self._conditions: self.capacity.measured},
+            outline=self.state.outline(),
+        )
+        spare_mb = 0.0 if self._run.memory_kills else self.memory.spare_ram_mb()
+        with self.journal.heartbeat.opaque():
+            self.store.save(saved, self.state.tensors(with_moments=step > 0), spare_mb)
 
     def _write_until_it_works(self, write: Callable[[], None], name: str, poll: Poll) -> None:
         for attempt in count(1):

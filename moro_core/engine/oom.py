@@ -54,7 +54,8 @@ class RetryOnOom(Generic[R]):
 
     def __post_init__(self) -> None:
         self._memory, killed = self.guard.memory, [kill.piece for kill in self.memory_kills if kill.piece]
-        modes = [mode for mode in self.checkpointing.modes if mode != "offload" or not self.memory_kills]  # takes RAM
+        may_offload = self._memory.is_apart_from_ram and not self.memory_kills
+        modes = [mode for mode in self.checkpointing.modes if mode != "offload" or may_offload]
         self.training_ladder = Ladder(modes, self.checkpointing.layers, lethal_shapes(killed, True, modes[0]))
         self._evaluation_ladder = Ladder(modes[:1], self.checkpointing.layers, lethal_shapes(killed, False, modes[0]))
         self._loaded_mb = self._memory.used_mb()

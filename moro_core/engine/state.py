@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from moro_core.checkpoints.folder import Checkpoint, Saved
-from moro_core.checkpoints.tensors import is_finite, read_tensors
+from moro_core.checkpoints.tensors import are_finite, read_tensors
 from moro_core.device.budget import MB
 from moro_core.healing.damage import Reference
 from moro_core.healing.spikes import LossHistory
@@ -132,7 +132,7 @@ class TrainState(ABC):
     @property
     def is_finite(self) -> bool:
         """Whether every trained value is a number."""
-        return all(map(is_finite, self.weights.values()))
+        return are_finite(self.weights.values())
 
     @property
     def weights_mb(self) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from moro_core.checkpoints.identity import Identity
-from moro_core.checkpoints.tensors import is_finite
+from moro_core.checkpoints.tensors import are_finite
 from moro_core.device.memory import Memory
 from moro_core.healing.damage import NOT_FINITE_WEIGHTS
 from moro_core.healing.spikes import LossHistory
@@ -68,7 +68,7 @@ class Monitor:
         """Judge the weights at the end. No row can be measured twice here, so only gross damage shows."""
         # Of a sharded weight, only this process's part can be read without a collective.
         parts = (getattr(each, "to_local", each.detach)() for each in self._model.parameters() if each.requires_grad)
-        if fault := damage_in(self._losses) if all(map(is_finite, parts)) else NOT_FINITE_WEIGHTS:
+        if fault := damage_in(self._losses) if are_finite(parts) else NOT_FINITE_WEIGHTS:
             self.journal.emit(fault.at(self.journal.state.step))
 
     def begin_step(self) -> None:

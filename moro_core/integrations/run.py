@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
 from moro_core.checkpoints.identity import Identity
-from moro_core.checkpoints.tensors import is_finite
+from moro_core.checkpoints.tensors import are_finite
 from moro_core.device.choice import open_memory
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.step import Proposal
@@ -162,7 +162,7 @@ class ScriptRun:
 
     def reject_a_spoilt_gradient(self) -> None:
         """Roll back if the script has made a proposal's gradient infinite or NaN."""
-        if not all(is_finite(each.coalesce().values() if each.is_sparse else each) for each in self.state.gradients()):
+        if not are_finite(self.state.gradients()):
             self.state.discard_gradients()
             self.recovery.roll_back_from(
                 self.step + 1, Diverged("nan", "a callback left a gradient that is not finite")

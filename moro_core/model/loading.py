@@ -73,7 +73,8 @@ class ModelSource:
         kind, options = self.quantization(settings), dict[str, Any]()
         if kind != "none":
             require("bitsandbytes", "quantize", self._model.name)
-            options["device_map"] = {"": device}  # the full weights may not fit in RAM, so each is shrunk as it comes
+        if kind != "none" or device.type != "cpu":
+            options["device_map"] = {"": device}  # RAM may not hold all weights, so each is converted and moved alone
         if kind != "none" and not quantization.stored_as(self.config):
             options["quantization_config"] = quantization.loading_config(kind, dtype)
         module = self.load_base(frozen_dtype(settings, dtype), progress, **options)

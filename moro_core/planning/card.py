@@ -14,6 +14,7 @@ class Card:
     type: str  # cpu, cuda or mps
     budget: Budget
     precision: str  # what `auto` gives on it
+    is_apart_from_ram: bool = False
     notes: tuple[str, ...] = ()
 
     def memory_plan(self) -> MemoryPlan:
@@ -36,4 +37,6 @@ def declared_card(device: str, memory: MemorySettings) -> Card | None:
     budget = Budget.of(Reading(memory.declared_mb, others_mb=0), memory)
     if device in {"cpu", "mps"}:
         return Card(f"A declared {size(memory.declared_mb)} on the {device.upper()}", device, budget, "fp32")
-    return Card(f"An empty GPU of a declared {size(memory.declared_mb)}", "cuda", budget, "bf16")
+    return Card(
+        f"An empty GPU of a declared {size(memory.declared_mb)}", "cuda", budget, "bf16", is_apart_from_ram=True
+    )

@@ -30,7 +30,8 @@ class Footprint:
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
-        self.modes = checkpointing_modes(source.outline, card.type, always=settings.training.gradient_checkpointing)
+        modes = checkpointing_modes(source.outline, card.type, always=settings.training.gradient_checkpointing)
+        self.modes = [mode for mode in modes if mode != "offload" or card.is_apart_from_ram]
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
         with suppress(Exception):  # the model's code looks at values, and may then raise anything

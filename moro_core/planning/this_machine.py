@@ -24,4 +24,4 @@ def card_for(wanted: str, memory: MemorySettings) -> Card:
 def _here(wanted: str, settings: MemorySettings) -> Card:
     device = device_here(wanted)
     with closing(open_memory(device, settings)) as memory:
-        return Card(memory.name, device.type, memory.budget, choose_precision("auto", device))
+        return Card(memory.name, device.type, memory.budget, choose_precision("auto", device), memory.is_apart_from_ram)

@@ -1,6 +1,7 @@
 """The budget, and what errors mean. Without a GPU, NVML and torch.cuda are faked at their boundary."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -11,10 +12,12 @@ import torch
 
 from moro_core.config.settings import MemorySettings
 from moro_core.device.budget import MB, Budget, Reading
-from moro_core.device.cuda import CudaMemory
+from moro_core.device.cuda import CudaMemory, tune_for_changing_shapes
 from moro_core.device.errors import OverBudget, classify
 from moro_core.device.host import HostMemory, resident_mb
 from moro_core.device.ram import Ram, kills_for_memory
+from moro_core.errors import BadInput
+from tests.support.nvml import Card, fake_nvml
 
 ERRORS = Path(__file__).parents[3] / "shared" / "errors.jsonl"
 
@@ -96,14 +99,15 @@ def card(monkeypatch):
         monkeypatch.setattr(module, name, mock := create_autospec(getattr(module, name), **behaviour))
         return mock
 
-    properties = SimpleNamespace(name="RTX 4080", total_memory=15944 * MB, uuid="12ab")
+    properties = SimpleNamespace(name="RTX 4080", total_memory=15944 * MB, uuid="12ab", is_integrated=False)
     fake(pynvml, "nvmlInit")
     fake(pynvml, "nvmlDeviceGetMemoryInfo", side_effect=memory_info)
     fake(torch.cuda, "get_device_properties", return_value=properties)
     fake(torch.cuda, "set_device", side_effect=lambda _: setattr(card, "context", 300))
     fake(torch.cuda, "memory_reserved", side_effect=lambda _: card.ours * MB)
     fake(torch.cuda, "mem_get_info", side_effect=lambda _: (free(), 15944 * MB))
-    fake(CudaMemory, "answers", return_value=True)
+    fake(CudaMemory, "_start")
+    card.properties = properties
     card.find = fake(pynvml, "nvmlDeviceGetHandleByUUID")
     card.cap = fake(torch.cuda, "set_per_process_memory_fraction")
     return card
@@ -117,6 +121,63 @@ def test_the_cap_on_a_card_follows_its_neighbours_and_not_our_own_use(card, nvml
     card.ours, card.neighbour, card.nvml_works = 5000, 4000, nvml_lasts
     memory.enforce()
     assert card.cap.call_args.args[0] == pytest.approx((15944 - 4000 - 1024) / 15944)
+
+
+def test_unified_memory_is_read_as_ram_and_is_no_place_to_offload_to(card):
+    card.properties.is_integrated, card.neighbour = True, 15900  # as CUDA counts the page cache
+    memory, ram = CudaMemory(0, MemorySettings()), Ram().read(own_mb=0)
+    assert memory.budget.usable_mb == pytest.approx(ram.total_mb - ram.others_mb - 1024, abs=1500)
+    assert not memory.is_apart_from_ram
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "advice"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_120 compute_120", "build for CUDA 12.6"),
+        ((12, 0), "sm_50 sm_80 sm_90", "build for CUDA 13.0"),
+        ((8, 9), "sm_75 sm_80 sm_86 sm_90a", None),
+        ((12, 0), "sm_80 compute_90", None),
+    ],
+)
+def test_a_build_without_the_cards_kernels_is_refused_with_the_build_to_install(
+    card, monkeypatch, capability, built, advice
+):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    card.properties.major, card.properties.minor = capability
+    if advice:
+        with pytest.raises(BadInput, match=f"no kernels for the RTX 4080.*{advice}"):
+            CudaMemory(0, MemorySettings())
+    else:
+        assert CudaMemory(0, MemorySettings()).name == "RTX 4080"
+
+
+@pytest.mark.parametrize(
+    ("device", "built_for", "drivers_cuda", "status", "said"),
+    [
+        ("auto", "13.0", 12040, "failed", "runs only CUDA 12.4. Install PyTorch's build for CUDA 12.6"),
+        ("cuda:0", "12.6", 11080, "failed", "runs only CUDA 11.8. Update the NVIDIA driver"),
+        ("auto", None, 13000, "done", "built without CUDA. Install PyTorch's build for CUDA 13.0"),
+    ],
+)
+def test_a_card_that_pytorch_cannot_see_is_not_passed_over_in_silence(
+    shop, monkeypatch, device, built_for, drivers_cuda, status, said
+):
+    fake_nvml(monkeypatch, Card(), drivers_cuda=drivers_cuda)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    run = shop.train({"training.device": device, "training.max_steps": 1})
+    assert said in run.log and (run.finished["status"] == "done") == (status == "done")
+
+
+@pytest.mark.parametrize("users", [{}, {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}])
+def test_the_allocators_segments_expand_unless_the_user_has_configured_it(monkeypatch, users):
+    monkeypatch.setattr(os, "environ", dict(users))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    tune_for_changing_shapes()
+    assert os.environ == (users or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.gpu

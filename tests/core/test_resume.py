@@ -4,10 +4,12 @@ import json
 import shutil
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from moro_core.checkpoints.folder import Checkpoint
+from moro_core.checkpoints.store import Store
 from moro_core.data.corpus import Corpus
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.launch.session import run_job
@@ -165,6 +167,18 @@ def test_a_checkpoint_folder_serves_one_run_even_if_its_directory_is_lost(shop):
 def test_checkpoints_are_also_saved_by_time(shop):
     with shop.running({"training.save_steps": 10**6, "training.save_minutes": 0.002}) as run:
         assert wait_until(lambda: len(run.events("checkpoint", status="saved")) > 2)
+
+
+def test_a_save_that_outlasts_the_interval_is_not_followed_by_a_save_after_every_step(shop, monkeypatch):
+    real, clock = Store.save, SimpleNamespace(now=0.0)
+
+    def slow_save(*given):
+        real(*given)
+        clock.now += 600
+
+    monkeypatch.setattr(Store, "save", slow_save)
+    monkeypatch.setattr("moro_core.engine.checkpointer.time", SimpleNamespace(monotonic=lambda: clock.now))
+    assert [each["step"] for each in shop.train().events("checkpoint", status="saved")] == [0, 10]
 
 
 def test_another_way_of_reading_the_same_file_is_refused(shop):

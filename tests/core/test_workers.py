@@ -1,9 +1,11 @@
 """The decisions and the transfers among several workers. Whole runs are in test_leader.py and tests/e2e."""
 
 import fcntl
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -140,3 +142,13 @@ def test_a_torch_that_lacks_a_private_name_is_refused_with_a_way_out(monkeypatch
         monkeypatch.setattr(f"{rendezvous.elastic.__name__}.{gone}", lambda _: None)
     with pytest.raises(BadInput, match=f"torchelastic lacks {named}.*torchrun"):
         rendezvous.require_torchelastic()
+
+
+def test_nccls_watchdog_is_kept_from_ending_the_survivors_and_later_workers(monkeypatch):
+    def group(*_):
+        return {name.removeprefix("TORCH_NCCL_") for name, value in os.environ.items() if value == "0"}
+
+    monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ENABLE_MONITORING": "1"})
+    monkeypatch.setattr("torch.distributed.ProcessGroupNCCL", Mock(side_effect=group), raising=False)
+    switched_off = {"ASYNC_ERROR_HANDLING", "DUMP_ON_TIMEOUT", "ENABLE_MONITORING", "WAIT_TIMEOUT_DUMP_MILSEC"}
+    assert transport._nccl(None, 0, 2, "") == switched_off

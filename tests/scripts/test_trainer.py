@@ -1,10 +1,8 @@
 import shutil
 
-import datasets
 import pytest
 import torch
 import transformers
-import trl
 from safetensors.torch import load_file
 
 from moro_core.healing.ladder import Ladder
@@ -177,6 +175,7 @@ def test_a_sum_is_known_for_one_when_no_two_samples_fit(pair):
 
 
 def test_a_stream_that_has_started_again_goes_back_to_its_place(pair):
+    datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_list(labelled()["train_dataset"]).to_iterable_dataset()
     body = once_at(10, lambda script: script.send("rollback", "8"))
     options = {"save_steps": 4, "certify_after": 1}
@@ -197,6 +196,7 @@ def test_early_stopping_and_the_best_model_go_back_too(tmp_path):
 
 
 def test_pairs_are_never_taken_apart(tmp_path):
+    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
     rows = [{"prompt": "Say:", "chosen": text_of(9, row), "rejected": text_of(12, row)} for row in range(48)]
     rows[5]["chosen"] = "!!"
     script = WithTrainer(tmp_path)

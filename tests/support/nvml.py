@@ -19,6 +19,7 @@ class Card:
     reasons: int | None = 0
     corrected: int | None = 0
     uncorrected: int | None = 0
+    capability: tuple[int, int] = (8, 9)
     error: int | None = None  # that every query raises
     xids: list[int] = field(default_factory=list)
 
@@ -27,7 +28,7 @@ class Card:
         return f"GPU-{self.index}"
 
 
-def fake_nvml(monkeypatch, *cards):
+def fake_nvml(monkeypatch, *cards, drivers_cuda=13000):
     def fake(name, behaviour):
         monkeypatch.setattr(pynvml, name, create_autospec(getattr(pynvml, name), side_effect=behaviour))
 
@@ -55,6 +56,8 @@ def fake_nvml(monkeypatch, *cards):
     fake("nvmlEventSetCreate", lambda: SimpleNamespace(cards=[]))
     fake("nvmlDeviceRegisterEvents", lambda card, _types, listened: listened.cards.append(card))
     fake("nvmlEventSetWait_v2", next_event)
+    fake("nvmlSystemGetCudaDriverVersion_v2", lambda: drivers_cuda)
+    query("CudaComputeCapability", lambda card: card.capability)
     query("Name", lambda _: "RTX 4080")
     query("UUID", lambda card: card.uuid)
     query("Index", lambda card: card.index)

@@ -1,9 +1,8 @@
 """Scripts as users write them, each with and without healing, and the faults that a test puts in their way."""
 
-import datasets
+import pytest
 import torch
 import transformers
-import trl
 from peft import LoraConfig
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -141,7 +140,10 @@ class WithTrainer(UsersScript):
 
 
 class WithSFTTrainer(WithTrainer):
-    kind, arguments = trl.SFTTrainer, trl.SFTConfig
+    def __init__(self, *given, **options):
+        super().__init__(*given, **options)
+        trl = pytest.importorskip("trl")
+        self.kind, self.arguments = trl.SFTTrainer, trl.SFTConfig
 
     @property
     def usual_arguments(self):
@@ -149,7 +151,7 @@ class WithSFTTrainer(WithTrainer):
 
     def data(self, texts):
         transformers.set_seed(0)
-        rows = datasets.Dataset.from_dict({"text": texts})
+        rows = pytest.importorskip("datasets").Dataset.from_dict({"text": texts})
         lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
         return {"train_dataset": rows, "eval_dataset": rows.take(10), "peft_config": lora}
 
