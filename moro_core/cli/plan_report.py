@@ -61,7 +61,7 @@ def _subject(plan: MemoryPlan, settings: Settings) -> Iterator[str]:
     yield f"{'Model':<{_LABEL}}{plan.model} ({plan.parameters:,} parameters)"
     yield f"{'Trained':<{_LABEL}}{method} ({plan.trainable_parameters:,} parameters), {plan.precision}{stored}"
     if plan.samples and plan.steps:
-        batch = f"{training.batch_size} x {training.gradient_accumulation_steps}"
+        batch = f"{training.counted_batch_size} x {training.gradient_accumulation_steps}"
         yield f"{'Data':<{_LABEL}}{counted(plan.samples, 'sample')}; {counted(plan.steps, 'step')} of {batch}"
 
 

@@ -42,7 +42,7 @@ def settings_for(rows: int, settings: Settings, given: set[str]) -> dict[str, tu
         return changes
 
     def steps_per_epoch(accumulation: int) -> int:
-        return math.ceil((rows - held_out) / (training.batch_size * accumulation))
+        return math.ceil((rows - held_out) / (training.counted_batch_size * accumulation))
 
     accumulation = training.gradient_accumulation_steps
     if "training.gradient_accumulation_steps" not in given:

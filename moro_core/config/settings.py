@@ -10,6 +10,7 @@ Auto = Literal["auto"]
 Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
 AUTOMATIC_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
+AUTOMATIC_BATCH_SIZE = 4
 DEVICES = ("auto", "cpu", "mps", "cuda")
 HUB_PREFIXES = ("hf://datasets/", "hf:")
 _FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _LONGEST_VALIDATION_INTERVAL = 4, 10, 100
@@ -113,7 +114,7 @@ class TrainingSettings(Section):
     output_dir: Name = "runs"
     checkpoint_dir: Name | None = None
     device: str = "auto"
-    batch_size: Count = 4
+    batch_size: Count | Auto = "auto"
     gradient_accumulation_steps: Count = 4
     micro_batch_tokens: Count | Auto = "auto"
     fast_paths: bool = True
@@ -144,8 +145,17 @@ class TrainingSettings(Section):
         return device
 
     @property
+    def counted_batch_size(self) -> int:
+        """What `batch_size` counts as in the effective batch."""
+        return AUTOMATIC_BATCH_SIZE if self.batch_size == "auto" else self.batch_size
+
+    @property
     def effective_batch(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps
+        return self.counted_batch_size * self.gradient_accumulation_steps
+
+    def most_rows(self, rows: int = 0) -> int:
+        """Return how many rows a micro-batch may have. Clamping can give a step more `rows` than samples."""
+        return max(self.effective_batch, rows) if self.batch_size == "auto" else self.batch_size
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))

@@ -19,7 +19,7 @@ _ALWAYS_WRITTEN = {
     "adapter.r": "",
     "training.epochs": "",
     "training.learning_rate": "auto is 2e-4 for LoRA and 2e-5 for all weights",
-    "training.batch_size": "the largest micro-batch; moro splits it when memory runs out",
+    "training.batch_size": "auto counts as 4, and fills micro-batches by tokens; a number limits their rows",
     "training.gradient_accumulation_steps": "times batch_size: the samples of a step",
     "memory.vram_gb": "auto takes what other processes leave free",
 }

@@ -23,6 +23,11 @@ class Sample:
     def target_tokens(self) -> int:
         return int(self.targets.sum())
 
+    @property
+    def needed_tokens(self) -> int:
+        """How many tokens come before the last target. No loss depends on the model's output for the others."""
+        return max(1, len(self) - 1 - int(self.targets[::-1].argmax()))
+
     def clamped(self, length: int, mode: ClampMode) -> list["Sample"]:
         """Return rows of at most `length` tokens. A row with nothing to predict is left out."""
         if len(self) <= length:

@@ -27,6 +27,7 @@ def prepare_demo(run_dir: Path | None, flags: list[Given], resume: str, drills: 
         "dataset.source": str(home / "orchard.jsonl"),
         "adapter.type": "none",
         "training.device": "cpu",
+        "training.batch_size": 4,
         "training.micro_batch_tokens": 65536,  # as on a GPU, so that there is something to split
         "training.learning_rate": 2e-3,
         "training.save_steps": 25,

@@ -16,7 +16,7 @@ from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.errors import classify, is_a_failed_write
 from moro_core.device.memory import Memory
-from moro_core.engine.oom import Poll
+from moro_core.engine.attempt import Poll
 from moro_core.engine.state import TrainState
 from moro_core.files import remove_folder, write_atomically
 from moro_core.healing.capacity import Capacity

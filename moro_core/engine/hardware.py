@@ -72,7 +72,8 @@ class MemoryGuard:
         self._journal.emit(fault.at(step))
         if not self._settings.healing.enabled and memory.answers():
             problem = f"Step {step} ran out of memory, and healing is off."
-            raise Halt(f"{problem} Pass --auto-heal, or lower training.batch_size.", weights_intact=True)
+            fix = "Pass --auto-heal, or set a small training.batch_size."
+            raise Halt(f"{problem} {fix}", weights_intact=True)
         if memory.device.type == "cpu":
             self._finish_saves()  # a save in flight holds a copy of the weights
         try:

@@ -1,36 +1,29 @@
-"""Levels 1 to 4: running a step's micro-batches, and retrying the step until it fits in memory.
+"""Levels 1 to 4: retrying a step's micro-batches until they fit in memory.
 
-`healing/climb.py` chooses the remedy for each OOM. This module carries it out.
+`attempt.py` runs them once, and `healing/climb.py` chooses the remedy for each OOM. This module carries it out.
 """
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
 
-import torch
-from torch import Tensor
-
 from moro_core.config.settings import Settings
-from moro_core.device.memory import Memory
+from moro_core.engine.attempt import Attempt, Poll
 from moro_core.engine.audit import Auditor, Mismatch
 from moro_core.engine.collective import StepResult, Totals, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.engine.task import ActivationCheckpointing, Batch, R, Task
-from moro_core.healing.climb import Clamp, Climb, Remedy, Split, SwitchCheckpointing, TryAgain
-from moro_core.healing.ladder import Ladder, MicroBatch, Plan, lethal_shapes
+from moro_core.healing.climb import Clamp, Climb, Remedy, Split, StopSharing, SwitchCheckpointing, TryAgain
+from moro_core.healing.ladder import Ladder, Plan, lethal_shapes
 from moro_core.run import events
-from moro_core.run.faults import DoesNotFit, Halt, OutOfMemory
-from moro_core.run.heartbeat import Heartbeat
+from moro_core.run.faults import DoesNotFit, OutOfMemory
 from moro_core.run.journal import Journal
-from moro_core.text import duration, first_line
-
-Poll = Callable[[], None]
-"""Gives a sign of life, and raises if the work has to stop."""
+from moro_core.text import duration
 
 _WORTH_A_RETRY_MB = 64
 
@@ -79,8 +72,8 @@ class RetryOnOom(Generic[R]):
                 case Mismatch() if self.auditor:
                     self.auditor.discard_attempt(work.step, outcome)
 
-    def _attempt(self, work: Work, poll: Poll) -> "_Attempt[R]":
-        attempt = _Attempt(work.step, self.task, self.checkpointing, self._memory, self.journal.heartbeat, poll)
+    def _attempt(self, work: Work, poll: Poll) -> Attempt[R]:
+        attempt = Attempt(work.step, self.task, self.checkpointing, self._memory, self.journal.heartbeat, poll)
         if work.training:
             return replace(attempt, state=self.state, auditor=self.auditor, drills=self.drills)
         return attempt
@@ -117,6 +110,8 @@ class RetryOnOom(Generic[R]):
             case SwitchCheckpointing(mode):
                 what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
                 record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
+            case StopSharing():
+                self.journal.inform(f"Rows of {fault.length:,} tokens or more now run whole, without a shared prefix")
             case Clamp(sample, length):
                 record(4, self._clamp_message(sample, fault.length, length))
             case TryAgain(seconds) if seconds:
@@ -170,99 +165,3 @@ class RetryOnOom(Generic[R]):
             problem += f", even {fault.length} tokens at a time"
         advice = f"Free some memory, {self.guard.advice}, or train a smaller model."
         return DoesNotFit(f"{problem}. {advice}", weights_intact=True)
-
-
-@dataclass
-class _Attempt(Generic[R]):
-    """One pass over a plan's micro-batches. With a `state` it accumulates their gradient, and else it evaluates."""
-
-    step: int
-    task: Task[R]
-    checkpointing: ActivationCheckpointing
-    memory: Memory
-    heartbeat: Heartbeat
-    poll: Poll
-    state: TrainState | None = None
-    auditor: Auditor | None = None
-    drills: Drills | None = None
-    _phase: events.Phase = field(default="forward", init=False)
-    _running: tuple[int, list[R]] | None = field(default=None, init=False)  # a position in the plan, and its rows
-
-    def run(self, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory | Mismatch:
-        groups = [[rows[row] for row in micro_batch.rows] for micro_batch in plan.micro_batches]
-        tokens, target_tokens = sum(map(len, rows)), sum(row.target_tokens for row in rows)
-        if groups and self.drills and self.drills.fire("oom", self.step):
-            widest = max(enumerate(groups), key=lambda pair: len(pair[1]))
-            return replace(self._fault("fire drill", *widest), injected=True)
-        self._running = (0, groups[0]) if groups else None
-        try:
-            losses = self._accumulate(plan.micro_batches, groups if target_tokens else [], target_tokens)
-            if isinstance(losses, Mismatch):
-                return losses
-            if self.state or not losses:
-                return Totals(sum(map(float, losses)), tokens, target_tokens)
-            in_order = zip((row for group in groups for row in group), torch.cat(losses).tolist(), strict=True)
-            by_row = [(row.index, loss, row.target_tokens) for row, loss in in_order]
-            return Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row)
-        except Exception as error:
-            if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
-                raise
-            return self._fault(first_line(error), *self._running)  # leaving this block frees the failed pass
-        finally:
-            self.heartbeat.running(None)
-
-    def _accumulate(
-        self, plan: Sequence[MicroBatch], groups: list[list[R]], target_tokens: int
-    ) -> list[Tensor] | Mismatch:
-        def run(position: int, rows: list[R]) -> Tensor:
-            self._running = position, rows
-            return self._run_micro_batch(plan[position], rows, target_tokens)
-
-        def alone(position: int, rows: list[R]) -> float:
-            self._start_afresh()
-            return float(run(position, rows))
-
-        if groups and self.auditor and not self.auditor.is_calibrated:
-            with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
-            self.auditor.calibrate(partial(alone, with_the_shortest, groups[with_the_shortest][-1:]))
-        self._start_afresh()
-        losses, began = [], time.monotonic()
-        for position, rows in enumerate(groups):
-            losses.append(run(position, rows))
-            if self.auditor and position == 0:  # only now is the gradient that of a single micro-batch
-                seconds = time.monotonic() - began
-                if mismatch := self.auditor.spot_check(self.step, losses[0], seconds, partial(alone, 0, rows)):
-                    return mismatch
-        return losses
-
-    def _start_afresh(self) -> None:
-        if self.state:
-            self.state.discard_gradients()
-        self.task.begin_attempt(self.step)
-        self.memory.reset_peak()
-
-    def _run_micro_batch(self, micro_batch: MicroBatch, rows: list[R], target_tokens: int) -> Tensor:
-        """Return the micro-batch's loss, without waiting for a GPU."""
-        self._phase = "forward" if self.state else "evaluation"
-        self.poll()
-        mode = micro_batch.checkpointing if micro_batch.layers == self.checkpointing.layers else "off"
-        shape = events.MicroBatchShape(len(rows), len(rows[0]), mode, self.state is not None, micro_batch.tokens)
-        self.heartbeat.running(shape)
-        if self.state:
-            self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
-            with torch.enable_grad():
-                loss = self.task.forward_backward(rows, target_tokens, partial(self._backward, self.state))
-        else:
-            with torch.no_grad():
-                loss = self.task.evaluate(rows)
-        self.memory.check()
-        return loss.detach()
-
-    def _backward(self, state: TrainState, loss: Tensor) -> None:
-        self._phase = "backward"
-        state.backward(loss)
-
-    def _fault(self, message: str, position: int, rows: list[R]) -> OutOfMemory:
-        longest = rows[0]
-        alone, origin = longest.index if len(rows) == 1 else None, self.task.describe(longest.index).origin
-        return OutOfMemory(self._phase, message, len(rows), len(longest), alone, origin=origin, position=position)

@@ -9,10 +9,10 @@ from moro_core.config.changes import apply_changes, check_live
 from moro_core.config.settings import Settings
 from moro_core.config.sources import from_assignment
 from moro_core.device.budget import Budget
+from moro_core.engine.attempt import Poll
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.collective import Collective
 from moro_core.engine.hardware import MemoryGuard
-from moro_core.engine.oom import Poll
 from moro_core.engine.task import Task, clamp_length_of
 from moro_core.errors import BadInput
 from moro_core.run import events

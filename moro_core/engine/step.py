@@ -13,10 +13,11 @@ from typing import Any
 
 from moro_core.config.settings import Settings
 from moro_core.device.memory import Memory
+from moro_core.engine.attempt import Poll
 from moro_core.engine.audit import Auditor
 from moro_core.engine.collective import Collective, StepResult, Work
 from moro_core.engine.drills import Drills
-from moro_core.engine.oom import Poll, RetryOnOom
+from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.state import TrainState
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory

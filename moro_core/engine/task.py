@@ -81,6 +81,24 @@ class Clamping(Protocol):
         """Return the length that such a sample is first clamped to."""
 
 
+class ComputedPrefix(Protocol[R]):
+    """The first tokens of several rows, which have gone through the model once for all of them."""
+
+    def followed_by(self, row: R) -> R:
+        """Return a row that begins with this prefix, in a form that does not compute the prefix again."""
+
+    def backward(self) -> None:
+        """Add the gradient that those rows have left for the prefix. It is called once, after the last of them."""
+
+
+@runtime_checkable
+class SharingPrefixes(Protocol[R]):
+    """A task whose batches may be planned with prefixes."""
+
+    def compute_prefix(self, row: R, length: int, *, training: bool) -> ComputedPrefix[R]:
+        """Run the first `length` tokens of a row, which may itself follow a shorter prefix."""
+
+
 @runtime_checkable
 class Prefetching(Protocol):
     """A task that can read samples while an earlier step runs."""

@@ -25,12 +25,17 @@ class SwitchCheckpointing:
 
 
 @dataclass(frozen=True)
+class StopSharing:
+    """Compute a prefix with each row, and keep nothing of it between them."""
+
+
+@dataclass(frozen=True)
 class Clamp:
     sample: int
     length: int
 
 
-Remedy = TryAgain | Split | SwitchCheckpointing | Clamp
+Remedy = TryAgain | Split | SwitchCheckpointing | StopSharing | Clamp
 
 
 class Climb:
@@ -63,6 +68,10 @@ class Climb:
         if self.limits.can_apply(3) and (stronger := self._ladder.stronger_mode(failed)):
             self._replan(self._most_rows, {**self._needed_from, stronger: failed.tokens})
             return SwitchCheckpointing(stronger)
+        if failed.prefixes:
+            self._ladder.stop_sharing(fault.length)
+            self._replan(self._most_rows, self._needed_from)
+            return StopSharing()
         return self._wait_or_clamp(fault.sample, fault.length)
 
     def start_from_the_bottom(self, lengths: Sequence[int], limits: Limits) -> None:

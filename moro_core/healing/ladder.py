@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from moro_core.healing.capacity import Capacity
-from moro_core.healing.micro_batches import MicroBatchPlanner
+from moro_core.healing.micro_batches import Group, MicroBatchPlanner
+from moro_core.healing.prefixes import Prefix
 from moro_core.run.events import CheckpointingMode, MicroBatchShape
 
 QUIET_STEPS = 50
@@ -27,6 +28,7 @@ class MicroBatch:
     tokens: int
     checkpointing: CheckpointingMode
     layers: int  # how many are checkpointed
+    prefixes: tuple[Prefix, ...] = ()  # that are computed before it, the shortest first
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Ladder:
     def __init__(self, modes: Sequence[CheckpointingMode], layers: int, lethal: Sequence[MicroBatchShape] = ()) -> None:
         self.modes, self.layers = modes, layers
         self.capacity, self._too_large = Capacity(), dict[CheckpointingMode, int]()  # with every layer in that mode
+        self._too_long_to_share = math.inf
         self._lethal = [shape for shape in lethal if shape.recompute in modes]
         self._quiet_steps = self._longest_fitted = 0
         self._allowed_mb = self._usable_mb = self._usual_mb = self._failed_with_mb = self._room_mb = 0.0
@@ -90,15 +93,12 @@ class Ladder:
 
         `needed_from` has, for each mode that this step has climbed to, the tokens from which on a micro-batch gets it.
         """
-
-        def tokens(rows: Sequence[int]) -> int:
-            return limits.planner.tokens([lengths[row] for row in rows])
-
-        groups = limits.planner.group(lengths, most_rows)
-        if any(len(rows) > 1 and self._is_too_large(tokens(rows)) for rows in groups) and limits.can_apply(2):
-            groups = limits.planner.group(lengths, most_rows, self._safe_load())
-            most_rows = min(map(len, groups))
-        return Plan(most_rows, [self._micro_batch(rows, tokens(rows), needed_from) for rows in groups])
+        shares_below = min(self._too_long_to_share, self._lethal_from(self.modes[-1]))
+        groups = limits.planner.group(lengths, most_rows, shares_below=shares_below)
+        if any(len(group.rows) > 1 and self._is_too_large(group.tokens) for group in groups) and limits.can_apply(2):
+            groups = limits.planner.group(lengths, most_rows, self._safe_load(), shares_below)
+            most_rows = min(len(group.rows) for group in groups)
+        return Plan(most_rows, [self._micro_batch(group, needed_from) for group in groups])
 
     def lethal_clamps(self, lengths: Mapping[int, int], limits: Limits) -> dict[int, int]:
         """Return the clamps to make without a try: those of samples as long as two that were each killed alone."""
@@ -134,6 +134,10 @@ class Ladder:
             return failed.checkpointing
         return next(iter(self.modes[self.modes.index(failed.checkpointing) + 1 :]), None)
 
+    def stop_sharing(self, length: int) -> None:
+        """Run rows of this length or more whole. A prefix holds keys, values and their gradients in every layer."""
+        self._too_long_to_share = min(self._too_long_to_share, length)
+
     def waits(self, length: int) -> Sequence[float]:
         """Return the seconds to wait before a clamp. They are more where the shortage is likely to pass."""
         squeezed = self._usable_mb < self._usual_mb * (1 - _NOTABLE_CHANGE)
@@ -143,18 +147,17 @@ class Ladder:
         """Take a shortage that has lasted for the new normal."""
         self._accept_budget(self._usable_mb)
 
-    def _micro_batch(
-        self, rows: Sequence[int], tokens: int, needed_from: Mapping[CheckpointingMode, int]
-    ) -> MicroBatch:
+    def _micro_batch(self, group: Group, needed_from: Mapping[CheckpointingMode, int]) -> MicroBatch:
+        rows, tokens, prefixes = group
         needed = (mode for mode in reversed(self.modes) if tokens >= needed_from.get(mode, math.inf))
         least_mode = next(needed, self.modes[0])
         if (least_mode == self.modes[0] and not self._is_too_large(tokens)) or len(self.modes) == 1:
-            return MicroBatch(rows, tokens, least_mode, 0 if least_mode == "off" else self.layers)
+            return MicroBatch(rows, tokens, least_mode, 0 if least_mode == "off" else self.layers, prefixes)
         stronger = self.modes[max(1, self.modes.index(least_mode)) :]
         enough = (
             mode for mode in stronger if tokens < min(self._too_large.get(mode, math.inf), self._lethal_from(mode))
         )
-        in_all_layers = MicroBatch(rows, tokens, next(enough, stronger[-1]), self.layers)
+        in_all_layers = MicroBatch(rows, tokens, next(enough, stronger[-1]), self.layers, prefixes)
         if (least_mode, in_all_layers.checkpointing) != ("off", "on") or self._lethal:
             return in_all_layers
         in_fewer = (replace(in_all_layers, layers=layers) for layers in range(1, self.layers))
@@ -185,6 +188,7 @@ class Ladder:
     def _forget_failures(self) -> None:
         self.capacity.forget_failures()
         self._too_large.clear()
+        self._too_long_to_share = math.inf
 
     def _accept_budget(self, usable_mb: float) -> None:
         self._usual_mb, self._longest_fitted = usable_mb, 0

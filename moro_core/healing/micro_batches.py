@@ -2,35 +2,75 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from moro_core.healing.prefixes import Prefix, Tokens, shared_prefixes
+
+
+class Group(NamedTuple):
+    """The rows of one micro-batch."""
+
+    rows: list[int]  # positions in the batch, the longest first
+    tokens: int  # that memory has to hold: with any padding, and with the prefix once
+    prefixes: tuple[Prefix, ...] = ()  # that all its rows begin with, the shortest first
 
 
 @dataclass(frozen=True)
 class MicroBatchPlanner:
-    """Groups rows by length, into micro-batches that are either packed or padded."""
+    """Groups rows by their prefixes and lengths, into micro-batches that are either packed or padded."""
 
     packs_up_to: float = 0  # longer rows are padded, not packed
     enough_tokens: float = math.inf  # a micro-batch with more would be no faster
+    cost_of_a_pass: float = math.inf  # in tokens; one more pass has to spare that much padding or repeated work
+    contents: Sequence[Tokens] = ()  # of each row, if prefixes can be shared
 
     def tokens(self, lengths: Sequence[int]) -> int:
         """Return the tokens that a micro-batch of these rows holds, padding included."""
         return sum(lengths) if max(lengths) <= self.packs_up_to else len(lengths) * max(lengths)
 
-    def group(self, lengths: Sequence[int], most_rows: int, most_tokens: float = math.inf) -> list[list[int]]:
-        """Return the micro-batches, as positions in `lengths`. The largest is first, so that an OOM comes early."""
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        limit, long = min(most_tokens, self.enough_tokens), sum(length > self.packs_up_to for length in lengths)
-        groups = self._padded(order[:long], lengths, most_rows, limit)
-        groups += self._packed(order[long:], lengths, most_rows, limit)
-        return sorted(groups, key=lambda group: -self.tokens([lengths[row] for row in group]))
+    def group(
+        self, lengths: Sequence[int], most_rows: int, most_tokens: float = math.inf, shares_below: float = math.inf
+    ) -> list[Group]:
+        """Return the micro-batches. Only rows shorter than `shares_below` share a prefix.
+
+        Those of one prefix follow each other, so that it can be freed after them. Among them the largest is first, so
+        that an OOM comes early.
+        """
+        groups = []
+        for prefixes, rows in sorted(self._by_prefixes(lengths, shares_below).items()):
+            shared = prefixes[-1].length if prefixes else 0
+            own = [length - shared for length in lengths] if shared else lengths
+            order, limit = sorted(rows, key=lambda row: -lengths[row]), min(most_tokens - shared, self.enough_tokens)
+            long = sum(lengths[row] > self.packs_up_to for row in rows)
+            parts = self._padded(order[:long], own, most_rows, limit) + self._packed(
+                order[long:], own, most_rows, limit
+            )
+            alike = (Group(part, shared + self.tokens([own[row] for row in part]), prefixes) for part in parts)
+            groups += sorted(alike, key=lambda group: -group.tokens)
+        return groups
+
+    def _by_prefixes(self, lengths: Sequence[int], shares_below: float) -> dict[tuple[Prefix, ...], list[int]]:
+        longest = min(self.packs_up_to, shares_below - 1)
+        sharing = {row: tokens for row, tokens in enumerate(self.contents) if lengths[row] <= longest}
+        prefixes, rows = shared_prefixes(sharing, self.cost_of_a_pass), defaultdict(list)
+        for row in range(len(lengths)):
+            rows[prefixes.get(row, ())].append(row)
+        return rows
 
     def _padded(self, order: list[int], lengths: Sequence[int], most_rows: int, limit: float) -> list[list[int]]:
         groups: list[list[int]] = []
+        padding = 0
         for row in order:
-            if not groups or len(groups[-1]) == most_rows or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > limit:
+            longest = lengths[groups[-1][0]] if groups else 0
+            padding += longest - lengths[row]
+            has_room = groups and len(groups[-1]) < most_rows and (len(groups[-1]) + 1) * longest <= limit
+            if not has_room or padding > self.cost_of_a_pass:
                 groups.append([])
+                padding = 0
             groups[-1].append(row)
         return groups
 
@@ -57,9 +97,11 @@ class BatchSplitter(MicroBatchPlanner):
 
     sizes: Sequence[int] = ()  # of the script's batches, in rows
 
-    def group(self, lengths: Sequence[int], most_rows: int, most_tokens: float = math.inf) -> list[list[int]]:
+    def group(
+        self, lengths: Sequence[int], most_rows: int, most_tokens: float = math.inf, shares_below: float = math.inf
+    ) -> list[Group]:
         groups = []
         for start, end in pairwise(accumulate(self.sizes, initial=0)):
             own = super().group(lengths[start:end], most_rows, most_tokens)
-            groups += [[start + row for row in group] for group in own]
+            groups += [Group([start + row for row in group.rows], group.tokens) for group in own]
         return groups

@@ -138,7 +138,7 @@ class ScriptTask:
         sizes = [len(rows) for rows in by_source.values()]
         planner = BatchSplitter(float("inf") if any(source.is_packed for source in by_source) else 0, sizes=sizes)
         limits = Limits(
-            max([self._settings.training.batch_size, *sizes]), planner, self.clamp_length(), self._can_apply
+            max([self._settings.training.counted_batch_size, *sizes]), planner, self.clamp_length(), self._can_apply
         )
         return Batch([row for rows in by_source.values() for row in rows], limits, touched)
 

@@ -16,6 +16,7 @@ from moro_core.checkpoints.store import Store
 from moro_core.data.survey import Survey
 from moro_core.device.choice import deterministic_algorithms, open_device
 from moro_core.device.memory import Memory
+from moro_core.engine.attempt import Poll
 from moro_core.engine.audit import Auditor
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.checks import Checks
@@ -23,7 +24,7 @@ from moro_core.engine.collective import Collective, SingleWorker
 from moro_core.engine.divergence import Recovery
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import HealthMonitor, MemoryGuard
-from moro_core.engine.oom import Poll, RetryOnOom
+from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.steering import Steering
 from moro_core.engine.step import HealedStep
 from moro_core.engine.task import clamp_length_of

@@ -2,106 +2,113 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
-import transformers
-from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from numpy.typing import NDArray
+from torch import Tensor
 
 from moro_core.data.samples import Sample
+from moro_core.model.attention import IN_ONE_KERNEL, ROW_BY_ROW, Layout
 
 IGNORED = -100
-_ROW_BY_ROW, _IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
 Packing = Literal["row_by_row", "in_one_kernel", "not_at_all"]
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
-def padded(rows: Sequence[Sample]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Inputs:
+    """What a model is called with, and what it has to predict."""
+
+    arguments: dict[str, Any]
+    positions: Tensor  # those of the flattened input that predict a target
+    targets: Tensor
+
+    @classmethod
+    def of(cls, ids: NDArray[Any], next_labels: NDArray[Any], device: torch.device, **arguments: Any) -> "Inputs":
+        positions = np.flatnonzero(next_labels != IGNORED)
+        arguments |= {"input_ids": _on(device, ids), "use_cache": False}
+        return cls(arguments, _on(device, positions), _on(device, next_labels.flatten()[positions]))
+
+
+def padded(rows: Sequence[Sample]) -> dict[str, NDArray[np.int64]]:
     """Pad rows to the longest. Padding is told by position, since the pad token is often the end token."""
     shape = len(rows), max(map(len, rows))
     ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), np.zeros(shape, np.int64)
     for position, row in enumerate(rows):
         ids[position] = row.ids[-1]
         ids[position, : len(row)] = row.ids
-        labels[position, : len(row)] = np.where(row.targets, row.ids, IGNORED)
+        labels[position, : len(row)] = _labels(row)
         mask[position, : len(row)] = 1
     return {"input_ids": ids, "labels": labels, "attention_mask": mask}
+
+
+def padded_inputs(rows: Sequence[Sample], device: torch.device, *, with_mask: bool, **arguments: Any) -> Inputs:
+    """Return the inputs for padded rows. Only a loss that counts every token needs a mask for padding on the right."""
+    batch = padded(rows)
+    if with_mask:
+        arguments["attention_mask"] = _on(device, batch["attention_mask"])
+    return Inputs.of(batch["input_ids"], np.roll(batch["labels"], -1, axis=1), device, **arguments)
 
 
 class Packer:
     """Packs rows into one long sequence, in which each row attends only to itself. The model must use SDPA.
 
-    Rows that are not packed still do without a mask, for which transformers would wait for the GPU."""
+    Rows that are not packed still do without a mask, for which transformers would wait for the GPU.
+    """
 
     def __init__(self, model: Any, packing: Packing) -> None:
         self._config, self.packs = model.config.get_text_config(), packing != "not_at_all"
-        self._attention = _IN_ONE_KERNEL if packing == "in_one_kernel" else _ROW_BY_ROW
-        windows = (getattr(self._config, name, None) for name in _WINDOWS)
-        self.longest_row: float = min(
-            (each for each in windows if isinstance(each, int) and each > 0), default=math.inf
-        )
+        self._attention = IN_ONE_KERNEL if packing == "in_one_kernel" else ROW_BY_ROW
+        self.longest_row = _longest_without_a_window(self._config)
 
-    def inputs(self, rows: Sequence[Sample]) -> dict[str, Any]:
-        """Return the model's inputs for some rows.
-
-        The choice of attention holds until the next call, since the backward pass may run the layers again.
-        """
-        lengths = [len(row) for row in rows]
-        if max(lengths) > self.longest_row:  # only the model knows the mask of its window
-            self.leave()
-            return padded(rows)
-        self._config._attn_implementation = self._attention  # under a name of ours, transformers builds no mask
-        if not self.packs:
-            inputs = padded(rows)
-            return {"input_ids": inputs["input_ids"], "labels": inputs["labels"], "row_lengths": [max(lengths)]}
-        ids = np.concatenate([row.ids for row in rows]).astype(np.int64)[None]
-        return {
-            "input_ids": ids,
-            "labels": np.where(np.concatenate([row.targets for row in rows]), ids, IGNORED),
-            "position_ids": np.concatenate([np.arange(length) for length in lengths])[None],
-            "row_lengths": lengths,
-            "row_bounds": np.cumsum([0, *lengths], dtype=np.int32),
-        }
+    def enter(self) -> None:
+        """Switch to an attention that takes a `Layout`. Under a name of ours, transformers builds no mask."""
+        self._config._attn_implementation = self._attention
 
     def leave(self) -> None:
+        """Switch back to the model's own attention."""
         self._config._attn_implementation = "sdpa"
 
-
-def _refuse(mask: Any) -> None:
-    """Refuse a mask of the model's own, since it may hide nothing on rows as short as the probe's."""
-    if mask is not None:
-        raise ValueError("this model makes a mask of its own")
-
-
-def _attend_row_by_row(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    _refuse(attention_mask)
-    if len(lengths := options["row_lengths"]) == 1:
-        return sdpa_attention_forward(layer, query, key, value, None, **options)[0], None
-    rows = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
-    return torch.cat([sdpa_attention_forward(layer, *row, None, **options)[0] for row in rows], dim=1), None
+    def inputs(self, rows: Sequence[Sample], start: int, ends: Sequence[int], device: torch.device) -> Inputs:
+        """Return the inputs for each row's tokens from `start` to its end. Rows that are not packed stay whole."""
+        if not self.packs:
+            return padded_inputs(rows, device, with_mask=False, moro_layout=Layout([max(map(len, rows))]))
+        spans = list(zip(rows, ends, strict=True))
+        ids = np.concatenate([row.ids[start:end] for row, end in spans], dtype=np.int64)
+        next_labels = np.concatenate([np.roll(_labels(row), -1)[start:end] for row, end in spans], dtype=np.int64)
+        positions = np.concatenate([np.arange(start, end) for end in ends])
+        layout = Layout([end - start for end in ends], start)
+        if self._attention == IN_ONE_KERNEL:
+            _add_bounds(layout, device)
+        return Inputs.of(ids[None], next_labels, device, position_ids=_on(device, positions[None]), moro_layout=layout)
 
 
-def _attend_in_one_kernel(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    from torch.nn.attention import varlen
-
-    _refuse(attention_mask)
-    if options.get("dropout"):  # which the kernel lacks
-        return _attend_row_by_row(layer, query, key, value, **options)
-    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    bounds, longest = options["row_bounds"], max(options["row_lengths"])
-    causal, is_grouped = (-1, 0), query.shape[1] != key.shape[1]
-    attended: Any = varlen.varlen_attn(
-        query, key, value, bounds, bounds, longest, longest,
-        scale=options.get("scaling"), window_size=causal, enable_gqa=is_grouped,
-    )  # fmt: skip
-    return attended[None], None
+def _add_bounds(layout: Layout, device: torch.device) -> None:
+    bounds, prefix = np.cumsum([0, *layout.lengths], dtype=np.int32), layout.prefix_length
+    layout.query_bounds = layout.key_bounds = _on(device, bounds)
+    if prefix:
+        layout.key_bounds = _on(device, bounds + prefix * np.arange(len(bounds), dtype=np.int32))
+    if prefix and len(layout.lengths) > 1:
+        rows = np.split(prefix + np.arange(bounds[-1]), bounds[1:-1])
+        layout.key_order = _on(device, np.concatenate([part for row in rows for part in (np.arange(prefix), row)]))
 
 
-transformers.AttentionInterface.register(_ROW_BY_ROW, _attend_row_by_row)
-transformers.AttentionInterface.register(_IN_ONE_KERNEL, _attend_in_one_kernel)
+def _longest_without_a_window(config: Any) -> float:
+    """Return the length beyond which only the model knows a row's mask, or changes its rotary frequencies."""
+    limits = [getattr(config, name, None) for name in _WINDOWS]
+    if (rotary := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        limits.append(rotary.get("original_max_position_embeddings"))
+    return min((each for each in limits if isinstance(each, int) and each > 0), default=math.inf)
+
+
+def _labels(row: Sample) -> NDArray[np.int32]:
+    return np.where(row.targets, row.ids, IGNORED)
+
+
+def _on(device: torch.device, array: NDArray[Any]) -> Tensor:
+    """Copy an array to a device. From pinned memory, a copy does not wait for the work that is queued on a GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,20 +1,58 @@
 """A loaded model, and the few things that training asks of it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moro_core.data.samples import Sample
-from moro_core.model.inputs import IGNORED, Packer, padded
+from moro_core.model.attention import KeysAndValues
+from moro_core.model.inputs import Inputs, Packer, padded_inputs
 from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
-from moro_core.model.loss import chunked_loss, chunked_token_losses, own_loss, own_token_losses
+from moro_core.model.loss import ChunkedLoss, OwnLoss
+
+
+class ComputedPrefix:
+    """The first tokens of several rows, which have gone through the model once for all of them.
+
+    The rows use copies of its keys, values and loss that are cut off from its graph, and their gradients add up there.
+    """
+
+    def __init__(self, length: int, keys_and_values: KeysAndValues, loss: Tensor, packer: Packer) -> None:
+        self.length, self._packer = length, packer
+        self._cuts: list[tuple[Tensor, Tensor]] = []
+        self.keys_and_values = {layer: (self._cut(k), self._cut(v)) for layer, (k, v) in keys_and_values.items()}
+        self.loss = self._cut(loss)  # summed over its own targets
+
+    def followed_by(self, row: Sample) -> "Continuation":
+        """Return `row`, which must begin with this prefix, in a form that does not compute the prefix again."""
+        return Continuation(row.index, row.ids, row.targets, self)
+
+    def backward(self) -> None:
+        """Carry what the rows have added up back through the prefix. Call it once, after the last of them."""
+        if used := [(output, copy.grad) for output, copy in self._cuts if copy.grad is not None]:
+            self._packer.enter()  # with activation checkpointing, the layers run again
+            torch.autograd.backward([output for output, _ in used], [gradient for _, gradient in used])
+
+    def _cut(self, output: Tensor) -> Tensor:
+        self._cuts.append((output, copy := output.detach().requires_grad_(output.requires_grad)))
+        return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Continuation(Sample):
+    """A whole row, whose first tokens have been computed."""
+
+    prefix: ComputedPrefix
 
 
 class LanguageModel:
-    """A causal language model that gives the loss of tokenized rows."""
+    """A causal language model that gives the loss of tokenized rows.
+
+    The rows of one call are either all plain, or all continuations of the same prefix.
+    """
 
     def __init__(
         self,
@@ -27,79 +65,78 @@ class LanguageModel:
     ) -> None:
         """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
-        self.device, self.dtype, self._check_in = device, dtype, check_in
-        self.chunk: int | None = None
-        self.packer: Packer | None = None
+        self.device, self.dtype, self.check_in = device, dtype, check_in
         self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
         check_in_after(layers_of(self.inner), check_in)
+        # The fast paths change these.
+        self.criterion: OwnLoss | ChunkedLoss = OwnLoss(self.inner)
+        self.packer: Packer | None = None
+        self.shares_prefixes = False
+
+    @property
+    def has_chunked_loss(self) -> bool:
+        """Whether the loss depends on nothing but the last layer's output at the positions that predict a target."""
+        return isinstance(self.criterion, ChunkedLoss)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
-    def chunk_the_loss(self, positions: int | None) -> None:
-        """Compute the logits for that many positions at a time. None goes back to the model's own loss."""
-        self.chunk = positions
-
-    def pack_rows(self, packer: Packer | None) -> None:
-        """Have `packer` make the model's inputs. None goes back to padding."""
-        if self.packer:
-            self.packer.leave()
-        self.packer = packer
+    def use_dropout(self, is_on: bool) -> None:
+        """Put the model into training or evaluation mode."""
+        if self.inner.training != is_on:
+            self.module.train(is_on)
 
     def loss(self, rows: Sequence[Sample]) -> Tensor:
-        """Return the training loss of some rows, summed over their target tokens, with dropout."""
-        if not self.inner.training:
-            self.module.train()
-        return self.loss_in_this_mode(rows)
-
-    def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:
-        ids, others, labels = self._inputs(rows)
+        """Return the training loss of some rows, summed over their target tokens."""
         with self._autocast():
-            if self.chunk:
-                return chunked_loss(self.inner, ids, others, self._targets(labels), self.chunk, self._check_in)
-            return own_loss(self.inner, ids, others, self._on_device(labels))
+            loss = self.criterion.summed(self._inputs(rows))
+        return loss + len(rows) * prefix.loss if (prefix := _prefix_of(rows)) else loss
 
     @torch.no_grad()
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
-        """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
-        if self.inner.training:
-            self.module.eval()
-        ids, others, labels = self._inputs(rows)
+        """Return the cross-entropy of each row, summed over its target tokens."""
         with self._autocast():
-            if self.chunk:
-                losses = chunked_token_losses(
-                    self.inner, ids, others, self._targets(labels), self.chunk, self._check_in
-                )
-            else:
-                losses = own_token_losses(self.inner, ids, others, self._targets(labels))
-        return torch.stack([row.sum() for row in losses.split([row.target_tokens for row in rows])])
+            losses = self.criterion.by_token(self._inputs(rows))
+        start = prefix.length if (prefix := _prefix_of(rows)) else 0
+        sums = torch.stack([row.sum() for row in losses.split([int(row.targets[start + 1 :].sum()) for row in rows])])
+        return sums + prefix.loss if prefix else sums
 
-    def _inputs(self, rows: Sequence[Sample]) -> tuple[Tensor, dict[str, Any], Any]:
-        """Return the token ids, the model's other arguments, and the labels, which alone stay on the host."""
-        inputs = self.packer.inputs(rows) if self.packer else padded(rows)
-        ids, labels = inputs.pop("input_ids"), inputs.pop("labels")
-        if self.chunk:
-            inputs.pop("attention_mask", None)  # a causal model needs none for padding on the right
-        others = {
-            name: self._on_device(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()
-        }
-        return self._on_device(ids), others, labels
+    def compute_prefix(self, row: Sample, length: int) -> ComputedPrefix:
+        """Run the first `length` tokens of a row, which may itself continue a shorter prefix."""
+        assert self.packer and isinstance(self.criterion, ChunkedLoss)
+        inputs, keys_and_values = self._inputs([row], end=length), KeysAndValues()
+        layout = inputs.arguments["moro_layout"]
+        layout.recorded = keys_and_values
+        try:
+            with self._autocast():
+                loss = self.criterion.summed_if_any(inputs)
+        finally:
+            layout.recorded = None  # the graph holds the layout, and would otherwise hold itself
+        if parent := _prefix_of([row]):
+            loss = loss + parent.loss
+        return ComputedPrefix(length, keys_and_values, loss, self.packer)
 
-    def _targets(self, labels: Any) -> Tensor:
-        return self._on_device(np.flatnonzero(labels != IGNORED))
+    def _inputs(self, rows: Sequence[Sample], end: int | None = None) -> Inputs:
+        """Return the inputs, and choose the attention for them. The choice lasts, since layers may run again."""
+        if not self.packer or max(map(len, rows)) > self.packer.longest_row:
+            if self.packer:
+                self.packer.leave()
+            return padded_inputs(rows, self.device, with_mask=not self.has_chunked_loss)
+        self.packer.enter()
+        prefix = _prefix_of(rows)
+        ends = [end or (row.needed_tokens if self.has_chunked_loss else len(row)) for row in rows]
+        inputs = self.packer.inputs(rows, prefix.length if prefix else 0, ends, self.device)
+        layout = inputs.arguments["moro_layout"]
+        if prefix:
+            layout.prefix = prefix.keys_and_values
+        if self.has_chunked_loss:
+            layout.read = inputs.positions
+        return inputs
 
     def _autocast(self) -> torch.autocast:
         # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
-    def _on_device(self, array: Any) -> Tensor:
-        """Copy an array to the device.
 
-        From pinned memory, a copy does not wait for the work that is queued on the GPU.
-        """
-        tensor = torch.from_numpy(array)
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True)
-            if self.device.type == "cuda"
-            else tensor.to(self.device)
-        )
+def _prefix_of(rows: Sequence[Sample]) -> ComputedPrefix | None:
+    return rows[0].prefix if isinstance(rows[0], Continuation) else None

@@ -13,6 +13,7 @@ from moro_core.config.settings import ModelSettings, Settings
 from moro_core.errors import BadInput, require
 from moro_core.model import quantization
 from moro_core.model.adapter import check_targets, with_adapter
+from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.diagnosis import explained
 from moro_core.model.download import fetch_weights
 from moro_core.model.meters import bars_reporting_to
@@ -77,6 +78,8 @@ class ModelSource:
             options["device_map"] = {"": device}  # RAM may not hold all weights, so each is converted and moved alone
         if kind != "none" and not quantization.stored_as(self.config):
             options["quantization_config"] = quantization.loading_config(kind, dtype)
+        if device.type == "cuda":
+            keep_sdpa_off_its_quadratic_kernel()
         module = self.load_base(frozen_dtype(settings, dtype), progress, **options)
         fingerprint = self.fingerprint(module, settings)
         torch.manual_seed(settings.project.seed)

@@ -1,12 +1,16 @@
 """The loss of the target tokens: summed for training, and one by one for evaluation."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moro_core.model.inputs import IGNORED
+from moro_core.model.inputs import IGNORED, Inputs
+
+CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Takes logits, which it may overwrite, and targets. Returns each target's loss, and the gradient of their sum."""
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
 
@@ -15,75 +19,85 @@ def positions_per_chunk(vocabulary: int, device_type: str) -> int:
     return max(1, _LOGITS_PER_CHUNK[device_type] // vocabulary)
 
 
-def own_loss(model: Any, ids: Tensor, others: dict[str, Any], labels: Tensor) -> Tensor:
-    """Return the summed loss as the model computes it, with logits for every position."""
-    mean: Tensor = model(input_ids=ids, labels=labels, use_cache=False, **others).loss
-    return mean.float() * (labels[:, 1:] != IGNORED).sum()
-
-
-def own_token_losses(model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor) -> Tensor:
-    """Return the cross-entropy of the targets at `positions` of the flattened `ids`, from the model's own logits."""
-    logits = model(input_ids=ids, use_cache=False, **others).logits.flatten(0, 1)
-    chunks = positions.split(positions_per_chunk(logits.shape[-1], ids.device.type))
-    return torch.cat([_cross_entropy(logits[chunk - 1], ids.flatten()[chunk])[0] for chunk in chunks])
-
-
-def chunked_token_losses(
-    model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor, rows: int, between_chunks: Callable[[], None]
-) -> Tensor:
-    """Return the same as `own_token_losses`, with logits for only `rows` targets at a time."""
-    head = model.get_output_embeddings()
-    hidden, losses = _hidden_states(model, ids, **others).flatten(0, 1), []
-    for chunk in positions.split(rows):
-        losses.append(_cross_entropy(head(hidden[chunk - 1]), ids.flatten()[chunk])[0])
-        between_chunks()
-    return torch.cat(losses)
-
-
-def chunked_loss(
-    model: Any, ids: Tensor, others: dict[str, Any], positions: Tensor, rows: int, between_chunks: Callable[[], None]
-) -> Tensor:
-    """Return the summed loss, with logits only for the targets and for `rows` of them at a time.
-
-    The targets are at `positions` of the flattened `ids`. Each chunk's gradient is taken at once, so that its logits
-    need not be kept.
-    """
-    head = model.get_output_embeddings()
-    hidden, targets = _hidden_states(model, ids, **others).flatten(0, 1)[positions - 1], ids.flatten()[positions]
-    weights = [weight for weight in head.parameters() if weight.requires_grad]
-
-    total = torch.zeros((), device=ids.device)
-    hidden_gradients: list[Tensor] = []
-    weight_gradients = [torch.zeros_like(weight) for weight in weights]
-    for chunk, chunk_targets in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
-        loss, gradients = _loss_of_a_chunk(head, chunk.requires_grad_(), chunk_targets, weights)
-        hidden_gradients.append(gradients.pop(0))
-        for summed in weight_gradients:
-            summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
-        total += loss
-        between_chunks()
-    gradients = [torch.cat(hidden_gradients), *weight_gradients]
-    tied: Tensor = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
-    return tied
-
-
-def _loss_of_a_chunk(head: Any, hidden: Tensor, targets: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Return the summed cross-entropy, and its gradients for `hidden` and `weights`.
-
-    The logits turn into their own gradient in place, where PyTorch's loss would hold three copies.
-    """
-    logits = head(hidden)
-    losses, values, sums = _cross_entropy(logits, targets)
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A `CrossEntropy` whose logits turn into their own gradient, where PyTorch's loss would hold three copies."""
+    losses, values, sums = _losses_and_softmax(logits, targets)
     values.div_(sums)[torch.arange(len(targets), device=targets.device), targets] -= 1
-    return losses.sum(), list(torch.autograd.grad(logits, [hidden, *weights], values.to(logits.dtype)))
+    return losses, values.to(logits.dtype)
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each target's loss, and the numerators and denominators of the softmax. This overwrites `logits`."""
-    values = logits.detach().float()
-    chosen = values.sub_(values.amax(-1, keepdim=True)).gather(1, targets[:, None])
-    sums = values.exp_().sum(-1, keepdim=True)
-    return (sums.log() - chosen)[:, 0], values, sums
+@dataclass(frozen=True)
+class OwnLoss:
+    """The loss as the model computes it, with logits for every position."""
+
+    model: Any
+
+    def summed(self, inputs: Inputs) -> Tensor:
+        labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
+        labels.view(-1)[inputs.positions + 1] = inputs.targets
+        mean: Tensor = self.model(**inputs.arguments, labels=labels).loss
+        return mean.float() * len(inputs.targets)
+
+    def by_token(self, inputs: Inputs) -> Tensor:
+        logits = self.model(**inputs.arguments).logits.flatten(0, 1)
+        size = positions_per_chunk(logits.shape[-1], logits.device.type)
+        chunks = zip(inputs.positions.split(size), inputs.targets.split(size), strict=True)
+        return torch.cat([_losses_and_softmax(logits[positions], targets)[0] for positions, targets in chunks])
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """Plain cross-entropy, with logits only for the targets and for `chunk_size` of them at a time."""
+
+    model: Any
+    chunk_size: int
+    kernel: CrossEntropy
+    between_chunks: Callable[[], None]
+
+    def summed(self, inputs: Inputs) -> Tensor:
+        """Take each chunk's gradient at once, so that its logits need not be kept."""
+        head, hidden = self.model.get_output_embeddings(), self._hidden_states(inputs)
+        weights = [weight for weight in head.parameters() if weight.requires_grad]
+        total = torch.zeros((), device=hidden.device)
+        hidden_gradients: list[Tensor] = []
+        weight_gradients = [torch.zeros_like(weight) for weight in weights]
+        for chunk, targets in self._chunks(hidden.detach(), inputs):
+            loss, gradients = self._loss_of_a_chunk(head, chunk.requires_grad_(), targets, weights)
+            hidden_gradients.append(gradients.pop(0))
+            for summed in weight_gradients:
+                summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
+            total += loss
+            self.between_chunks()
+        gradients = [torch.cat(hidden_gradients), *weight_gradients]
+        tied: Tensor = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
+        return tied
+
+    def summed_if_any(self, inputs: Inputs) -> Tensor:
+        """Run the model, and return `summed`. Without a target, or in evaluation, prepare no gradient."""
+        return self.summed(inputs) if len(inputs.targets) and torch.is_grad_enabled() else self.by_token(inputs).sum()
+
+    def by_token(self, inputs: Inputs) -> Tensor:
+        head, losses = self.model.get_output_embeddings(), []
+        for chunk, targets in self._chunks(self._hidden_states(inputs).detach(), inputs):
+            with torch.no_grad():
+                losses.append(_losses_and_softmax(head(chunk), targets)[0])
+            self.between_chunks()
+        return torch.cat(losses)
+
+    def _hidden_states(self, inputs: Inputs) -> Tensor:
+        hidden: Tensor = self.model.base_model(**inputs.arguments).last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, inputs.positions)
+
+    def _chunks(self, hidden: Tensor, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(hidden.split(self.chunk_size), inputs.targets.split(self.chunk_size), strict=True))
+
+    def _loss_of_a_chunk(
+        self, head: Any, hidden: Tensor, targets: Tensor, weights: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the summed loss, and its gradients for `hidden` and `weights`."""
+        logits = head(hidden)
+        losses, of_logits = self.kernel(logits.detach(), targets)
+        return losses.sum(), list(torch.autograd.grad(logits, [hidden, *weights], of_logits))
 
 
 @torch.no_grad()
@@ -105,9 +119,12 @@ def has_a_plain_loss(model: Any, device: torch.device) -> bool:
     return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None
 
 
-def _hidden_states(model: Any, ids: Tensor, **others: Any) -> Tensor:
-    hidden: Tensor = model.base_model(input_ids=ids, use_cache=False, **others).last_hidden_state
-    return hidden
+def _losses_and_softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each target's loss, and the numerators and denominators of the softmax. This overwrites `logits`."""
+    values = logits.float()
+    chosen = values.sub_(values.amax(-1, keepdim=True)).gather(1, targets[:, None])
+    sums = values.exp_().sum(-1, keepdim=True)
+    return (sums.log() - chosen)[:, 0], values, sums
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -15,7 +15,7 @@ _LENGTHS_TRIED = 64
 
 
 def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batch:
-    batch_size, first_mode = settings.training.batch_size, footprint.modes[0]
+    batch_size, first_mode = settings.training.most_rows(), footprint.modes[0]
     whole = step.largest_micro_batch(footprint.planner, batch_size)
     level: int | None
     for micro_batch, mode in _rungs(batch_size, footprint.modes):

@@ -25,7 +25,7 @@ class Candidates:
 
     def largest_micro_batch(self, planner: MicroBatchPlanner, micro_batch: int) -> RowSizes:
         def of(rows: list[tuple[int, int]]) -> RowSizes:
-            return tuple(rows[row] for row in planner.group([length for length, _ in rows], micro_batch)[0])
+            return tuple(rows[row] for row in planner.group([length for length, _ in rows], micro_batch)[0].rows)
 
         return max(map(of, self.candidates), key=lambda rows: planner.tokens([length for length, _ in rows]))
 
@@ -59,5 +59,5 @@ class Steps:
 
     @classmethod
     def assumed(cls, length: int, settings: Settings) -> "Steps":
-        step = Candidates([[(length, length - 1)] * settings.training.batch_size])
+        step = Candidates([[(length, length - 1)] * settings.training.most_rows()])
         return cls(step, step, None, np.zeros(0, np.int64))

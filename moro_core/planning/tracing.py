@@ -19,6 +19,7 @@ from moro_core.config.settings import Settings
 from moro_core.data.samples import Sample
 from moro_core.device.budget import MB
 from moro_core.model.adapter import with_adapter
+from moro_core.model.fast import switch_on
 from moro_core.model.fast.paths import candidates
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
@@ -57,8 +58,8 @@ class Tracer:
             _move_to_the_cpu(module)
             self._model = LanguageModel(module, _CPU, dtype, lambda: None)
             if settings.training.fast_paths:
-                for path in candidates(self._model, settings, device_type)[0]:
-                    path.apply(ExitStack())
+                switch_on(candidates(self._model, settings, device_type)[0], ExitStack())
+            self._model.use_dropout(True)
         self.planner = planner_for(self._model, settings.training, device_type)
         if self._model.packer:
             self._model.packer.longest_row = math.inf  # a window's mask is small beside the rest

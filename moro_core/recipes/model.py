@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from moro_core.device.memory import Memory
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.errors import BadInput
-from moro_core.model.fast import switch_on
+from moro_core.model import fast
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.quantization import import_bitsandbytes
@@ -41,9 +41,9 @@ def loaded(
         module, fingerprint = source.load(settings, dtype, memory.device, progress)
         always = training.gradient_checkpointing
         model = LanguageModel(module, memory.device, dtype, guard.between_layers, always_checkpoints=always)
-        is_quantized, notices = source.quantization(settings) != "none", []
+        is_quantized, paths = source.quantization(settings) != "none", fast.Checked([], [], [])
         if training.fast_paths:
-            notices = switch_on(model, settings, memory.ran_out, is_quantized=is_quantized)
+            paths = fast.check(model, settings, memory.ran_out, is_quantized=is_quantized)
         kind = AdamWState if training.optimizer == "adamw_torch" else AdamW8bitState
         state = kind(model.trainable(), training, scales_loss=dtype == torch.float16)
     except (RuntimeError, MemoryError) as error:
@@ -53,15 +53,15 @@ def loaded(
     memory.flush()
     guard.refresh()
     _require_room(memory.used_mb(), memory, settings)
-    for notice in notices:
+    for notice in paths.unavailable + paths.failed:
         journal.inform(notice)
     if always and model.checkpointing.modes == ["off"]:
         journal.warn("This model has no activation checkpointing, so it trains without")
     gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
-    try:
+    with ExitStack() as undo:
+        undo.callback(gc.unfreeze)
+        fast.switch_on(paths.sound, undo)
         yield model, state, fingerprint
-    finally:
-        gc.unfreeze()
 
 
 class AdamWState(TrainState):

@@ -1,5 +1,6 @@
 """Supervised fine-tuning of a causal language model: settings, data, model, task."""
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from functools import cache, partial
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -29,7 +31,7 @@ from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.model.language_data import longest_row, tokenize
-from moro_core.model.language_model import LanguageModel
+from moro_core.model.language_model import ComputedPrefix, LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.saving import write_model
 from moro_core.recipes import DataSummary, Recipe
@@ -39,7 +41,10 @@ from moro_core.run.progress import Progress
 from moro_core.run.state import RunState
 from moro_core.text import counted, listed
 
-_ENOUGH_TOKENS_ON_A_CPU = 448
+# By device: the tokens that keep it busy, and those that take as long as starting one more pass. Only the CPU's are
+# measured. They are fixed, and not fitted to the memory that is free, so that a resumed run adds in the same order.
+_ENOUGH_TOKENS, _COST_OF_A_PASS = {"cpu": 448, "cuda": 8192, "mps": 1024}, {"cpu": 64, "cuda": 1024, "mps": 256}
+_MOST_TOKENS_WITH_ALL_LOGITS = 2048
 
 
 @contextmanager
@@ -110,16 +115,16 @@ class SftTask:
         return SampleInfo(self._corpus.origin(sample), int(self._corpus.lengths[sample]))
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
-        limits = Limits(self._settings.training.batch_size, self._planner, self.clamp_length())
-        batch, mode = Batch[Sample]([], limits, []), self._settings.healing.clamp
+        rows, touched, mode = list[Sample](), [], self._settings.healing.clamp
         for sample in self._read_unless_prefetched(samples):
             length = clamps.get(sample.index) or self._longest_row or len(sample)
-            batch.rows.extend(sample.clamped(length, mode))
+            rows.extend(sample.clamped(length, mode))
             if len(sample) > length:
                 why = "it does not fit in memory" if sample.index in clamps else "it is over dataset.max_seq_length"
                 origin, dropped = self._corpus.origin(sample.index), sample.tokens_dropped(length, mode)
-                batch.touched.append(origin.touched(step, mode, why, len(sample), dropped=dropped, clamp_length=length))
-        return batch
+                touched.append(origin.touched(step, mode, why, len(sample), dropped=dropped, clamp_length=length))
+        planner = with_contents(self._planner, rows) if self._model.shares_prefixes else self._planner
+        return Batch(rows, Limits(self._settings.training.most_rows(len(rows)), planner, self.clamp_length()), touched)
 
     def begin_attempt(self, step: int) -> None:
         """Seed dropout by the step, so that no generator's state has to be saved. The CPU's seed has 32 bits."""
@@ -130,12 +135,18 @@ class SftTask:
         generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
 
     def forward_backward(self, rows: Sequence[Sample], step_target_tokens: int, backward: Backward) -> Tensor:
+        self._model.use_dropout(True)
         loss = self._model.loss(rows)
         backward(loss / step_target_tokens)
         return loss
 
     def evaluate(self, rows: Sequence[Sample]) -> Tensor:
+        self._model.use_dropout(False)
         return self._model.row_losses(rows)
+
+    def compute_prefix(self, row: Sample, length: int, *, training: bool) -> ComputedPrefix:
+        self._model.use_dropout(training)
+        return self._model.compute_prefix(row, length)
 
     def clamp_length(self) -> int:
         return self._length_at(self._settings.healing.clamp_percentile)
@@ -158,9 +169,21 @@ class SftTask:
 
 def planner_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> MicroBatchPlanner:
     """Return how rows are grouped into micro-batches for a model. Without one, they are taken to be padded."""
-    automatic = _ENOUGH_TOKENS_ON_A_CPU if device_type == "cpu" and training.fast_paths else math.inf
-    enough = automatic if training.micro_batch_tokens == "auto" else training.micro_batch_tokens
-    return MicroBatchPlanner(model.packer.longest_row if model and model.packer and model.packer.packs else 0, enough)
+    enough: float = _ENOUGH_TOKENS[device_type]
+    if training.micro_batch_tokens != "auto":
+        enough = training.micro_batch_tokens
+    elif training.batch_size != "auto" and not training.fast_paths:
+        enough = math.inf
+    elif not (model and model.has_chunked_loss):
+        enough = min(enough, _MOST_TOKENS_WITH_ALL_LOGITS)
+    packs_up_to = model.packer.longest_row if model and model.packer and model.packer.packs else 0
+    return MicroBatchPlanner(packs_up_to, enough, _COST_OF_A_PASS[device_type] if training.fast_paths else math.inf)
+
+
+def with_contents(planner: MicroBatchPlanner, rows: Sequence[Sample]) -> MicroBatchPlanner:
+    """Return a planner that looks for shared prefixes. Two tokens are alike only if both or neither is a target."""
+    contents = [(2 * row.ids.astype(np.int64) + row.targets)[: row.needed_tokens] for row in rows]
+    return dataclasses.replace(planner, contents=contents)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from itertools import islice
 
 from textual.content import Content
 
+from moro_core.config.settings import AUTOMATIC_BATCH_SIZE
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.run.story import Incident
@@ -40,16 +41,23 @@ class LadderPane(Pane):
             return {state.heals[-1].level} if state.heals else set()
         if step is None or state.ended:
             return set()
-        split = step.micro_batch < state.number("training.batch_size")
+        split = step.micro_batch < self._batch()[0]
         checkpointed = step.recompute != ("on" if state.settings.get("training.gradient_checkpointing") else "off")
         return {level for level, in_use in ((2, split), (3, checkpointed)) if in_use}
+
+    def _batch(self) -> tuple[float, float]:
+        """Return the most rows in a micro-batch, and how many such micro-batches make a step."""
+        accumulation = self.state.number("training.gradient_accumulation_steps")
+        if self.state.settings.get("training.batch_size") == "auto":
+            return AUTOMATIC_BATCH_SIZE * accumulation, 1
+        return self.state.number("training.batch_size"), accumulation
 
     def _details(self) -> dict[int, str]:
         state, number = self.state, self.state.number
         if not state.settings:
             return dict.fromkeys(LEVEL_NAMES, "")
         flush: events.Heal | None = next((heal for heal in reversed(state.heals) if heal.level == 1), None)
-        batch, accumulation = number("training.batch_size"), number("training.gradient_accumulation_steps")
+        batch, accumulation = self._batch()
         micro = next((heal.micro_batch[1] for heal in reversed(state.heals[-200:]) if heal.micro_batch), batch)
         split = f"→{micro}×{math.ceil(batch * accumulation / micro)}" if 0 < micro < batch else ""
         return {

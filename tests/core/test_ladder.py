@@ -144,7 +144,7 @@ def test_every_climb_ends_and_clamps_only_what_cannot_fit_alone(steps, planner, 
 
 @given(LENGTHS, PLANNERS, st.integers(1, 8), st.integers(0, 9000))
 def test_every_row_is_in_one_micro_batch_and_only_a_lone_row_may_exceed_a_limit(lengths, planner, micro_batch, most):
-    groups = planner.group(lengths, micro_batch, most)
+    groups = [group.rows for group in planner.group(lengths, micro_batch, most)]
     assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
     for group in ([lengths[row] for row in group] for group in groups if len(group) > 1):
         assert len(group) <= micro_batch and planner.tokens(group) <= min(most, planner.enough_tokens)
@@ -198,5 +198,5 @@ def test_a_failed_row_has_the_smaller_micro_batches_of_its_step_run_as_usual():
 
 def test_rows_too_long_to_be_packed_are_padded_together():
     planner, lengths = MicroBatchPlanner(packs_up_to=512), [600, 100, 700, 200]
-    assert planner.group(lengths, 4) == [[2, 0], [3, 1]]
+    assert [group.rows for group in planner.group(lengths, 4)] == [[2, 0], [3, 1]]
     assert (planner.tokens([700, 600]), planner.tokens([200, 100])) == (1400, 300)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from moro_core.config.settings import Settings
 from moro_core.model.fast.paths import FastPath, candidates
@@ -11,35 +12,48 @@ from moro_core.run.faults import Halt
 from moro_core.text import first_line
 
 
-def switch_on(
+class Checked(NamedTuple):
+    """What the check of the fast paths has found."""
+
+    sound: list[FastPath]
+    failed: list[str]  # a notice for each path that has failed
+    unavailable: list[str]  # a notice for each important one that could not be tried
+
+
+def check(
     model: LanguageModel, settings: Settings, ran_out: Callable[[BaseException], bool], *, is_quantized: bool
-) -> list[str]:
-    """Switch on the fast paths that pass their check, and return a notice for each that stays off.
+) -> Checked:
+    """Find the fast paths that give the model's own gradient, and leave them all off.
 
     Call it before a checkpoint is restored: the check overwrites a new adapter's zeros, and puts zeros back.
     """
-    paths, notices = candidates(model, settings, model.device.type)
+    paths, unavailable = candidates(model, settings, model.device.type)
     with Probe(model, is_quantized=is_quantized) as probe:
 
         def objection(to: Sequence[FastPath]) -> str | None:
-            with ExitStack() as undo:
-                for path in to:
-                    path.apply(undo)
-                try:
+            try:
+                with ExitStack() as undo:
+                    switch_on(to, undo)
                     return probe.objection()
-                except Exception as error:  # a model's code may raise anything at inputs that it does not expect
-                    if isinstance(error, Halt) or ran_out(error):
-                        raise
-                    return first_line(error)
+            except Exception as error:  # a model may raise anything at unusual inputs, and so may a kernel's build
+                if isinstance(error, Halt) or ran_out(error):
+                    raise
+                return first_line(error)
 
-        sound = paths
-        if objection(paths):
-            sound = []
-            for path in paths:
-                if why := objection([*sound, path]):
-                    notices.append(f"{path.without} ({why})")
-                else:
-                    sound.append(path)
-    for path in sound:
-        path.apply(ExitStack())
-    return notices
+        if not objection(paths):
+            return Checked(paths, [], unavailable)
+        checked = Checked([], [], unavailable)
+        path: FastPath | None
+        for path in paths:
+            while path and (why := objection([*checked.sound, path])):
+                checked.failed.append(f"{path.without} ({why})")
+                path = path.fallback
+            if path:
+                checked.sound.append(path)
+        return checked
+
+
+def switch_on(paths: Sequence[FastPath], undo: ExitStack) -> None:
+    """Apply fast paths, until `undo` is closed."""
+    for path in paths:
+        path.apply(undo)

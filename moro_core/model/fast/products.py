@@ -33,18 +33,29 @@ def by_onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return linear(rows, matrix, bias)
 
 
-def matrix_of(layer: Any) -> Tensor | None:
-    """Return a linear layer's matrix, with a row for each output, or None for any other layer, a quantized one too."""
-    if type(layer) is nn.Linear:
-        return layer.weight
-    return layer.weight.T if type(layer) is transformers.Conv1D else None
+def has_a_matrix(layer: Any) -> bool:
+    """Return whether a layer is a plain product. One in 8 bits is not, since it quantizes its inputs too."""
+    return type(layer) in (nn.Linear, transformers.Conv1D) or _is_in_4_bits(layer)
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """Return such a layer's matrix, with a row for each output. One in 4 bits is unpacked."""
+    matrix: Tensor = layer.weight
+    if _is_in_4_bits(layer):
+        from bitsandbytes.functional import dequantize_4bit
+
+        matrix = dequantize_4bit(matrix.data, layer.weight.quant_state)
+    return matrix.T if type(layer) is transformers.Conv1D else matrix
 
 
 def linear_forward(multiply: Multiply, layer: Any) -> Callable[[Tensor], Tensor] | None:
-    matrix = matrix_of(layer)
-    if multiply is linear or matrix is None or min(matrix.shape) < _NARROWEST:
+    if multiply is linear or not has_a_matrix(layer) or _is_in_4_bits(layer) or min(layer.weight.shape) < _NARROWEST:
         return None
     return partial(_linear, multiply, layer)
+
+
+def _is_in_4_bits(layer: Any) -> bool:
+    return type(layer).__name__ == "Linear4bit" and isinstance(layer, nn.Linear)
 
 
 def _linear(multiply: Multiply, layer: Any, inputs: Tensor) -> Tensor:

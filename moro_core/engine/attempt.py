@@ -1,0 +1,143 @@
+"""One attempt at a step: each micro-batch of a plan goes through the model, until all have or memory runs out."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from moro_core.device.memory import Memory
+from moro_core.engine.audit import Auditor, Mismatch
+from moro_core.engine.collective import Totals
+from moro_core.engine.drills import Drills
+from moro_core.engine.state import TrainState
+from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, R, SharingPrefixes, Task
+from moro_core.healing.ladder import MicroBatch, Plan
+from moro_core.healing.prefixes import Prefix
+from moro_core.run import events
+from moro_core.run.faults import Halt, OutOfMemory
+from moro_core.run.heartbeat import Heartbeat
+from moro_core.text import first_line
+
+Poll = Callable[[], None]
+"""Gives a sign of life, and raises if the work has to stop."""
+
+
+@dataclass
+class Attempt(Generic[R]):
+    """One pass over a plan's micro-batches. With a `state` it accumulates their gradient, and else it evaluates."""
+
+    step: int
+    task: Task[R]
+    checkpointing: ActivationCheckpointing
+    memory: Memory
+    heartbeat: Heartbeat
+    poll: Poll
+    state: TrainState | None = None
+    auditor: Auditor | None = None
+    drills: Drills | None = None
+    _phase: events.Phase = field(default="forward", init=False)
+    _running: tuple[int, list[R]] | None = field(default=None, init=False)  # a position in the plan, and its rows
+    _prefixes: dict[Prefix, ComputedPrefix[R]] = field(default_factory=dict, init=False)  # the shortest first
+
+    def run(self, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory | Mismatch:
+        groups = [[rows[row] for row in micro_batch.rows] for micro_batch in plan.micro_batches]
+        tokens, target_tokens = sum(map(len, rows)), sum(row.target_tokens for row in rows)
+        if groups and self.drills and self.drills.fire("oom", self.step):
+            widest = max(enumerate(groups), key=lambda pair: len(pair[1]))
+            return replace(self._fault("fire drill", *widest), injected=True)
+        self._running = (0, groups[0]) if groups else None
+        try:
+            losses = self._accumulate(plan.micro_batches, groups if target_tokens else [], target_tokens)
+            if isinstance(losses, Mismatch):
+                return losses
+            if self.state or not losses:
+                return Totals(sum(map(float, losses)), tokens, target_tokens)
+            in_order = zip((row for group in groups for row in group), torch.cat(losses).tolist(), strict=True)
+            by_row = [(row.index, loss, row.target_tokens) for row, loss in in_order]
+            return Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row)
+        except Exception as error:
+            if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
+                raise
+            return self._fault(first_line(error), *self._running)  # leaving this block frees the failed pass
+        finally:
+            self._prefixes.clear()
+            self.heartbeat.running(None)
+
+    def _accumulate(
+        self, plan: Sequence[MicroBatch], groups: list[list[R]], target_tokens: int
+    ) -> list[Tensor] | Mismatch:
+        def run(position: int, rows: list[R]) -> Tensor:
+            self._running = position, rows
+            return self._run_micro_batch(plan, position, rows, target_tokens)
+
+        def alone(position: int, rows: list[R]) -> float:
+            self._start_afresh()
+            return float(run(position, rows))
+
+        if groups and self.auditor and not self.auditor.is_calibrated:
+            with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
+            self.auditor.calibrate(partial(alone, with_the_shortest, groups[with_the_shortest][-1:]))
+        self._start_afresh()
+        losses, began = [], time.monotonic()
+        for position, rows in enumerate(groups):
+            losses.append(run(position, rows))
+            if self.auditor and position == 0:  # only now is the gradient that of a single micro-batch
+                seconds = time.monotonic() - began
+                if mismatch := self.auditor.spot_check(self.step, losses[0], seconds, partial(alone, 0, rows)):
+                    return mismatch
+            self._finish_prefixes(but=plan[position + 1].prefixes if position + 1 < len(plan) else ())
+        return losses
+
+    def _start_afresh(self) -> None:
+        if self.state:
+            self.state.discard_gradients()
+        self._prefixes.clear()
+        self.task.begin_attempt(self.step)
+        self.memory.reset_peak()
+
+    def _run_micro_batch(self, plan: Sequence[MicroBatch], position: int, rows: list[R], target_tokens: int) -> Tensor:
+        """Return the micro-batch's loss, without waiting for a GPU."""
+        micro_batch = plan[position]
+        self._phase = "forward" if self.state else "evaluation"
+        self.poll()
+        mode = micro_batch.checkpointing if micro_batch.layers == self.checkpointing.layers else "off"
+        shape = events.MicroBatchShape(len(rows), len(rows[0]), mode, self.state is not None, micro_batch.tokens)
+        self.heartbeat.running(shape)
+        with torch.set_grad_enabled(self.state is not None):
+            for prefix in micro_batch.prefixes:
+                if prefix not in self._prefixes:
+                    self._compute_prefix(prefix, rows[0], plan)
+                rows = [self._prefixes[prefix].followed_by(row) for row in rows]
+            if self.state:
+                self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
+                loss = self.task.forward_backward(rows, target_tokens, partial(self._backward, self.state))
+            else:
+                loss = self.task.evaluate(rows)
+        self.memory.check()
+        return loss.detach()
+
+    def _compute_prefix(self, prefix: Prefix, row: R, plan: Sequence[MicroBatch]) -> None:
+        """Its activations stay while its rows run, so it is checkpointed as the largest of their micro-batches is."""
+        assert isinstance(self.task, SharingPrefixes)
+        if self.state:
+            largest = max((each for each in plan if prefix in each.prefixes), key=lambda each: each.tokens)
+            self.checkpointing.switch(largest.checkpointing, largest.layers)
+        self._prefixes[prefix] = self.task.compute_prefix(row, prefix.length, training=self.state is not None)
+
+    def _finish_prefixes(self, but: Sequence[Prefix]) -> None:
+        for prefix in reversed([each for each in self._prefixes if each not in but]):
+            self._prefixes.pop(prefix).backward()
+            self.memory.check()
+
+    def _backward(self, state: TrainState, loss: Tensor) -> None:
+        self._phase = "backward"
+        state.backward(loss)
+
+    def _fault(self, message: str, position: int, rows: list[R]) -> OutOfMemory:
+        longest = rows[0]
+        alone, origin = longest.index if len(rows) == 1 else None, self.task.describe(longest.index).origin
+        return OutOfMemory(self._phase, message, len(rows), len(longest), alone, origin=origin, position=position)

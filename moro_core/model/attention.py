@@ -1,0 +1,155 @@
+"""Attention for packed rows: each attends to itself, and to the prefix that all of them follow."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+ROW_BY_ROW, IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
+KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
+_FIRST_WITH_FLASH, _WIDEST_FLASH_HEAD = (8, 0), 256
+
+
+@dataclass
+class Layout:
+    """How rows lie in a model's input. It reaches each attention layer as the keyword argument `moro_layout`."""
+
+    lengths: list[int]  # of the rows, without the prefix
+    prefix_length: int = 0
+    prefix: KeysAndValues = field(default_factory=dict)
+    recorded: KeysAndValues | None = None  # gets each layer's, if the one row is itself a prefix
+    read: Tensor | None = None  # the only positions whose output is needed, if that is known
+    # For the variable-length kernel: where each row's queries and keys begin, and the prefix repeated before each row.
+    query_bounds: Tensor | None = None
+    key_bounds: Tensor | None = None
+    key_order: Tensor | None = None
+
+
+def why_no_variable_length_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why all rows cannot attend in one kernel on a CUDA device, or None if they can."""
+    if not {"scale", "window_size"} <= _variable_length_options():
+        return "the kernel for that needs PyTorch 2.11"
+    if not _has_flash_attention(device, dtype):
+        return "the kernel for that needs half precision, and an Ampere card or a later one"
+    return None
+
+
+def keep_sdpa_off_its_quadratic_kernel() -> None:
+    """Have models that do not get a `Layout` use `_sdpa` too."""
+    transformers.AttentionInterface.register("sdpa", _sdpa)
+
+
+def _sdpa(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """Attend as transformers does, but repeat grouped heads where flash attention cannot run.
+
+    CUDA's memory-efficient kernel refuses them, and the only other one holds a matrix of tokens x tokens.
+    """
+    groups = getattr(layer, "num_key_value_groups", 1)
+    has_flash = query.is_cuda and _has_flash_attention(query.device, value.dtype)
+    if groups > 1 and query.is_cuda and not (has_flash and query.shape[-1] <= _WIDEST_FLASH_HEAD):
+        key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
+        layer = SimpleNamespace(is_causal=getattr(layer, "is_causal", True))
+    return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+
+
+def _attend(
+    kernel: Callable[..., Tensor],
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *,
+    moro_layout: Layout,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Take tensors of batch x heads x tokens x width, and return one of batch x tokens x heads x width."""
+    if attention_mask is not None:  # it may hide nothing on rows as short as the probe's
+        raise ValueError("this model makes a mask of its own")
+    layout, key = moro_layout, key.to(value.dtype)
+    if layout.prefix:
+        key, value = (torch.cat(pair, dim=2) for pair in zip(layout.prefix[layer], (key, value), strict=True))
+    if layout.recorded is not None:
+        layout.recorded[layer] = key, value
+    attend = partial(kernel, layer, layout, options)
+    # Each row gets a copy of the prefix. Copies that outweigh the rows are made again in the backward pass.
+    if (len(layout.lengths) - 1) * layout.prefix_length > sum(layout.lengths) and torch.is_grad_enabled():
+        has_dropout = bool(options.get("dropout"))
+        return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=has_dropout), None
+    return attend(query, key, value), None
+
+
+def _row_by_row(
+    layer: nn.Module, layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    if len(layout.lengths) == 1:
+        return _attend_from_the_end(layer, options, query, key, value)
+    keys, values = (_rows_after_the_prefix(each, layout) for each in (key, value))
+    rows = zip(query.split(layout.lengths, dim=2), keys, values, strict=True)
+    return torch.cat([_attend_from_the_end(layer, options, *row) for row in rows], dim=1)
+
+
+def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
+    prefix, *rows = packed.split([layout.prefix_length, *layout.lengths], dim=2)
+    return [torch.cat([prefix, row], dim=2) for row in rows] if layout.prefix else rows
+
+
+def _attend_from_the_end(
+    layer: nn.Module, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Attend causally with queries for only the last of the tokens. SDPA's causal flag takes them for the first."""
+    queries, keys = query.shape[2], key.shape[2]
+    mask = None
+    if 2 * queries < keys:  # the mask then has fewer entries than the causal triangle
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+    elif queries < keys:
+        query = pad(query, (0, 0, keys - queries, 0))
+    attended: Tensor = _sdpa(layer, query, key, value, mask, **options)[0]
+    return attended[:, -queries:] if attended.shape[1] > queries else attended
+
+
+def _in_one_kernel(
+    layer: nn.Module, layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Flash attention aligns a row's queries with the end of its keys, as a prefix needs."""
+    from torch.nn.attention import varlen
+
+    if options.get("dropout"):  # which the kernel lacks
+        return _row_by_row(layer, layout, options, query, key, value)
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    if layout.key_order is not None:
+        key, value = (each.index_select(0, layout.key_order) for each in (key, value))
+    arguments = {"scale": options.get("scaling"), "window_size": (-1, 0)}
+    if "enable_gqa" in _variable_length_options():  # PyTorch 2.11 takes grouped heads without being told
+        arguments["enable_gqa"] = query.shape[1] != key.shape[1]
+    longest, kernel = max(layout.lengths), varlen.varlen_attn
+    bounds: Any = layout.query_bounds, layout.key_bounds, longest, layout.prefix_length + longest
+    attended: Any = kernel(query, key, value, *bounds, **arguments)  # type: ignore[arg-type]
+    return attended.unsqueeze(0)  # type: ignore[no-any-return]
+
+
+@cache
+def _variable_length_options() -> frozenset[str]:
+    if not find_spec("torch.nn.attention.varlen"):
+        return frozenset()
+    from torch.nn.attention import varlen
+
+    return frozenset(inspect.signature(varlen.varlen_attn).parameters)
+
+
+def _has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FLASH
+
+
+transformers.AttentionInterface.register(ROW_BY_ROW, partial(_attend, _row_by_row))
+transformers.AttentionInterface.register(IN_ONE_KERNEL, partial(_attend, _in_one_kernel))

@@ -1,0 +1,94 @@
+"""One training step on the fake card, through the trainer's own planning, attempt and optimizer."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import torch
+import transformers
+
+from moro_core.config.resolve import validate_alone
+from moro_core.config.sources import from_mapping
+from moro_core.data.samples import Sample
+from moro_core.device.choice import DTYPES
+from moro_core.engine.attempt import Attempt
+from moro_core.healing.ladder import Ladder
+from moro_core.model import fast
+from moro_core.model.adapter import with_adapter
+from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
+from moro_core.model.language_model import LanguageModel
+from moro_core.model.loading import frozen_dtype
+from moro_core.recipes.model import AdamWState
+from moro_core.recipes.sft import SftTask
+from tests.cuda.card import DEVICE, Card
+
+SMOLLM2_1_7B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "vocab_size": 49152}
+
+
+@dataclass
+class Case:
+    """By default, a default step: 16 rows of 4,000 tokens in all, in SmolLM2-1.7B's shape, on an A100."""
+
+    layers: int = 24
+    shape: dict = field(default_factory=dict)
+    lengths: tuple = (400, 280, 200, 120) * 4
+    prefix: int = 0
+    precision: str = "bf16"
+    capability: tuple = (8, 0)
+    checkpointing: str = "off"
+    with_liger: bool = True
+    settings: dict = field(default_factory=dict)
+
+
+def count_a_step(case):
+    """The probe compares values, so each fast path is on without it."""
+    settings, dtype = validate_alone(from_mapping(case.settings, "the case")), DTYPES[case.precision]
+    config = transformers.LlamaConfig(num_hidden_layers=case.layers, **SMOLLM2_1_7B | case.shape)
+    with torch.device("meta"):
+        base = transformers.AutoModelForCausalLM.from_config(config, dtype=frozen_dtype(settings, dtype))
+        module = with_adapter(base, settings)
+    keep_sdpa_off_its_quadratic_kernel()
+    with Card(tuple(case.capability)).plugged_in() as card, ExitStack() as undo:
+        card.take(module)
+        model = LanguageModel(module, DEVICE, dtype, lambda: None)
+        with patch("moro_core.model.fast.paths.find_spec", return_value=case.with_liger):
+            paths = fast.candidates(model, settings, "cuda")[0] if settings.training.fast_paths else []
+        fast.switch_on(paths, undo)
+        state = AdamWState(model.trainable(), settings.training, scales_loss=False)
+        task, rows = _task(model, settings, case)
+        plan = _plan(task, rows, case)
+        card.calls.clear()
+        memory = Mock(ran_out=lambda _: False)
+        Attempt(1, task, model.checkpointing, memory, Mock(), lambda: None, state).run(rows, plan)
+        assert all(weight.grad.shape == weight.shape for weight in state.weights.values())
+        attempt = card.calls.copy()
+        state.update(1e-4, state.gradient_norm())
+    last_launch = max(at for at, call in enumerate(attempt) if call.launches)
+    return {
+        "paths": [path.name for path in paths],
+        "micro_batches": len(plan.micro_batches),
+        "launches": sum(call.launches for call in card.calls),
+        "waits_in_a_micro_batch": sum(call.name == "wait" for call in attempt[:last_launch]),
+        "operators": Counter(call.name for call in attempt),
+        "shapes": sorted({shape for call in attempt for shape in call.shapes}),
+    }
+
+
+def _task(model, settings, case):
+    chance, samples = np.random.default_rng(0), []
+    for index, length in enumerate(case.lengths):
+        ids = np.concatenate([np.arange(case.prefix), chance.integers(1000, size=length)]).astype(np.int32)
+        samples.append(Sample(index, ids, np.arange(len(ids)) >= case.prefix + length // 2))
+    task = SftTask(model, SimpleNamespace(sample=samples.__getitem__, length_at=lambda _: 0), None, settings, None)
+    task.begin_attempt = lambda _: None  # there is no generator to seed
+    return task, samples
+
+
+def _plan(task, rows, case):
+    limits = task.batch(1, range(len(rows)), {}).limits
+    plan = Ladder(["off"], case.layers).plan([len(row) for row in rows], limits, limits.batch_size, {})
+    level_3 = {"checkpointing": case.checkpointing, "layers": 0 if case.checkpointing == "off" else case.layers}
+    return replace(plan, micro_batches=[replace(each, **level_3) for each in plan.micro_batches])
