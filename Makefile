@@ -5,7 +5,7 @@ JOBS ?= 3
 MARKERS ?= not slow
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench install
+.PHONY: demo test lint soak bench gpu-check install
 
 demo: install
 	$(BIN)/moro-tui --demo || [ $$? -eq 75 ]
@@ -26,6 +26,10 @@ soak: install
 bench: install
 	$(if $(DATA),,$(error Name a data file: make bench DATA=chats.jsonl [FLAGS='--device cuda:0']))
 	$(BIN)/python benchmarks/speed.py $(DATA) $(FLAGS)
+
+# It installs nothing, since the machine may have no network: PYTHON is the one with your build of PyTorch.
+gpu-check:
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(FLAGS)
 
 install: $(VENV)/.installed
 

@@ -39,6 +39,8 @@ def run_moro(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
     steps = [event for event in seen if isinstance(event, events.Step)]
     return {
         "seconds": steps[-1].time - ready.time,
+        "in_steps": sum(each.seconds for each in steps),
+        "notices": [each.message for each in seen if isinstance(each, events.Notice) and "/" not in each.message],
         "tokens": sum(each.tokens for each in steps),
         "loss": steps[0].loss,
         "peak_mb": max(each.memory_mb for each in steps),  # moro resets the process's own mark at each step
@@ -49,18 +51,22 @@ def run_moro(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
 
 
 def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict[str, Any]:
-    import datasets
     import peft
     import torch
     import transformers
 
     from moro_core.device.choice import DTYPES, choose_precision, device_here
+    from moro_core.model.quantization import import_bitsandbytes, loading_config
 
     settings = settings_of(job, {})
     device = device_here(settings.training.device)
     precision = choose_precision(settings.training.precision, device)
     rows = rows_in_order(settings, by_length=options.pop("by_length", False))
-    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model.name, dtype=DTYPES[precision])
+    loading: dict[str, Any] = {"dtype": DTYPES[precision], "device_map": {"": device}}
+    if settings.model.quantization != "none":
+        import_bitsandbytes()
+        loading["quantization_config"] = loading_config(settings.model.quantization, DTYPES[precision])
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model.name, **loading)
     adapter = settings.adapter
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=adapter.r, lora_alpha=adapter.alpha, target_modules="all-linear")
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model.name)
@@ -90,10 +96,12 @@ def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
         "logging_steps": 1,
         "disable_tqdm": True,
     } | options
-    shared = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    shared = {"train_dataset": rows, "callbacks": [Clock()]}
     if is_trl:
+        import datasets
         import trl
 
+        shared["train_dataset"] = datasets.Dataset.from_list(rows)
         config = trl.SFTConfig(max_length=None, **arguments)  # its default would cut the long rows
         trainer = trl.SFTTrainer(model, config, processing_class=tokenizer, peft_config=lora, **shared)
     else:

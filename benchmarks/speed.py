@@ -1,33 +1,46 @@
-"""moro, transformers' Trainer and TRL on the same rows, as a Markdown table of medians.
+"""moro, transformers' Trainer and TRL on the same rows, as a Markdown table of medians for each file.
 
-python benchmarks/speed.py DATA [--model NAME] [--device NAME] [--steps N] [--repeats N] [--set section.key=value]...
+python benchmarks/speed.py DATA... [--model NAME] [--device NAME] [--steps N] [--repeats N] [--set section.key=value]...
+
+DATA is a file, or the name of rows that `synthetic.py` makes: short-rows or shared-prompt.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import synthetic
+
+Contender = tuple[str, dict[str, Any]]
+Results = dict[str, list[dict[str, Any]]]
+CHECKOUT = Path(__file__).resolve().parents[1]
 TUNED = {"batch": 1, "tight_heap": True}  # the heap setting that the moro command gives itself
-CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
+CONTENDERS: dict[str, Contender] = {
     "moro": ("moro", {}),
     "moro, checkpointing": ("moro", {"training.gradient_checkpointing": True}),
     "Trainer 4×4": ("peer", {"batch": 4}),
+    "Trainer 16×1": ("peer", TUNED | {"batch": 16}),
+    "Trainer 16×1, checkpointing": ("peer", TUNED | {"batch": 16, "gradient_checkpointing": True}),
+    "Trainer 8×2, sorted": ("peer", TUNED | {"batch": 8, "by_length": True}),
     "Trainer 4×4, sorted": ("peer", TUNED | {"batch": 4, "by_length": True}),
+    "Trainer 2×8, sorted": ("peer", TUNED | {"batch": 2, "by_length": True}),
     "Trainer 1×16": ("peer", TUNED),
     "Trainer 1×16, checkpointing": ("peer", TUNED | {"gradient_checkpointing": True}),
     "TRL defaults": ("peer", {"trl": True, "batch": 8}),
     "TRL 1×16": ("peer", TUNED | {"trl": True, "gradient_checkpointing": False}),
-    "TRL 1×16, checkpointing": ("peer", TUNED | {"trl": True}),
 }
+USUAL = ["Trainer 1×16", "Trainer 2×8, sorted", "Trainer 4×4, sorted"]
 
 
-def parser_of_a_job(description: str, steps: int) -> argparse.ArgumentParser:
+def parser_of_a_job(description: str, steps: int, files: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data")
+    parser.add_argument("data", nargs=files)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=steps)
@@ -36,43 +49,69 @@ def parser_of_a_job(description: str, steps: int) -> argparse.ArgumentParser:
     return parser
 
 
-def job_of(options: argparse.Namespace) -> dict[str, Any]:
-    settings = {"model.name": options.model, "dataset.source": options.data, "training.device": options.device}
+def job_of(options: argparse.Namespace, data: str | Path | None = None) -> dict[str, Any]:
+    source = str(data or options.data)
+    settings = {"model.name": options.model, "dataset.source": source, "training.device": options.device}
     return {"settings": settings, "assignments": options.set, "steps": options.steps}
 
 
-def run(job: dict[str, Any], contender: tuple[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """None if it fails, as a peer may for lack of memory."""
-    command = [sys.executable, Path(__file__).with_name("contenders.py"), json.dumps(job), json.dumps(contender)]
-    result = subprocess.run(command, capture_output=True, text=True)
+def run(
+    job: dict[str, Any], contender: Contender, checkout: Path = CHECKOUT, seconds: float | None = None
+) -> dict[str, Any] | None:
+    """Return a run's figures, or None if it fails, as a peer may for lack of memory, or takes over `seconds`."""
+    command = [sys.executable, checkout / "benchmarks" / "contenders.py", json.dumps(job), json.dumps(contender)]
+    path = os.pathsep.join([str(checkout), *filter(None, [os.environ.get("PYTHONPATH")])])
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=seconds, env=os.environ | {"PYTHONPATH": path}
+        )
+    except subprocess.TimeoutExpired:
+        print(contender, "ran out of time", file=sys.stderr, flush=True)
+        return None
     said = result.stderr[-2000:] if result.returncode else result.stdout.splitlines()[-1]
-    print(contender, said, file=sys.stderr, flush=True)
+    print(checkout.name, contender, said, file=sys.stderr, flush=True)
     return None if result.returncode else json.loads(said)
 
 
-def main() -> None:
-    parser = parser_of_a_job(__doc__, steps=2)
-    parser.add_argument("--only", action="append", choices=CONTENDERS, help="beside moro")
-    options = parser.parse_args()
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in ["moro", *(options.only or CONTENDERS)]}
-    for _ in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
-        for name, runs in results.items():
-            runs += filter(None, [run(job_of(options), CONTENDERS[name])])
-        if not results["moro"]:
-            raise SystemExit("moro could not train.")
+def table(results: Results) -> str:
+    """Compare each contender with the first. "In steps" leaves out what happens between them: moro's checks."""
 
-    print("| | Seconds (range) | Tokens/s | moro is faster by | Peak MB | First loss |\n|---|---|---|---|---|---|")
-    moros = statistics.median(each["seconds"] for each in results["moro"])
+    def median(runs: list[dict[str, Any]], figure: str) -> float:
+        return statistics.median(each.get(figure, each["seconds"]) for each in runs)
+
+    lines = ["| | Seconds (range) | In steps | Tokens/s | moro is faster by | Peak MB | First loss |", "|---" * 7 + "|"]
+    moros = next(iter(results.values()))
     for name, runs in results.items():
         if not runs:
-            print(f"| {name} | failed | | | | |")
+            lines.append(f"| {name} | failed | | | | | |")
             continue
-        times = sorted(each["seconds"] for each in runs)
-        seconds, peak_mb = statistics.median(times), statistics.median(each["peak_mb"] for each in runs)
-        print(
-            f"| {name} | {seconds:.1f} ({times[0]:.1f}–{times[-1]:.1f}) | {runs[0]['tokens'] / seconds:,.0f} "
-            f"| {seconds / moros:.2f}× | {peak_mb:,.0f} | {runs[0]['loss']:.4f} |"
+        seconds, times = median(runs, "seconds"), sorted(each["seconds"] for each in runs)
+        ratio = f"{seconds / median(moros, 'seconds'):.2f}×" if moros and runs is not moros else ""
+        lines.append(
+            f"| {name} | {seconds:.1f} ({times[0]:.1f}–{times[-1]:.1f}) | {median(runs, 'in_steps'):.1f} "
+            f"| {runs[0]['tokens'] / seconds:,.0f} | {ratio} | {median(runs, 'peak_mb'):,.0f} | {runs[0]['loss']:.4f} |"
         )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = parser_of_a_job(__doc__, steps=10, files="+")
+    parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"beside moro, and in place of {USUAL}")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version of moro, to run beside these")
+    options = parser.parse_args()
+    entrants = {name: (CONTENDERS[name], CHECKOUT) for name in ["moro", *(options.only or USUAL)]}
+    if options.against:
+        entrants[f"moro in {options.against.name}"] = CONTENDERS["moro"], options.against.resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        for data in options.data:
+            job = job_of(options, synthetic.write_rows(Path(folder), data) if data in synthetic.ROWS else data)
+            results: Results = {name: [] for name in entrants}
+            for _ in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
+                for name, runs in results.items():
+                    runs += filter(None, [run(job, *entrants[name])])
+                if not results["moro"]:
+                    raise SystemExit("moro could not train.")
+            print(f"{Path(data).name}\n\n{table(results)}\n", flush=True)
 
 
 if __name__ == "__main__":

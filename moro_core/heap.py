@@ -4,6 +4,7 @@ glibc keeps the small leftovers of each aligned allocation in caches that never 
 room of a freed tensor is too small for the next one of its size. Only a new start can switch the caches off.
 """
 
+import atexit
 import ctypes
 import gc
 import os
@@ -42,6 +43,12 @@ def give_each_tensor_its_own_mapping() -> None:
         mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
+def spare_the_last_collections() -> None:
+    """Call this at exit, where Python's collections would take a second. Triton needs them, as below."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 @contextmanager
 def here_to_stay() -> Iterator[None]:
     """Hide what is imported inside from the collector, whose walks through it would take a quarter of a start."""
@@ -52,5 +59,7 @@ def here_to_stay() -> Iterator[None]:
     finally:
         if len(sys.modules) > modules:
             gc.freeze()
+            if "triton" in sys.modules:  # which reports what the last collections miss as leaks
+                atexit.register(gc.unfreeze)
         if was_enabled:
             gc.enable()

@@ -1,21 +1,25 @@
 """`moro doctor`"""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from moro_core.charsets import encoding_of
 from moro_core.cli.shell import AsJson, print_json
-from moro_core.errors import BadInput
+from moro_core.errors import BadInput, ExitCode
 from moro_core.healing.health import disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
 from moro_core.run.readings import describe_gpu, describe_host
-from moro_core.text import printable
+from moro_core.text import counted, printable
+
+if TYPE_CHECKING:
+    from moro_core.demo.trials import Trial
 
 _ROOM_FOR_A_SMALL_RUN_MB = 2048
 _GRAVEST_FIRST = ("hardware", "restart", "info")
@@ -26,6 +30,7 @@ def doctor(
         Path | None, typer.Option(metavar="FILE", help="Saved output of dmesg or journalctl -k.", show_default=False)
     ] = None,
     as_json: AsJson = False,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Also train on the GPUs, for about two minutes.")] = False,
 ) -> None:
     """Check the GPUs, the kernel log, the RAM and the disk."""
     from moro_core.device.sensors import all_gpus, nvml, read_health  # NVML's bindings are slow to import
@@ -41,14 +46,41 @@ def doctor(
     findings = _counted([*_findings_in(health), *(logged or ())])
     if as_json:
         readings = {key: value for key, value in msgspec.to_builtins(health).items() if key != "type"}
-        print_json(readings | {"findings": findings, "unchecked": unchecked})
-        return
+        trials = [trial._asdict() for trial in _trials()] if gpu else []
+        print_json(readings | {"findings": findings, "unchecked": unchecked, "trials": trials})
+        is_fit = all(trial["status"] != "fail" for trial in trials)
+    else:
+        _print_readings(health, findings, unchecked, is_all=not gpu)
+        is_fit = not gpu or _print_trials()
+    if not is_fit:
+        raise typer.Exit(ExitCode.CRASH)
+
+
+def _print_readings(
+    health: events.Health, findings: list[dict[str, Any]], unchecked: list[str], *, is_all: bool
+) -> None:
     lines = [*(f"{label:<10} {text}" for gpu in health.gpus for label, text in describe_gpu(gpu))]
     lines += [*(f"{label:<10} {text}" for label, text in describe_host(health)), "", *unchecked]
     for finding in findings:
         times = f" ({finding['count']:,} times)" if finding["count"] > 1 else ""
         lines.append(f"[{finding['severity'].upper()}] {finding['message']}{times}")
-    print(printable("\n".join(lines if findings else [*lines, "Nothing wrong was found."])))
+    print(printable("\n".join([*lines, "Nothing wrong was found."] if is_all and not findings else lines)), flush=True)
+
+
+def _print_trials() -> bool:
+    """Print each trial as it ends, and return whether none has failed."""
+    failed = 0
+    for name, status, detail in _trials():
+        print(printable(f"[{status.upper()}] {name}: {detail}"), flush=True)
+        failed += status == "fail"
+    print(f"{counted(failed, 'trial')} failed." if failed else "Every trial passed.")
+    return not failed
+
+
+def _trials() -> Iterator["Trial"]:
+    from moro_core.demo.trials import try_the_gpus
+
+    return try_the_gpus()
 
 
 def _findings_in(health: events.Health) -> list[events.Finding]:

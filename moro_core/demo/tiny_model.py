@@ -9,19 +9,17 @@ from tokenizers import ByteLevelBPETokenizer
 from moro_core.device.host import resident_mb, trim_heap
 
 _END = "<|end|>"
+_SHAPE = {"hidden_size": 64, "intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 2}
 
 
-def write_model(folder: Path, texts: list[str]) -> None:
+def write_model(folder: Path, texts: list[str], **shape: int) -> None:
     transformers.logging.disable_progress_bar()
     pieces = ByteLevelBPETokenizer()
     pieces.train_from_iterator(texts, vocab_size=640, special_tokens=[_END], show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token=_END)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=2048,
-        num_hidden_layers=6,
-        num_attention_heads=2,
+        **_SHAPE | shape,
         max_position_embeddings=16384,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

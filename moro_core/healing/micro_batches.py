@@ -26,7 +26,8 @@ class MicroBatchPlanner:
     packs_up_to: float = 0  # longer rows are padded, not packed
     enough_tokens: float = math.inf  # a micro-batch with more would be no faster
     cost_of_a_pass: float = math.inf  # in tokens; one more pass has to spare that much padding or repeated work
-    contents: Sequence[Tokens] = ()  # of each row, if prefixes can be shared
+    shares_prefixes: bool = False
+    contents: Sequence[Tokens] = ()  # of each row, to find the prefixes in
 
     def tokens(self, lengths: Sequence[int]) -> int:
         """Return the tokens that a micro-batch of these rows holds, padding included."""

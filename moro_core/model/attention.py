@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 ROW_BY_ROW, IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
 KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
 _FIRST_WITH_FLASH, _WIDEST_FLASH_HEAD = (8, 0), 256
+_KEYS_IN_A_CPU_BLOCK = 512
 
 
 @dataclass
@@ -110,7 +111,8 @@ def _attend_from_the_end(
     """Attend causally with queries for only the last of the tokens. SDPA's causal flag takes them for the first."""
     queries, keys = query.shape[2], key.shape[2]
     mask = None
-    if 2 * queries < keys:  # the mask then has fewer entries than the causal triangle
+    # A mask costs queries x keys, and padding the queries keys x keys. The causal kernel skips half, if it is large.
+    if 2 * queries < keys or (query.is_cpu and queries < keys <= _KEYS_IN_A_CPU_BLOCK):
         mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
     elif queries < keys:
         query = pad(query, (0, 0, keys - queries, 0))

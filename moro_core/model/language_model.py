@@ -87,14 +87,19 @@ class LanguageModel:
             self.module.train(is_on)
 
     def loss(self, rows: Sequence[Sample]) -> Tensor:
-        """Return the training loss of some rows, summed over their target tokens."""
+        """Return the training loss of some rows, summed over their target tokens, with dropout."""
+        self.use_dropout(True)
+        return self.loss_in_this_mode(rows)
+
+    def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:
         with self._autocast():
             loss = self.criterion.summed(self._inputs(rows))
         return loss + len(rows) * prefix.loss if (prefix := _prefix_of(rows)) else loss
 
     @torch.no_grad()
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
-        """Return the cross-entropy of each row, summed over its target tokens."""
+        """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
+        self.use_dropout(False)
         with self._autocast():
             losses = self.criterion.by_token(self._inputs(rows))
         start = prefix.length if (prefix := _prefix_of(rows)) else 0
@@ -102,7 +107,7 @@ class LanguageModel:
         return sums + prefix.loss if prefix else sums
 
     def compute_prefix(self, row: Sample, length: int) -> ComputedPrefix:
-        """Run the first `length` tokens of a row, which may itself continue a shorter prefix."""
+        """Run the first `length` tokens of a row, which may itself continue a shorter prefix, in the current mode."""
         assert self.packer and isinstance(self.criterion, ChunkedLoss)
         inputs, keys_and_values = self._inputs([row], end=length), KeysAndValues()
         layout = inputs.arguments["moro_layout"]

@@ -9,7 +9,7 @@ from moro_core.config.settings import Settings
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.forecast import forecast
 from moro_core.planning.memory_plan import NEED_BITSANDBYTES, Advice, Batch
-from moro_core.planning.steps import Steps
+from moro_core.planning.steps import Candidates, Steps
 from moro_core.text import size
 
 FootprintOf = Callable[[Settings], Footprint]
@@ -24,9 +24,9 @@ def advise(steps: Steps, settings: Settings, footprint: Footprint, footprint_of:
     if worst.level is None:
         yield Advice("Choose a smaller model, or a larger card.")
     elif settings.healing.enabled or worst.level == 4:
-        yield from _start_at(forecast(steps.typical, footprint, settings), "A typical step", settings)
+        yield from _start_at(steps.typical, footprint, "A typical step", settings)
     else:
-        yield from _start_at(worst, "Healing is off, and the worst step", settings)
+        yield from _start_at(steps.worst, footprint, "Healing is off, and the worst step", settings)
     if worst.level == 4 and not settings.healing.enabled:
         yield Advice("Without healing, the run ends at the first sample that is too long.", {"healing.enabled": True})
 
@@ -69,15 +69,16 @@ def _ways_to_lighten(settings: Settings) -> Iterator[dict[str, Any]]:
         yield lora | {"model.quantization": "nf4"}
 
 
-def _start_at(batch: Batch, subject: str, settings: Settings) -> Iterator[Advice]:
-    if not batch.level:
+def _start_at(step: Candidates, footprint: Footprint, subject: str, settings: Settings) -> Iterator[Advice]:
+    if not (batch := forecast(step, footprint, settings)).level:
         return
-    effective = settings.training.effective_batch
-    rows = next(rows for rows in range(batch.micro_batch, 0, -1) if effective % rows == 0)
-    wanted = {
-        "training.batch_size": rows,
-        "training.gradient_accumulation_steps": effective // rows,
-        "training.gradient_checkpointing": batch.recompute != "off",
-    }
+    if settings.training.batch_size == "auto" and batch.micro_batch > 1:
+        tokens = step.largest_micro_batch(footprint.planner, batch.micro_batch).own_tokens
+        wanted = {"training.micro_batch_tokens": tokens}
+    else:
+        effective = settings.training.effective_batch
+        rows = next(rows for rows in range(batch.micro_batch, 0, -1) if effective % rows == 0)
+        wanted = {"training.batch_size": rows, "training.gradient_accumulation_steps": effective // rows}
+    wanted["training.gradient_checkpointing"] = batch.recompute != "off"
     if changes := {key: value for key, value in wanted.items() if settings.flat()[key] != value}:
         yield Advice(f"{subject} does not fit. Start where healing would end, with the same gradient.", changes)

@@ -19,16 +19,15 @@ def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batc
     whole = step.largest_micro_batch(footprint.planner, batch_size)
     level: int | None
     for micro_batch, mode in _rungs(batch_size, footprint.modes):
-        if footprint.fits(rows := step.largest_micro_batch(footprint.planner, micro_batch), mode):
+        if footprint.fits(rows := step.largest_micro_batch(footprint.planner, micro_batch).sizes, mode):
             level = 3 if mode != first_mode else 2 if micro_batch < batch_size else 0
             break
     else:
         length = longest_that_fits(footprint, step.longest)
         level, rows = 4 if length else None, _alone(length or SHORTEST_CLAMP)
-    parts, healed = footprint.parts(whole, first_mode), footprint.parts(rows, mode)
-    return Batch(
-        len(whole), whole[0][0], footprint.tokens(whole), parts, parts.total, level, micro_batch, mode, healed.total
-    )
+    parts, healed = footprint.parts(whole.sizes, first_mode), footprint.parts(rows, mode)
+    tokens = footprint.tokens(whole.sizes)
+    return Batch(whole.rows, whole.longest, tokens, parts, parts.total, level, micro_batch, mode, healed.total)
 
 
 def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:

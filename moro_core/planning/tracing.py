@@ -59,7 +59,6 @@ class Tracer:
             self._model = LanguageModel(module, _CPU, dtype, lambda: None)
             if settings.training.fast_paths:
                 switch_on(candidates(self._model, settings, device_type)[0], ExitStack())
-            self._model.use_dropout(True)
         self.planner = planner_for(self._model, settings.training, device_type)
         if self._model.packer:
             self._model.packer.longest_row = math.inf  # a window's mask is small beside the rest

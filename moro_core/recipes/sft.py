@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -123,7 +123,7 @@ class SftTask:
                 why = "it does not fit in memory" if sample.index in clamps else "it is over dataset.max_seq_length"
                 origin, dropped = self._corpus.origin(sample.index), sample.tokens_dropped(length, mode)
                 touched.append(origin.touched(step, mode, why, len(sample), dropped=dropped, clamp_length=length))
-        planner = with_contents(self._planner, rows) if self._model.shares_prefixes else self._planner
+        planner = with_contents(self._planner, rows)
         return Batch(rows, Limits(self._settings.training.most_rows(len(rows)), planner, self.clamp_length()), touched)
 
     def begin_attempt(self, step: int) -> None:
@@ -135,13 +135,11 @@ class SftTask:
         generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
 
     def forward_backward(self, rows: Sequence[Sample], step_target_tokens: int, backward: Backward) -> Tensor:
-        self._model.use_dropout(True)
         loss = self._model.loss(rows)
         backward(loss / step_target_tokens)
         return loss
 
     def evaluate(self, rows: Sequence[Sample]) -> Tensor:
-        self._model.use_dropout(False)
         return self._model.row_losses(rows)
 
     def compute_prefix(self, row: Sample, length: int, *, training: bool) -> ComputedPrefix:
@@ -177,11 +175,14 @@ def planner_for(model: LanguageModel | None, training: TrainingSettings, device_
     elif not (model and model.has_chunked_loss):
         enough = min(enough, _MOST_TOKENS_WITH_ALL_LOGITS)
     packs_up_to = model.packer.longest_row if model and model.packer and model.packer.packs else 0
-    return MicroBatchPlanner(packs_up_to, enough, _COST_OF_A_PASS[device_type] if training.fast_paths else math.inf)
+    cost_of_a_pass = _COST_OF_A_PASS[device_type] if training.fast_paths else math.inf
+    return MicroBatchPlanner(packs_up_to, enough, cost_of_a_pass, bool(model and model.shares_prefixes))
 
 
-def with_contents(planner: MicroBatchPlanner, rows: Sequence[Sample]) -> MicroBatchPlanner:
-    """Return a planner that looks for shared prefixes. Two tokens are alike only if both or neither is a target."""
+def with_contents(planner: MicroBatchPlanner, rows: Iterable[Sample]) -> MicroBatchPlanner:
+    """Return the planner for these rows. In a prefix, two tokens are alike only if both or neither is a target."""
+    if not planner.shares_prefixes:
+        return planner
     contents = [(2 * row.ids.astype(np.int64) + row.targets)[: row.needed_tokens] for row in rows]
     return dataclasses.replace(planner, contents=contents)
 

@@ -99,7 +99,9 @@ def card(monkeypatch):
         monkeypatch.setattr(module, name, mock := create_autospec(getattr(module, name), **behaviour))
         return mock
 
-    properties = SimpleNamespace(name="RTX 4080", total_memory=15944 * MB, uuid="12ab", is_integrated=False)
+    properties = SimpleNamespace(
+        name="RTX 4080", total_memory=15944 * MB, uuid="12ab", is_integrated=False, major=8, minor=9
+    )
     fake(pynvml, "nvmlInit")
     fake(pynvml, "nvmlDeviceGetMemoryInfo", side_effect=memory_info)
     fake(torch.cuda, "get_device_properties", return_value=properties)

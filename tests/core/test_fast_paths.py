@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from moro_core.device.choice import DTYPES
+from moro_core.model import attention
 from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Packer
-from moro_core.model.language_model import LanguageModel
+from moro_core.recipes.sft import SftTask
 from moro_core.run.events import Ready
 from tests.support.models import FAMILIES, build_model, write_model
-from tests.support.workshop import assert_same_training, text_of
+from tests.support.workshop import assert_same_gradients, text_of
 
 SLOW = {"training.fast_paths": False}
 
@@ -18,11 +20,6 @@ SLOW = {"training.fast_paths": False}
 def _rows_of_many_lengths(shop):
     shop.write([{"prompt": text_of(2 + row * 7 % 30, row), "completion": text_of(2 + row, -row)} for row in range(24)])
     shop.settings |= {"training.batch_size": 4, "training.learning_rate": 1e-2, "training.warmup_ratio": 0}
-
-
-def assert_same_gradients(fast, slow):
-    assert_same_training(fast, slow)
-    assert fast.column("step", "grad_norm") == pytest.approx(slow.column("step", "grad_norm"), rel=1e-3)
 
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
@@ -48,41 +45,83 @@ def test_they_hold_in_half_precision(any_shop, precision):
     assert "differs" not in fast.log and "padded" not in fast.log
 
 
-def test_rows_are_joined_without_padding_up_to_the_batch_size_and_the_token_limit(shop, monkeypatch):
-    real, seen = LanguageModel.loss, []
+def micro_batches(shop, monkeypatch, settings):
+    """The lengths of the rows in each micro-batch of training, and the shape that the model gets them in."""
+    real, seen = SftTask.forward_backward, []
 
-    def loss(model, rows):
-        with model.inner.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].shape)):
-            seen.append([len(row) for row in rows])
-            return real(model, rows)
+    def forward_backward(task, rows, *others):
+        embeddings = task._model.inner.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, ids, __: seen.append((list(map(len, rows)), ids[0].shape))):
+            return real(task, rows, *others)
 
-    monkeypatch.setattr(LanguageModel, "loss", loss)
-    shop.train({"training.micro_batch_tokens": 200, "training.batch_size": 3})
-    assert seen[1::2] == [(1, sum(lengths)) for lengths in seen[::2]]
-    assert max(map(len, seen[::2])) == 3 and max(map(sum, seen[::2])) <= 200
+    monkeypatch.setattr(SftTask, "forward_backward", forward_backward)
+    shop.train(settings | {"health.audit_share": 0})
+    return seen
+
+
+def test_rows_are_packed_without_their_last_token_up_to_the_batch_size_and_the_token_limit(shop, monkeypatch):
+    seen = micro_batches(shop, monkeypatch, {"training.micro_batch_tokens": 150, "training.batch_size": 3})
+    assert all(shape[0] == 1 and shape[1] <= sum(lengths) - len(lengths) for lengths, shape in seen)
+    assert max(len(lengths) for lengths, _ in seen) == 3 and max(shape[1] for _, shape in seen) <= 150
+
+
+def test_the_automatic_batch_size_counts_as_four_and_sets_no_limit_on_rows(shop, monkeypatch):
+    four = shop.train(name="four")
+    seen = micro_batches(shop, monkeypatch, {"training.batch_size": "auto", "training.micro_batch_tokens": 8192})
+    assert [len(lengths) for lengths, _ in seen] == [8, 8, 8]
+    assert_same_gradients(shop.record(), four)
+
+
+def test_the_last_feed_forward_layer_runs_only_where_a_target_is_predicted(shop, monkeypatch):
+    real, tokens = fused.Kernels.gate_backward, []
+    monkeypatch.setattr(fused.Kernels, "gate_backward", lambda *given: tokens.append(given[1].shape[1]) or real(*given))
+    run = shop.train({"health.audit_share": 0}, on_event=lambda event: isinstance(event, Ready) and tokens.clear())
+    assert sum(tokens) == sum(run.column("step", "target_tokens")) < sum(run.column("step", "tokens")) / 2
 
 
 def test_they_stay_on_when_the_model_changes_between_training_and_evaluation(shop, monkeypatch):
-    real, kept = LanguageModel.loss, []
+    real, kept = SftTask.forward_backward, []
 
-    def loss(model, rows):
-        value = real(model, rows)
-        kept.append(sum("forward" in vars(layer) for layer in model.inner.modules()))
-        assert model.inner.model.norm.forward.func is fused._normed
-        return value
+    def forward_backward(task, *others):
+        loss, model = real(task, *others), task._model.inner
+        kept.append(sum("forward" in vars(layer) for layer in model.modules()))
+        assert model.model.norm.forward.func is fused._normed
+        return loss
 
-    monkeypatch.setattr(LanguageModel, "loss", loss)
+    monkeypatch.setattr(SftTask, "forward_backward", forward_backward)
     run = shop.train({"dataset.validation_ratio": 0.2, "training.eval_steps": 2})
     assert run.events("validation") and len(set(kept)) == 1
 
 
-def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop):
-    """Its convolutions look back across the start of a row."""
-    options = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.2}
+def test_qlora_has_the_fused_layers_and_the_same_gradient(any_shop, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    real, bases = fused.matrix_of, set()
+    monkeypatch.setattr(fused, "matrix_of", lambda layer: bases.add(type(layer).__name__) or real(layer))
+    any_shop.settings |= {
+        "model.quantization": "nf4",
+        "model.name": str(write_model(any_shop.folder / "m", hidden_size=64)),
+    }
+    fast = any_shop.train()
+    assert bases == {"Linear4bit"} and "differs" not in fast.log
+    assert_same_gradients(fast, any_shop.train(SLOW, "slow"))
+
+
+def test_rounding_in_many_layers_is_not_taken_for_a_fault(shop):
+    """With weights this large, each layer amplifies the rounding of those before it."""
+    deep = write_model(shop.folder / "deep", num_hidden_layers=16, initializer_range=0.3)
+    run = shop.train({"model.name": str(deep), "training.precision": "bf16", "training.max_steps": 1})
+    assert run.finished["status"] == "done" and "differs" not in run.log
+
+
+@pytest.mark.parametrize(("precision", "weights"), [("fp32", 0.2), ("fp32", 0.002), ("bf16", 0.02)])
+def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop, precision, weights):
+    """Its convolutions look back across the start of a row, which small weights or rounding would hide."""
+    options = {"layer_types": ["conv", "full_attention"], "initializer_range": weights}
     shop.settings["model.name"] = str(write_model(shop.folder / "hybrid", kind="lfm2", **options))
-    fast = shop.train()
-    assert "padded, not packed (its" in fast.log
-    assert_same_gradients(fast, shop.train(SLOW, "slow"))
+    fast = shop.train({"training.precision": precision})
+    assert "padded, not packed (its layers read across the start of a row)" in fast.log
+    if precision == "fp32":
+        assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 
 @pytest.mark.parametrize("fault", [lambda gradient: gradient * 1.05, lambda gradient: gradient.no_such_method()])
@@ -102,7 +141,7 @@ def test_a_missing_gradient_of_lora_a_is_caught_in_half_precision(shop, monkeypa
         return of_inputs, of_gate, of_down * 0, *others
 
     monkeypatch.setattr(fused._Adapted, "backward", backward)
-    assert "its gradient for lora_A differs" in shop.train({"training.precision": "bf16", "training.max_steps": 1}).log
+    assert "gradient for lora_A in layer 1" in shop.train({"training.precision": "bf16", "training.max_steps": 1}).log
 
 
 def test_a_model_that_makes_its_own_mask_keeps_it(shop):
@@ -112,36 +151,68 @@ def test_a_model_that_makes_its_own_mask_keeps_it(shop):
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 
-def test_rows_that_cannot_be_joined_are_padded_without_a_look_at_their_values(shop, monkeypatch):
-    """As in fp32 on a GPU, where transformers' search for packed rows would wait for the device."""
+def test_rows_that_cannot_be_packed_are_padded_without_a_look_at_their_values(shop, monkeypatch):
+    """On a GPU, transformers' search for packed rows would wait for the device."""
 
     def forbid_the_search(event):
         if isinstance(event, Ready):
             monkeypatch.delattr("transformers.masking_utils.find_packed_sequence_indices")
 
     slow = shop.train(SLOW, "slow")
-    monkeypatch.setattr("moro_core.model.fast.paths._cannot_pack", lambda *_: "not here")
+    monkeypatch.setattr(attention, "_rows_after_the_prefix", None)
     fast = shop.train(on_event=forbid_the_search)
-    assert "given a mask" not in fast.log
+    assert "padded, not packed" in fast.log and "given a mask" not in fast.log
     assert_same_gradients(fast, slow)
 
 
-def test_the_variable_length_kernel_is_called_as_it_is_documented(shop, monkeypatch):
+@pytest.mark.parametrize("release", ["2.11", "2.12"])
+def test_the_variable_length_kernel_is_called_as_each_release_of_pytorch_documents_it(shop, monkeypatch, release):
     """The kernel needs a GPU, so its contract stands in for it."""
     pytest.importorskip("torch.nn.attention.varlen")
 
-    def kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
-        lengths = cu_seq_q.diff().tolist()
-        assert (cu_seq_k.dtype, max_q, max_k, window_size) == (torch.int32, max(lengths), max(lengths), (-1, 0))
-        rows = zip(*(each.transpose(0, 1).split(lengths, dim=1) for each in (query, key, value)), strict=True)
-        options = {"is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
-        calls.append(lengths)
-        return torch.cat([scaled_dot_product_attention(*row, **options) for row in rows], dim=1).transpose(0, 1)
+    def in_2_11(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
+        queries, keys = cu_seq_q.diff().tolist(), cu_seq_k.diff().tolist()
+        assert (cu_seq_k.dtype, max_q, max_k, window_size) == (torch.int32, max(queries), max(keys), (-1, 0))
+        calls.append(keys != queries and len(keys) > 1)
+        attended = []
+        for row in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+            mask = torch.ones(len(row[0]), len(row[1]), dtype=torch.bool).tril(len(row[1]) - len(row[0]))
+            heads_first = (each.transpose(0, 1) for each in row)
+            attended.append(scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True))
+        return torch.cat(attended, dim=1).transpose(0, 1)
+
+    def in_2_12(query, key, *others, scale, window_size, enable_gqa=False):
+        assert enable_gqa == (query.shape[1] != key.shape[1])
+        return in_2_11(query, key, *others, scale=scale, window_size=window_size)
 
     calls = []
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", in_2_11 if release == "2.11" else in_2_12)
+    monkeypatch.setattr(attention, "_variable_length_options", attention._variable_length_options.__wrapped__)
     monkeypatch.setattr("moro_core.model.fast.paths.Packer", lambda model, _: Packer(model, "in_one_kernel"))
     shop.settings["model.name"] = str(write_model(shop.folder / "grouped", num_key_value_heads=1))
     fast = shop.train()
-    assert calls and "padded" not in fast.log
+    assert any(calls) and "padded" not in fast.log and "differs" not in fast.log
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
+def test_on_a_card_every_path_is_on_and_gives_the_slow_gradient(shop, precision, quantization):
+    if quantization != "none":
+        pytest.importorskip("bitsandbytes")
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    shop.write([{"prompt": text_of(300) + text_of(row + 2, row), "completion": text_of(40, row)} for row in range(24)])
+    shop.settings |= {"model.name": str(write_model(shop.folder / "grouped", **shape)), "training.device": "cuda:0"}
+    shop.settings |= {
+        "training.precision": precision,
+        "model.quantization": quantization,
+        "training.batch_size": "auto",
+    }
+    shop.settings["training.learning_rate"] = 1e-3
+    fast, slow = shop.train(), shop.train(SLOW, "slow")
+    notices = [each for each in fast.column("notice", "message") if each not in slow.column("notice", "message")]
+    lacking = attention.why_no_variable_length_kernel(torch.device("cuda:0"), DTYPES[precision])
+    assert [each for each in notices if "runs/" not in each and not (lacking and lacking in each)] == []
+    assert fast.losses == pytest.approx(slow.losses, abs=0.01)
+    assert fast.column("step", "grad_norm") == pytest.approx(slow.column("step", "grad_norm"), rel=0.03)

@@ -58,22 +58,31 @@ def test_each_family_is_traced(shop, moro, family):
 
 
 def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, monkeypatch, large_model):
-    traced = planned(moro, "--model large --vram 80")["worst"]["parts_mb"]["activations"]
+    traced = planned(moro, "--model large --vram 80 --set training.batch_size=2")["worst"]["parts_mb"]["activations"]
     monkeypatch.setattr("moro_core.planning.tracing._MOST_OPERATIONS", 10)
-    guessed = planned(moro, "--model large --vram 80")
+    guessed = planned(moro, "--model large --vram 80 --set training.batch_size=2")
     assert any("rough" in note for note in guessed["notes"])
     assert traced / 2 < guessed["worst"]["parts_mb"]["activations"] < traced * 2
 
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
-    pytest.importorskip("torch.nn.attention.varlen", reason="the cards are sized for joined rows")
     shop.write([*texts(63, 400), {"text": text_of(3000)}])
-    plans = {card: planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (160, 28, 24, 17.15)}
+    flags = "--model large --data data.jsonl --set training.batch_size=4"
+    plans = {card: planned(moro, f"{flags} --vram {card}") for card in (160, 28, 24, 17.15)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
     assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
     assert (plans[28]["typical"]["level"], plans[28]["recommendations"]) == (0, [])
     assert plans[17.15]["samples_clamped"] == 1
     assert plans[28]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+
+
+def test_an_automatic_batch_that_does_not_fit_gets_a_token_limit_that_does(shop, moro, large_model):
+    shop.write(texts(64, 400))
+    flags = "--model large --data data.jsonl --vram 28"
+    [advice] = planned(moro, flags)["recommendations"]
+    [(key, tokens)] = advice["settings"].items()
+    assert key == "training.micro_batch_tokens" and tokens > 1000
+    assert planned(moro, f"{flags} --set {key}={tokens}")["typical"]["level"] == 0
 
 
 def test_the_longest_row_counts_even_in_a_short_last_step(shop, moro):

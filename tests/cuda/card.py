@@ -5,14 +5,18 @@ import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
+import triton
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction, MockTensor
 
 aten, DEVICE = torch.ops.aten, torch.device("cuda", 0)
+_RUN_TRITON = JITFunction.run
 _ONLY_ALLOCATE = ("empty", "new_empty", "_unsafe_view", "lift_fresh")
 _TENSORS_PER_LAUNCH = 36  # the fewest that PyTorch's kernels for lists of tensors take
 
@@ -24,15 +28,18 @@ class Call(NamedTuple):
 
 
 class Card(TorchDispatchMode):
-    def __init__(self, capability):
+    def __init__(self, capability, *, builds_kernels):
+        """With `builds_kernels`, Triton compiles each kernel to this card's machine code, which takes seconds."""
         super().__init__()
-        self.calls, self._capability = [], capability
+        self.calls, self._capability, self._builds_kernels = [], capability, builds_kernels
 
     @contextmanager
     def plugged_in(self):
         properties = SimpleNamespace(multi_processor_count=108, major=self._capability[0], minor=self._capability[1])
         stand_ins = {
             "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
+            "torch.cuda.is_available": lambda: True,
+            "torch._subclasses.fake_tensor.FakeTensorMode.avoid_device_init": True,
             "torch.cuda.is_bf16_supported": lambda **_: True,
             "torch.cuda.get_device_properties": lambda *_: properties,
             "torch.cuda.device": lambda _: nullcontext(),
@@ -58,7 +65,11 @@ class Card(TorchDispatchMode):
                 layer._buffers[name] = torch.empty_like(buffer, device=DEVICE)
             for name, weight in layer._parameters.items():
                 if weight is not None:
-                    layer._parameters[name] = torch.empty_like(weight, device=DEVICE).requires_grad_(weight.requires_grad)
+                    layer._parameters[name] = here = torch.empty_like(weight.data, device=DEVICE)
+                    here.requires_grad_(weight.requires_grad)
+                    if state := getattr(weight, "quant_state", None):
+                        state.to(DEVICE)
+                        here.quant_state = state
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
@@ -76,8 +87,16 @@ class Card(TorchDispatchMode):
             self.calls.append(Call(name, launches, shapes))
         return result
 
-    def _launch_triton(self, kernel, *arguments, grid, warmup, num_warps=None, **named):
+    def _launch_triton(self, kernel, *arguments, grid, warmup, num_warps=4, **named):
         inspect.signature(kernel.fn).bind(*arguments, **named)
+        if self._builds_kernels:
+            target = GPUTarget("cuda", 10 * self._capability[0] + self._capability[1], 32)
+            driver = Mock(get_current_target=lambda: target, get_current_device=lambda: self._capability)
+            arguments, named = tree_map_only(torch.Tensor, lambda each: MockTensor(each.dtype), (arguments, named))
+            with patch.object(triton.runtime.driver, "_active", driver):
+                assert _RUN_TRITON(kernel, *arguments, grid=grid, warmup=True, num_warps=num_warps, **named).asm[
+                    "cubin"
+                ]
         self.calls.append(Call(kernel.fn.__name__, 1, []))
 
     def _sdpa(self, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

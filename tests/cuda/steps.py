@@ -1,5 +1,6 @@
 """One training step on the fake card, through the trainer's own planning, attempt and optimizer."""
 
+import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from moro_core.data.samples import Sample
 from moro_core.device.choice import DTYPES
 from moro_core.engine.attempt import Attempt
 from moro_core.healing.ladder import Ladder
-from moro_core.model import fast
+from moro_core.model import fast, quantization
 from moro_core.model.adapter import with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.language_model import LanguageModel
@@ -40,6 +41,7 @@ class Case:
     capability: tuple = (8, 0)
     checkpointing: str = "off"
     with_liger: bool = True
+    builds_kernels: bool = False
     settings: dict = field(default_factory=dict)
 
 
@@ -47,11 +49,9 @@ def count_a_step(case):
     """The probe compares values, so each fast path is on without it."""
     settings, dtype = validate_alone(from_mapping(case.settings, "the case")), DTYPES[case.precision]
     config = transformers.LlamaConfig(num_hidden_layers=case.layers, **SMOLLM2_1_7B | case.shape)
-    with torch.device("meta"):
-        base = transformers.AutoModelForCausalLM.from_config(config, dtype=frozen_dtype(settings, dtype))
-        module = with_adapter(base, settings)
+    module = _module(config, settings, dtype)
     keep_sdpa_off_its_quadratic_kernel()
-    with Card(tuple(case.capability)).plugged_in() as card, ExitStack() as undo:
+    with Card(tuple(case.capability), builds_kernels=case.builds_kernels).plugged_in() as card, ExitStack() as undo:
         card.take(module)
         model = LanguageModel(module, DEVICE, dtype, lambda: None)
         with patch("moro_core.model.fast.paths.find_spec", return_value=case.with_liger):
@@ -75,6 +75,18 @@ def count_a_step(case):
         "operators": Counter(call.name for call in attempt),
         "shapes": sorted({shape for call in attempt for shape in call.shapes}),
     }
+
+
+def _module(config, settings, dtype):
+    models = transformers.AutoModelForCausalLM
+    if settings.model.quantization == "none":
+        with torch.device("meta"):
+            return with_adapter(models.from_config(config, dtype=frozen_dtype(settings, dtype)), settings)
+    quantization.import_bitsandbytes()
+    with tempfile.TemporaryDirectory() as folder:  # only real values can be quantized
+        models.from_config(config).save_pretrained(folder)
+        options = {"quantization_config": quantization.loading_config("nf4", dtype), "device_map": "cpu"}
+        return with_adapter(models.from_pretrained(folder, dtype=dtype, use_kernels=False, **options), settings)
 
 
 def _task(model, settings, case):

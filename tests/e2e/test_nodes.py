@@ -88,7 +88,8 @@ def test_a_leader_that_is_cut_off_never_writes_beside_its_successor(cluster):
 
         times = cluster.run.column("step", "time")
         assert times == sorted(times)
-        assert len(cluster.run.state.curve.steps) == cluster.run.state.step
+        state = cluster.run.state  # read once, since the run goes on
+        assert len(state.curve.steps) == state.step
         cluster.stop_and_compare()
 
 

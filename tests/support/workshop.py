@@ -119,6 +119,11 @@ def assert_same_training(one, other):
     assert one.losses == pytest.approx(other.losses, abs=1e-4), one.log
 
 
+def assert_same_gradients(one, other):
+    assert_same_training(one, other)
+    assert one.column("step", "grad_norm") == pytest.approx(other.column("step", "grad_norm"), rel=1e-3)
+
+
 class Workshop:
     def __init__(self, folder, model):
         self.folder = folder

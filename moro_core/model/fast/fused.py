@@ -144,7 +144,7 @@ class _Adapted(torch.autograd.Function):
         inputs, by_row, by_column, gate, down, up, narrow = context.saved_tensors
         (base, scale, multiply, kernels), (of_outputs,) = context.product, upstream
         of_narrow = of_outputs @ up
-        of_up = torch.addmm(up.T, narrow.T, of_outputs, beta=0, alpha=scale).T
+        of_up = torch.addmm(up, of_outputs.T, narrow, beta=0, alpha=scale)
         if by_row is None:
             rows = (inputs if gate is None else kernels.gate(gate, inputs)).flatten(0, -2)
             of_down = torch.addmm(down, of_narrow.T, rows, beta=0, alpha=scale)

@@ -95,14 +95,14 @@ class _Pass:
             Sample(0, np.array(row, np.int32) * self._stride, np.arange(len(row)) >= first)
             for row, first in zip(_ROWS, _FIRST_TARGETS, strict=True)
         ]
-        target_tokens = sum(row.target_tokens for row in rows)
-        if model.shares_prefixes:
-            prefix = model.compute_prefix(rows[-1], _PREFIX_LENGTH)
-            loss = (model.loss(rows[:2]) + model.loss([prefix.followed_by(row) for row in rows[2:]])) / target_tokens
-            loss.backward()
+        prefix = model.compute_prefix(rows[-1], _PREFIX_LENGTH) if model.shares_prefixes else None
+        micro_batches: list[list[Sample]] = (
+            [rows[:2], [prefix.followed_by(row) for row in rows[2:]]] if prefix else [rows]
+        )
+        loss = torch.stack([model.loss_in_this_mode(each) for each in micro_batches]).sum() / _TOKENS
+        loss.backward()
+        if prefix:
             prefix.backward()
-        else:
-            (loss := model.loss(rows) / target_tokens).backward()
         return loss
 
     def _after_the_embeddings(self, _layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

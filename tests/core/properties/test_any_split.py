@@ -1,6 +1,7 @@
 """However a step is cut into micro-batches, its gradient is the one that the model gives by itself."""
 
 import copy
+from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from moro_core.config.settings import Settings
 from moro_core.data.samples import Sample
 from moro_core.model.adapter import with_adapter
-from moro_core.model.fast import switch_on
+from moro_core.model.fast import check, switch_on
 from moro_core.model.language_model import LanguageModel
 from tests.support.models import FAMILIES, build_model
 
@@ -26,7 +27,7 @@ def models(family, adapter, fast):
     module = with_adapter(build_model(family, **FAMILIES[family]), chosen)
     twin, model = copy.deepcopy(module), LanguageModel(module, torch.device("cpu"), torch.float32, lambda: None)
     if fast:
-        switch_on(model, chosen, lambda _: False, is_quantized=False)
+        switch_on(check(model, chosen, lambda _: False, is_quantized=False).sound, ExitStack())
     for name, weight in module.named_parameters():
         if "lora_B" in name:  # at zero, it would hide the other half's gradient
             torch.nn.init.normal_(weight, std=0.05)
