@@ -71,12 +71,14 @@ def _attend(
     value: Tensor,
     attention_mask: Any = None,
     *,
-    moro_layout: Layout,
+    moro_layout: Layout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Take tensors of batch x heads x tokens x width, and return one of batch x tokens x heads x width."""
     if attention_mask is not None:  # it may hide nothing on rows as short as the probe's
         raise ValueError("this model makes a mask of its own")
+    if moro_layout is None:
+        raise ValueError("this model does not pass keyword arguments on to its attention")
     layout, key = moro_layout, key.to(value.dtype)
     if layout.prefix:
         key, value = (torch.cat(pair, dim=2) for pair in zip(layout.prefix[layer], (key, value), strict=True))

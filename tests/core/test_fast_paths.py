@@ -144,6 +144,13 @@ def test_a_missing_gradient_of_lora_a_is_caught_in_half_precision(shop, monkeypa
     assert "gradient for lora_A in layer 1" in shop.train({"training.precision": "bf16", "training.max_steps": 1}).log
 
 
+def test_a_model_that_the_probe_cannot_look_into_trains_without_them(shop, monkeypatch):
+    monkeypatch.setattr("moro_core.model.fast.probe._by_token", None)
+    fast = shop.train()
+    assert "trains without the fast paths" in fast.log
+    assert_same_gradients(fast, shop.train(SLOW, "slow"))
+
+
 def test_a_model_that_makes_its_own_mask_keeps_it(shop):
     shop.settings["model.name"] = str(write_model(shop.folder / "doge", kind="doge"))
     fast = shop.train()

@@ -28,21 +28,25 @@ def check(
     Call it before a checkpoint is restored: the check overwrites a new adapter's zeros, and puts zeros back.
     """
     paths, unavailable = candidates(model, settings, model.device.type)
+    checked = Checked([], [], unavailable)
+
+    def unless_it_raises(attempt: Callable[[], str | None]) -> str | None:
+        try:
+            return attempt()
+        except Exception as error:  # a model may raise anything at unusual inputs, and so may a kernel's build
+            if isinstance(error, Halt) or ran_out(error):
+                raise
+            return first_line(error)
+
+    def objection(to: Sequence[FastPath]) -> str | None:
+        with ExitStack() as undo:
+            return unless_it_raises(lambda: switch_on(to, undo)) or unless_it_raises(probe.objection)
+
     with Probe(model, is_quantized=is_quantized) as probe:
-
-        def objection(to: Sequence[FastPath]) -> str | None:
-            try:
-                with ExitStack() as undo:
-                    switch_on(to, undo)
-                    return probe.objection()
-            except Exception as error:  # a model may raise anything at unusual inputs, and so may a kernel's build
-                if isinstance(error, Halt) or ran_out(error):
-                    raise
-                return first_line(error)
-
+        if why := unless_it_raises(probe.record_the_models_own_pass):
+            return Checked([], [f"This model trains without the fast paths, which cannot be checked on it ({why})"], [])
         if not objection(paths):
-            return Checked(paths, [], unavailable)
-        checked = Checked([], [], unavailable)
+            return checked._replace(sound=paths)
         path: FastPath | None
         for path in paths:
             while path and (why := objection([*checked.sound, path])):
@@ -50,7 +54,7 @@ def check(
                 path = path.fallback
             if path:
                 checked.sound.append(path)
-        return checked
+    return checked
 
 
 def switch_on(paths: Sequence[FastPath], undo: ExitStack) -> None:

@@ -153,9 +153,9 @@ def _last_layer(model: LanguageModel) -> FastPath | None:
     def note(_attention: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
         read[:] = [layout.read if (layout := keywords.get("moro_layout")) else None]
 
-    def only_where_read(forward: fused.Forward, hidden: Tensor) -> Tensor:
-        if (positions := read.pop()) is None:
-            return forward(hidden)
+    def only_where_read(forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any) -> Any:
+        if (positions := read.pop()) is None or others or named:
+            return forward(hidden, *others, **named)
         outputs = torch.zeros_like(hidden).flatten(0, -2)
         if len(positions):
             computed = forward(hidden.flatten(0, -2).index_select(0, positions)[None])

@@ -27,7 +27,7 @@ _IN_FULL_PRECISION, _IN_LESS = 2e-3, 0.05
 
 
 class Probe:
-    """Compares the model, as it is now, with the model as it was on entering."""
+    """Compares the model, as it is now, with the model's own code."""
 
     def __init__(self, model: LanguageModel, *, is_quantized: bool) -> None:
         self._model = model
@@ -40,12 +40,15 @@ class Probe:
         for weight in self._zeros:
             weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.002)
         self._model.use_dropout(False)
-        self._own = _Pass(self._model, None)
         return self
 
     def __exit__(self, *_: Any) -> None:
         for weight in self._zeros:
             weight.data.zero_()
+
+    def record_the_models_own_pass(self) -> None:
+        """Call this first, with no fast path on."""
+        self._own = _Pass(self._model, None)
 
     def objection(self) -> str | None:
         """Return what is wrong with the model as it is now, or None if nothing is."""
@@ -99,7 +102,7 @@ class _Pass:
         micro_batches: list[list[Sample]] = (
             [rows[:2], [prefix.followed_by(row) for row in rows[2:]]] if prefix else [rows]
         )
-        loss = torch.stack([model.loss_in_this_mode(each) for each in micro_batches]).sum() / _TOKENS
+        loss = torch.stack([model.loss_in_this_mode(each) for each in micro_batches]).sum()
         loss.backward()
         if prefix:
             prefix.backward()
@@ -110,7 +113,7 @@ class _Pass:
         return self._note("the embeddings", output)
 
     def _after(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> Any:
-        return (self._note(name, output[0]), *output[1:]) if isinstance(output, tuple) else self._note(name, output)
+        return self._note(name, output) if isinstance(output, Tensor) else (self._note(name, output[0]), *output[1:])
 
     def _before(self, name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
         return self._note(name, inputs[0]), *inputs[1:]
