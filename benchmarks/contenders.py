@@ -5,9 +5,11 @@ Every trainer gets the same tokens, the same targets and the same rows in each s
 
 import json
 import resource
+import statistics
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def run_moro(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
     steps = [event for event in seen if isinstance(event, events.Step)]
     return {
         "seconds": steps[-1].time - ready.time,
-        "in_steps": sum(each.seconds for each in steps),
+        "median_step": statistics.median(each.seconds for each in steps),
         "notices": [each.message for each in seen if isinstance(each, events.Notice) and "/" not in each.message],
         "tokens": sum(each.tokens for each in steps),
         "loss": steps[0].loss,
@@ -112,7 +114,12 @@ def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
         )
     trainer.train()
     tokens = sum(len(row["input_ids"]) for row in rows)
-    return {"seconds": marks[-1] - marks[0], "tokens": tokens, "loss": trainer.state.log_history[0]["loss"]}
+    return {
+        "seconds": marks[-1] - marks[0],
+        "median_step": statistics.median(end - start for start, end in pairwise(marks)),
+        "tokens": tokens,
+        "loss": trainer.state.log_history[0]["loss"],
+    }
 
 
 def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]]]:
@@ -139,8 +146,13 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
 
 def main() -> None:
     job, (trainer, options) = json.loads(sys.argv[1]), json.loads(sys.argv[2])
-    if trainer == "moro" or options.pop("tight_heap", False):
+    is_tuned = options.pop("as_moro_is_tuned", False)
+    if trainer == "moro" or is_tuned:
         restart_with_a_tight_heap()  # as the moro command does
+    if is_tuned:
+        from moro_core.device.cuda import tune_for_changing_shapes
+
+        tune_for_changing_shapes()
     with tempfile.TemporaryDirectory() as folder:
         result = (run_moro if trainer == "moro" else run_peer)(job, options, Path(folder))
     import torch

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from importlib.metadata import distributions
@@ -45,12 +46,15 @@ def machine(device: str) -> str:
 
 def tests(seconds: float) -> tuple[str, bool]:
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-rfEsP", "--durations=5"]
+    command.append("--continue-on-collection-errors")
     with subprocess.Popen(command, cwd=speed.CHECKOUT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pytest:
         try:
             said = pytest.communicate(timeout=seconds)[0]
         except subprocess.TimeoutExpired:
             pytest.send_signal(signal.SIGINT)  # after which it still reports
+            (last_resort := threading.Timer(10, pytest.kill)).start()
             said = pytest.communicate()[0] + f"\nInterrupted after {seconds:.0f} s.".encode()
+            last_resort.cancel()
     return f"## pytest -m gpu\n\n```\n{said.decode(errors='replace').strip()}\n```", pytest.returncode == 0
 
 

@@ -61,7 +61,7 @@ def guards(options: argparse.Namespace) -> None:
     from moro_core.engine.audit import Auditor
     from moro_core.engine.checks import Checks
     from moro_core.engine.hardware import MemoryGuard
-    from moro_core.model.language_model import LanguageModel
+    from moro_core.model.language_model import ComputedPrefix, LanguageModel
     from moro_core.recipes.model import AdamWState
     from moro_core.run import events
 
@@ -85,6 +85,8 @@ def guards(options: argparse.Namespace) -> None:
 
     for owner, name in (
         (LanguageModel, "loss"),
+        (LanguageModel, "compute_prefix"),
+        (ComputedPrefix, "backward"),
         *((AdamWState, each) for each in ("backward", "gradient_norm", "update")),
     ):
         clock(owner, name, "work")

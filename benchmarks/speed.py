@@ -7,6 +7,7 @@ DATA is a file, or the name of rows that `synthetic.py` makes: short-rows or sha
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -20,7 +21,7 @@ import synthetic
 Contender = tuple[str, dict[str, Any]]
 Results = dict[str, list[dict[str, Any]]]
 CHECKOUT = Path(__file__).resolve().parents[1]
-TUNED = {"batch": 1, "tight_heap": True}  # the heap setting that the moro command gives itself
+TUNED = {"batch": 1, "as_moro_is_tuned": True}  # with the settings of the heap and of CUDA that moro gives itself
 CONTENDERS: dict[str, Contender] = {
     "moro": ("moro", {}),
     "moro, checkpointing": ("moro", {"training.gradient_checkpointing": True}),
@@ -74,22 +75,26 @@ def run(
 
 
 def table(results: Results) -> str:
-    """Compare each contender with the first. "In steps" leaves out what happens between them: moro's checks."""
+    """Compare each contender with the first. The median step leaves out the warm-up and moro's checks."""
 
     def median(runs: list[dict[str, Any]], figure: str) -> float:
-        return statistics.median(each.get(figure, each["seconds"]) for each in runs)
+        return statistics.median(each.get(figure, math.nan) for each in runs)  # an older checkout lacks some
 
-    lines = ["| | Seconds (range) | In steps | Tokens/s | moro is faster by | Peak MB | First loss |", "|---" * 7 + "|"]
+    def with_ratio(runs: list[dict[str, Any]], figure: str) -> str:
+        ratio = f" ({median(runs, figure) / median(moros, figure):.2f}×)" if moros and runs is not moros else ""
+        return f"{median(runs, figure):.4g}{ratio}"
+
+    lines = ["| | Seconds | Range | Median step | Tokens/s | Peak MB | First loss |", "|---" * 7 + "|"]
     moros = next(iter(results.values()))
     for name, runs in results.items():
         if not runs:
             lines.append(f"| {name} | failed | | | | | |")
             continue
-        seconds, times = median(runs, "seconds"), sorted(each["seconds"] for each in runs)
-        ratio = f"{seconds / median(moros, 'seconds'):.2f}×" if moros and runs is not moros else ""
+        times, speed = sorted(each["seconds"] for each in runs), runs[0]["tokens"] / median(runs, "seconds")
         lines.append(
-            f"| {name} | {seconds:.1f} ({times[0]:.1f}–{times[-1]:.1f}) | {median(runs, 'in_steps'):.1f} "
-            f"| {runs[0]['tokens'] / seconds:,.0f} | {ratio} | {median(runs, 'peak_mb'):,.0f} | {runs[0]['loss']:.4f} |"
+            f"| {name} | {with_ratio(runs, 'seconds')} | {times[0]:.1f}–{times[-1]:.1f} "
+            f"| {with_ratio(runs, 'median_step')} | {speed:,.0f} | {median(runs, 'peak_mb'):,.0f} "
+            f"| {runs[0]['loss']:.4f} |"
         )
     return "\n".join(lines)
 

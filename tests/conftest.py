@@ -3,10 +3,10 @@ import os
 import signal
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -18,8 +18,13 @@ from tests.support.threads import Threads
 from tests.support.workshop import Workshop, orders, texts
 
 collect_ignore = [] if find_spec("textual") else ["releases", "tui"]
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+    settings.load_profile("seeded")
+else:  # a machine that runs only the GPU's tests may lack it
+    collect_ignore += [each for each in Path(__file__).parent.rglob("test_*.py") if "hypothesis" in each.read_text()]
 
 
 def pytest_runtest_setup(item):

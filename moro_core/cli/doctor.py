@@ -69,12 +69,15 @@ def _print_readings(
 
 def _print_trials() -> bool:
     """Print each trial as it ends, and return whether none has failed."""
-    failed = 0
+    counts = Counter[str]()
     for name, status, detail in _trials():
         print(printable(f"[{status.upper()}] {name}: {detail}"), flush=True)
-        failed += status == "fail"
-    print(f"{counted(failed, 'trial')} failed." if failed else "Every trial passed.")
-    return not failed
+        counts[status] += 1
+    if counts["fail"]:
+        print(f"{counted(counts['fail'], 'trial')} failed.")
+    else:
+        print("moro can train here, but more slowly than it might." if counts["warn"] else "Every trial passed.")
+    return not counts["fail"]
 
 
 def _trials() -> Iterator["Trial"]:

@@ -35,7 +35,7 @@ from moro_core.text import first_line
 
 _WORDS = ("plum", "pear", "fig", "quince", "apple", "cherry", "lime", "date")
 _SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 1}
-_SHARED_WORDS, _LONG_ROW, _ROOM_MB, _SECONDS_FOR_WORKERS = 80, 200, 250, 90
+_SHARED_WORDS, _LONG_ROW, _ROOM_MB, _SECONDS_FOR_WORKERS = 150, 200, 250, 90
 _AS_THE_SAME_LOSS = 0.02
 _TO_BUILD_KERNELS = "Triton needs a C compiler and Python's headers: on Debian, gcc and python3-dev."
 _TO_REACH_CARDS = "NCCL_DEBUG=INFO shows more. NCCL_P2P_DISABLE=1, or a larger /dev/shm in a container, often helps."
@@ -121,7 +121,8 @@ class _Bench:
         module, _ = ModelSource(settings.model).load(settings, dtype, self._device, Progress(lambda _: None))
         model = LanguageModel(module, self._device, dtype, lambda: None)
         paths = fast.check(model, settings, lambda _: False, is_quantized=is_quantized)
-        yield Trial(name, "ok", f"These agree with the model's own code: {', '.join(p.name for p in paths.sound)}")
+        if sound := ", ".join(path.name for path in paths.sound):
+            yield Trial(name, "ok", f"These agree with the model's own code: {sound}")
         for notice in paths.failed:
             yield Trial(name, "warn", f"{notice}. {_TO_BUILD_KERNELS}" if "fused kernel" in notice else notice)
         if settings.training.precision == choose_precision("auto", self._device) and not is_quantized:

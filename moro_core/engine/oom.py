@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
 
-from moro_core.config.settings import Settings
+from moro_core.config.settings import AUTOMATIC_BATCH_SIZE, Settings
 from moro_core.engine.attempt import Attempt, Poll
 from moro_core.engine.audit import Auditor, Mismatch
 from moro_core.engine.collective import StepResult, Totals, Work
@@ -148,7 +148,8 @@ class RetryOnOom(Generic[R]):
 
     def _record_foreseen(self, work: Work, plan: Plan, batch_size: int) -> None:
         opening, size, largest = f"Step {work.step} is long, and starts with", plan.micro_batch_size, plan.largest
-        if size < batch_size:
+        # An automatic batch is meant to be cut to the budget, so that is news only where few rows are left.
+        if size < (AUTOMATIC_BATCH_SIZE if self.settings.training.batch_size == "auto" else batch_size):
             self._record(work, 2, f"{opening} micro-batch {size}", foreseen=True, micro_batch=(batch_size, size))
         if largest.checkpointing != self.training_ladder.modes[0]:
             how = "offloading" if largest.checkpointing == "offload" else "checkpointing"

@@ -45,7 +45,9 @@ class MicroBatchPlanner:
         for prefixes, rows in sorted(self._by_prefixes(lengths, shares_below).items()):
             shared = prefixes[-1].length if prefixes else 0
             own = [length - shared for length in lengths] if shared else lengths
-            order, limit = sorted(rows, key=lambda row: -lengths[row]), min(most_tokens - shared, self.enough_tokens)
+            # If the prefix alone is too much, it is checkpointed anyway, and a pass for each row would free little.
+            room = self.cost_of_a_pass if shared >= max(1, most_tokens) else most_tokens - shared
+            order, limit = sorted(rows, key=lambda row: -lengths[row]), min(room, self.enough_tokens)
             long = sum(lengths[row] > self.packs_up_to for row in rows)
             parts = self._padded(order[:long], own, most_rows, limit) + self._packed(
                 order[long:], own, most_rows, limit

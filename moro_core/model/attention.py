@@ -30,6 +30,7 @@ class Layout:
     prefix: KeysAndValues = field(default_factory=dict)
     recorded: KeysAndValues | None = None  # gets each layer's, if the one row is itself a prefix
     read: Tensor | None = None  # the only positions whose output is needed, if that is known
+    masks: dict[int, Tensor] = field(default_factory=dict)  # by a row's length; all layers use the same
     # For the variable-length kernel: where each row's queries and keys begin, and the prefix repeated before each row.
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
@@ -46,21 +47,27 @@ def why_no_variable_length_kernel(device: torch.device, dtype: torch.dtype) -> s
 
 
 def keep_sdpa_off_its_quadratic_kernel() -> None:
-    """Have models that do not get a `Layout` use `_sdpa` too."""
+    """Have transformers' own attention repeat grouped heads wherever no lean kernel takes them."""
     transformers.AttentionInterface.register("sdpa", _sdpa)
 
 
 def _sdpa(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """Attend as transformers does, but repeat grouped heads where flash attention cannot run.
-
-    CUDA's memory-efficient kernel refuses them, and the only other one holds a matrix of tokens x tokens.
-    """
-    groups = getattr(layer, "num_key_value_groups", 1)
-    has_flash = query.is_cuda and _has_flash_attention(query.device, value.dtype)
-    if groups > 1 and query.is_cuda and not (has_flash and query.shape[-1] <= _WIDEST_FLASH_HEAD):
-        key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
+    if getattr(layer, "num_key_value_groups", 1) > 1 and not _takes_grouped_heads(value, attention_mask):
+        key, value = _ungrouped(query, key, value)
         layer = SimpleNamespace(is_causal=getattr(layer, "is_causal", True))
     return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+
+
+def _takes_grouped_heads(value: Tensor, mask: Tensor | None) -> bool:
+    """On CUDA only flash attention does, beside the kernel that holds a matrix of tokens x tokens."""
+    if not value.is_cuda:
+        return value.is_cpu or mask is None
+    return mask is None and value.shape[-1] <= _WIDEST_FLASH_HEAD and _has_flash_attention(value.device, value.dtype)
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    groups = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
 
 
 def _attend(
@@ -75,8 +82,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Take tensors of batch x heads x tokens x width, and return one of batch x tokens x heads x width."""
-    if attention_mask is not None:  # it may hide nothing on rows as short as the probe's
-        raise ValueError("this model makes a mask of its own")
+    if attention_mask is not None or options.get("position_bias") is not None:
+        raise ValueError("this model makes a mask of its own")  # which may hide nothing on the probe's short rows
     if moro_layout is None:
         raise ValueError("this model does not pass keyword arguments on to its attention")
     layout, key = moro_layout, key.to(value.dtype)
@@ -84,7 +91,7 @@ def _attend(
         key, value = (torch.cat(pair, dim=2) for pair in zip(layout.prefix[layer], (key, value), strict=True))
     if layout.recorded is not None:
         layout.recorded[layer] = key, value
-    attend = partial(kernel, layer, layout, options)
+    attend = partial(kernel, layout, options)
     # Each row gets a copy of the prefix. Copies that outweigh the rows are made again in the backward pass.
     if (len(layout.lengths) - 1) * layout.prefix_length > sum(layout.lengths) and torch.is_grad_enabled():
         has_dropout = bool(options.get("dropout"))
@@ -92,14 +99,12 @@ def _attend(
     return attend(query, key, value), None
 
 
-def _row_by_row(
-    layer: nn.Module, layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+def _row_by_row(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if len(layout.lengths) == 1:
-        return _attend_from_the_end(layer, options, query, key, value)
+        return _attend_from_the_end(layout, options, query, key, value).contiguous()
     keys, values = (_rows_after_the_prefix(each, layout) for each in (key, value))
     rows = zip(query.split(layout.lengths, dim=2), keys, values, strict=True)
-    return torch.cat([_attend_from_the_end(layer, options, *row) for row in rows], dim=1)
+    return torch.cat([_attend_from_the_end(layout, options, *row) for row in rows], dim=1)
 
 
 def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
@@ -107,32 +112,34 @@ def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
     return [torch.cat([prefix, row], dim=2) for row in rows] if layout.prefix else rows
 
 
-def _attend_from_the_end(
-    layer: nn.Module, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+def _attend_from_the_end(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend causally with queries for only the last of the tokens. SDPA's causal flag takes them for the first."""
-    queries, keys = query.shape[2], key.shape[2]
-    mask = None
+    queries, keys, mask = query.shape[2], key.shape[2], None
     # A mask costs queries x keys, and padding the queries keys x keys. The causal kernel skips half, if it is large.
     if 2 * queries < keys or (query.is_cpu and queries < keys <= _KEYS_IN_A_CPU_BLOCK):
-        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+        if queries not in layout.masks:
+            layout.masks[queries] = value.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+        mask = layout.masks[queries]
     elif queries < keys:
         query = pad(query, (0, 0, keys - queries, 0))
-    attended: Tensor = _sdpa(layer, query, key, value, mask, **options)[0]
+    if key.shape[1] != query.shape[1] and not _takes_grouped_heads(value, mask):
+        key, value = _ungrouped(query, key, value)
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, options.get("dropout", 0.0),
+        is_causal=mask is None, scale=options.get("scaling"), enable_gqa=key.shape[1] != query.shape[1],
+    ).transpose(1, 2)  # fmt: skip
     return attended[:, -queries:] if attended.shape[1] > queries else attended
 
 
-def _in_one_kernel(
-    layer: nn.Module, layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+def _in_one_kernel(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Flash attention aligns a row's queries with the end of its keys, as a prefix needs."""
     from torch.nn.attention import varlen
 
     if options.get("dropout"):  # which the kernel lacks
-        return _row_by_row(layer, layout, options, query, key, value)
+        return _row_by_row(layout, options, query, key, value)
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
     if layout.key_order is not None:
-        key, value = (each.index_select(0, layout.key_order) for each in (key, value))
+        key, value = (_Repeat.apply(each, layout.key_order) for each in (key, value))  # type: ignore[no-untyped-call]
     arguments = {"scale": options.get("scaling"), "window_size": (-1, 0)}
     if "enable_gqa" in _variable_length_options():  # PyTorch 2.11 takes grouped heads without being told
         arguments["enable_gqa"] = query.shape[1] != key.shape[1]
@@ -140,6 +147,20 @@ def _in_one_kernel(
     bounds: Any = layout.query_bounds, layout.key_bounds, longest, layout.prefix_length + longest
     attended: Any = kernel(query, key, value, *bounds, **arguments)  # type: ignore[arg-type]
     return attended.unsqueeze(0)  # type: ignore[no-any-return]
+
+
+class _Repeat(torch.autograd.Function):
+    """Selects rows, some of them many times, and sums their gradients in fp32, where small terms are not lost."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, order: Tensor) -> Tensor:
+        context.order, context.shape = order, rows.shape
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        sums = upstream[0].new_zeros(context.shape, dtype=torch.float32)
+        return sums.index_add_(0, context.order, upstream[0].float()).to(upstream[0].dtype), None
 
 
 @cache

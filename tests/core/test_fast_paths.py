@@ -8,6 +8,7 @@ from moro_core.device.choice import DTYPES
 from moro_core.model import attention
 from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Packer
+from moro_core.model.language_model import ComputedPrefix
 from moro_core.recipes.sft import SftTask
 from moro_core.run.events import Ready
 from tests.support.models import FAMILIES, build_model, write_model
@@ -202,24 +203,35 @@ def test_the_variable_length_kernel_is_called_as_each_release_of_pytorch_documen
     assert_same_gradients(fast, shop.train(SLOW, "slow"))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("quantization", ["none", "nf4"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
-def test_on_a_card_every_path_is_on_and_gives_the_slow_gradient(shop, precision, quantization):
-    if quantization != "none":
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("precision", "settings"),
+    [
+        ("bf16", {}),
+        ("bf16", {"training.gradient_checkpointing": True}),
+        ("bf16", {"adapter.type": "none"}),
+        ("bf16", {"model.quantization": "nf4"}),
+        ("fp16", {}),
+        ("fp32", {}),
+    ],
+    ids=["bf16", "checkpointing", "all weights", "QLoRA", "fp16", "fp32"],
+)
+def test_every_path_is_on_and_together_they_give_the_slow_gradient(shop, monkeypatch, device, precision, settings):
+    if "model.quantization" in settings:
         pytest.importorskip("bitsandbytes")
-    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    shop.write([{"prompt": text_of(300) + text_of(row + 2, row), "completion": text_of(40, row)} for row in range(24)])
-    shop.settings |= {"model.name": str(write_model(shop.folder / "grouped", **shape)), "training.device": "cuda:0"}
-    shop.settings |= {
-        "training.precision": precision,
-        "model.quantization": quantization,
-        "training.batch_size": "auto",
-    }
-    shop.settings["training.learning_rate"] = 1e-3
+    real, prefixes = ComputedPrefix.backward, []
+    monkeypatch.setattr(ComputedPrefix, "backward", lambda prefix: prefixes.append(prefix.length) or real(prefix))
+    shared, width = (40, 64) if device == "cpu" else (400, 256)
+    shop.write(
+        [{"prompt": text_of(shared) + text_of(row + 2, row), "completion": text_of(9, row)} for row in range(16)]
+    )
+    model = write_model(shop.folder / "grouped", hidden_size=width, num_attention_heads=4)
+    shop.settings |= settings | {"model.name": str(model), "training.device": device, "training.precision": precision}
+    shop.settings |= {"training.batch_size": "auto", "training.learning_rate": 1e-3}
     fast, slow = shop.train(), shop.train(SLOW, "slow")
     notices = [each for each in fast.column("notice", "message") if each not in slow.column("notice", "message")]
-    lacking = attention.why_no_variable_length_kernel(torch.device("cuda:0"), DTYPES[precision])
+    lacking = device != "cpu" and attention.why_no_variable_length_kernel(torch.device(device), DTYPES[precision])
     assert [each for each in notices if "runs/" not in each and not (lacking and lacking in each)] == []
+    assert max(prefixes) > shared
     assert fast.losses == pytest.approx(slow.losses, abs=0.01)
     assert fast.column("step", "grad_norm") == pytest.approx(slow.column("step", "grad_norm"), rel=0.03)

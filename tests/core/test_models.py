@@ -9,7 +9,6 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.models import FAMILIES, write_family, write_model
 from tests.support.plain_loop import ALL_WEIGHTS, plain_losses, text_rows
@@ -103,7 +102,8 @@ def test_tensorboard_shows_the_steps_that_were_kept(shop):
     settings = {"training.report_to": ["tensorboard"], "dataset.validation_ratio": 0.1}
     shop.train(settings, stop_after=6, inject=["nan@4"])
     run = shop.train(settings)
-    board = EventAccumulator(str(run.run.tensorboard)).Reload()
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    board = reader.EventAccumulator(str(run.run.tensorboard)).Reload()
     assert [point.step for point in board.Scalars("train/loss")] == list(range(1, 10))
     assert [point.value for point in board.Scalars("train/loss")] == pytest.approx(run.losses[3:])
     assert board.Scalars("eval/loss")[-1].value == pytest.approx(run.column("validation", "loss")[-1])

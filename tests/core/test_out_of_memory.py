@@ -174,6 +174,16 @@ def test_when_nothing_fits_the_run_gives_up_and_keeps_its_steps(shop, monkeypatc
     assert (run.checkpoints, run.ledger) == ([0, 3], [])
 
 
+def test_an_automatic_batch_that_is_cut_to_the_budget_is_healed_once(shop, monkeypatch):
+    shop.write(texts(64))
+    shop.settings |= {"training.batch_size": "auto", "training.gradient_accumulation_steps": 4}
+    shop.settings["training.micro_batch_tokens"] = 8192
+    fail_when(monkeypatch, lambda _, rows: len(rows) > 12)
+    healed = shop.train()
+    assert [heal["micro_batch"] for heal in healed.events("heal", level=2)] == [[16, 8]]
+    assert healed.column("step", "micro_batch") == [8] * 4
+
+
 def test_evaluation_heals_too(shop, monkeypatch):
     shop.settings["dataset.validation_ratio"] = 0.2
     clean = shop.train(name="clean")

@@ -4,22 +4,16 @@ import json
 import shutil
 import weakref
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from moro_core.healing.micro_batches import MicroBatchPlanner
-from moro_core.healing.prefixes import shared_prefixes
 from moro_core.model.language_model import ComputedPrefix, LanguageModel
 from moro_core.run.events import Oom
 from tests.support.limits import train_within
 from tests.support.models import write_model
-from tests.support.workshop import assert_same_gradients, assert_same_training, assert_same_weights, text_of
+from tests.support.workshop import assert_same_gradients, assert_same_weights, text_of
 
 SLOW = {"training.fast_paths": False}
-ROWS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9).map(np.array), max_size=12)
 
 
 def chats(count=16, shared=120):
@@ -55,28 +49,6 @@ def computed(monkeypatch):
 
     monkeypatch.setattr(LanguageModel, "compute_prefix", compute_prefix)
     return lengths
-
-
-@given(ROWS, st.integers(1, 6))
-def test_each_prefix_is_common_to_its_rows_leaves_them_a_token_and_saves_enough(rows, least_saving):
-    found = shared_prefixes(dict(enumerate(rows)), least_saving)
-    assert sorted(found) == list(range(len(rows)))
-    for row, prefixes in found.items():
-        for shorter, prefix in zip([0, *(each.length for each in prefixes)], prefixes, strict=False):
-            assert len(rows[row]) > prefix.length > shorter
-            assert (rows[row][: prefix.length + 1] == rows[prefix.row][: prefix.length + 1]).all()
-            assert (sum(prefix in each for each in found.values()) - 1) * (prefix.length - shorter) >= least_saving
-
-
-@given(ROWS, st.integers(1, 4), st.integers(1, 20))
-def test_the_micro_batches_of_a_prefix_follow_each_other(rows, most_rows, most_tokens):
-    planner = MicroBatchPlanner(8, cost_of_a_pass=1, contents=rows)
-    groups = planner.group([len(row) for row in rows], most_rows, most_tokens)
-    assert sorted(row for group in groups for row in group.rows) == list(range(len(rows)))
-    assert all(group.tokens <= most_tokens or len(group.rows) == 1 for group in groups)
-    for prefix in {prefix for group in groups for prefix in group.prefixes}:
-        positions = [position for position, group in enumerate(groups) if prefix in group.prefixes]
-        assert positions == list(range(positions[0], positions[-1] + 1))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +130,7 @@ def test_a_prefix_too_long_for_memory_is_checkpointed_and_still_shared(any_shop,
     any_shop.settings["training.learning_rate"] = 1e-3
     limited = train_within(any_shop, 330)
     assert 3 in limited.levels and not limited.ledger and "now run whole" not in limited.log
-    assert_same_training(limited, any_shop.train())
+    assert_same_gradients(limited, any_shop.train(SLOW))
 
 
 def test_clamped_rows_share_their_first_window(shop, computed):

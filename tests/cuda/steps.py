@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from moro_core.checkpoints.tensors import are_finite
 from moro_core.config.resolve import validate_alone
 from moro_core.config.sources import from_mapping
 from moro_core.data.samples import Sample
@@ -66,11 +67,14 @@ def count_a_step(case):
         assert all(weight.grad.shape == weight.shape for weight in state.weights.values())
         attempt = card.calls.copy()
         state.update(1e-4, state.gradient_norm())
+        step = card.calls.copy()
+        are_finite(state.gradients())
     last_launch = max(at for at, call in enumerate(attempt) if call.launches)
     return {
         "paths": [path.name for path in paths],
         "micro_batches": len(plan.micro_batches),
-        "launches": sum(call.launches for call in card.calls),
+        "launches": sum(call.launches for call in step),
+        "waits_to_check_the_gradient": sum(call.name == "wait" for call in card.calls[len(step) :]),
         "waits_in_a_micro_batch": sum(call.name == "wait" for call in attempt[:last_launch]),
         "operators": Counter(call.name for call in attempt),
         "shapes": sorted({shape for call in attempt for shape in call.shapes}),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from moro_core.model.fast import paths
+from moro_core.model.fast.fused import Kernels
 from tests.support.models import write_model
 from tests.support.workshop import assert_same_gradients, text_of
 
@@ -47,6 +48,15 @@ def test_the_kernels_pass_the_check_and_give_the_plain_gradient(shop):
     subprocess.run([sys.executable, "-c", TRAIN_ON_THE_KERNELS], env=settings, check=True)
     assert "no fused kernel" not in fused.log
     assert_same_gradients(fused, shop.train({"training.fast_paths": False}, "slow"))
+
+
+def test_the_activation_alone_gives_the_plain_gradient(shop, monkeypatch):
+    """It is for layers without plain LoRA. PyTorch's operators stand in for the kernels."""
+    monkeypatch.setattr(paths, "_has_liger", lambda *_: True)
+    monkeypatch.setattr("moro_core.model.fast.liger.LigerKernels", Kernels)
+    run = shop.train({"adapter.type": "none"})
+    assert "activations have no" not in run.log
+    assert_same_gradients(run, shop.train({"adapter.type": "none", "training.fast_paths": False}, "slow"))
 
 
 def test_kernels_that_cannot_be_built_cost_a_notice_each_and_nothing_more(shop, monkeypatch):

@@ -20,17 +20,18 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4,
 SMALL = {"layers": 2, "shape": SHAPE, "lengths": [1500, 1000, 900]}
 LONGER_THAN_ANY_WIDTH, VOCABULARY, LOGITS_IN_A_CHUNK = 400, 49152, 2**26
 VARIANTS = {
-    f"{precision}, {mode}": {"precision": precision, "checkpointing": mode, "prefix": 600}
+    f"{precision}, {mode}": {"precision": precision, "checkpointing": mode, "prefix": 1100}
     for precision in ("bf16", "fp16")
     for mode in ("off", "on", "offload")
 } | {
     "a long prefix": {"prefix": 2000},
     "no Liger, bf16": {"with_liger": False},
     "no Liger, fp16": {"with_liger": False, "precision": "fp16", "checkpointing": "on"},
-    "a T4": {"capability": [7, 5], "precision": "fp16", "prefix": 600},
+    "a T4": {"capability": [7, 5], "precision": "fp16", "prefix": 1100},
     "fp32": {"precision": "fp32"},
     "QLoRA": {"settings": {"model.quantization": "nf4"}},
-    "all weights": {"settings": {"adapter.type": "none"}, "prefix": 600},
+    "all weights": {"settings": {"adapter.type": "none"}, "prefix": 1100},
+    "dropout": {"settings": {"adapter.dropout": 0.1}},
     "several micro-batches": {"settings": {"training.batch_size": 1}},
 }
 CASES = {name: SMALL | case for name, case in VARIANTS.items()} | {
@@ -63,13 +64,13 @@ def test_what_a_step_asks_of_a_gpu():
     assert [1, 4, 900, 900] not in steps["a T4 without fast paths"]["shapes"], "a matrix for each head"
 
     assert (steps["default"]["micro_batches"], steps["several micro-batches"]["micro_batches"]) == (1, 3)
-    assert steps["default"]["launches"] < 2500
+    assert steps["default"]["launches"] < 2500 and steps["default"]["waits_to_check_the_gradient"] == 1
     assert steps["three layers"]["launches"] - steps["two layers"]["launches"] <= 95
     assert steps["three layers, no Liger"]["launches"] - steps["no Liger, bf16"]["launches"] <= 155
     assert steps["three layers"]["operators"]["cast"] == steps["two layers"]["operators"]["cast"]
 
     fused = {"_rms_norm_backward_kernel", "_triton_rope", "_swiglu_backward_kernel", "liger_cross_entropy_kernel"}
-    for name in ("bf16, off", "fp16, on", "a T4", "fp32", "QLoRA"):
+    for name in ("bf16, off", "fp16, on", "a T4", "fp32", "QLoRA", "all weights", "dropout"):
         assert fused <= steps[name]["operators"].keys(), name
     assert steps["bf16, off"]["operators"]["embedding"] == 2, "the prefix and its rows"
     assert "_varlen_attn" in steps["bf16, off"]["operators"] and "_varlen_attn" not in steps["a T4"]["operators"]

@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 from moro_core.healing.ladder import Ladder
+from moro_core.integrations import splitting
 from tests.support.models import build_model, byte_tokenizer
 from tests.support.scripts import (
     STEPS,
@@ -193,6 +194,17 @@ def test_early_stopping_and_the_best_model_go_back_too(tmp_path):
     healed = train("run", once_at(7, lambda script: script.send("rollback", "4")), certify_after=1)
     assert_same(healed, unwrapped := train("unwrapped", heals=False))
     assert healed.step == unwrapped.step == 10
+
+
+@pytest.mark.gpu
+def test_rounding_on_a_card_does_not_pass_for_samples_that_depend_on_each_other(tmp_path, monkeypatch):
+    real, errors = splitting._error, []
+    monkeypatch.setattr(splitting, "_error", lambda *given: errors.append(real(*given)) or errors[-1])
+    model = build_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=12, num_attention_heads=16)
+    script = WithTrainer(tmp_path, fault=too_large(100))
+    script.train(model=model, args={"use_cpu": False, "bf16": torch.cuda.is_bf16_supported(), "learning_rate": 1e-4})
+    print(f"Errors of the split check, by weighing, against {splitting._IN_16_BITS}: {errors}")  # for make gpu-check
+    assert 2 in script.run.levels
 
 
 def test_pairs_are_never_taken_apart(tmp_path):

@@ -73,9 +73,7 @@ class Lora:
         return partial(self._adapted, layer) if _is_plain_lora(layer) else None
 
     def gated_forward(self, kernels: Kernels, layer: Any) -> Forward | None:
-        if not computes_as(type(layer).forward, LlamaMLP.forward) or "silu" not in type(layer.act_fn).__name__.lower():
-            return None
-        return partial(self._gated, kernels, layer) if _is_plain_lora(layer.down_proj) else None
+        return partial(self._gated, kernels, layer) if _is_gated(layer) and _is_plain_lora(layer.down_proj) else None
 
     def cast_block_by_block(self, model: nn.Module, undo: ExitStack) -> None:
         """Have the adapter's weights in each attention or feed-forward block cast in one kernel, and not one each."""
@@ -99,6 +97,19 @@ class Lora:
         product = _Product(layer.base_layer, layer.scaling[_ADAPTER], self.multiply, kernels)
         outputs = _Adapted.apply(inputs.to(self.dtype), gate, down, up, product, factors)  # type: ignore[no-untyped-call]
         return outputs.view(*inputs.shape[:-1], len(up))
+
+
+def activation_forward(kernels: Kernels, layer: Any) -> Forward | None:
+    """Fuse only the activation, in a feed-forward layer that `Lora.gated_forward` does not take."""
+    return partial(_activated, kernels, layer) if _is_gated(layer) and not _is_plain_lora(layer.down_proj) else None
+
+
+def _activated(kernels: Kernels, layer: Any, inputs: Tensor) -> Any:
+    return layer.down_proj(_Gate.apply(layer.gate_proj(inputs), layer.up_proj(inputs), kernels))  # type: ignore[no-untyped-call]
+
+
+def _is_gated(layer: Any) -> bool:
+    return computes_as(type(layer).forward, LlamaMLP.forward) and "silu" in type(layer.act_fn).__name__.lower()
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -130,12 +141,15 @@ class _Adapted(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        inputs, gate, down, up, context.product, factors = arguments
-        base, scale, multiply, kernels = context.product
+    def forward(
+        context: Any, inputs: Tensor, gate: Tensor | None, down: Tensor, up: Tensor, product: _Product, factors: Any
+    ) -> Tensor:
+        """`factors` are those of `inputs`, if a norm has made them. They are then kept in its place."""
+        base, scale, multiply, kernels = context.product = product
         rows = (inputs if gate is None else kernels.gate(gate, inputs)).flatten(0, -2)
         narrow, bias = rows @ down.T, None if base.bias is None else base.bias.to(rows.dtype)
-        context.save_for_backward(*factors or (inputs, None, None), gate, down, up, narrow)
+        kept = factors or (inputs, None, None)
+        context.save_for_backward(*kept, gate, down, up, narrow)
         outputs: Tensor = multiply(rows, matrix_of(base).to(rows.dtype), bias).addmm_(narrow, up.T, alpha=scale)
         return outputs
 
@@ -159,6 +173,18 @@ class _Adapted(torch.autograd.Function):
             if gate is not None:
                 of_gate, of_inputs = kernels.gate_backward(of_inputs, gate, inputs)
         return of_inputs, of_gate, of_down, of_up, None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate: Tensor, inputs: Tensor, kernels: Kernels) -> Tensor:
+        context.kernels = kernels
+        context.save_for_backward(gate, inputs)
+        return kernels.gate(gate, inputs)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *context.kernels.gate_backward(upstream[0].contiguous(), *context.saved_tensors), None
 
 
 class _CastTogether(torch.autograd.Function):

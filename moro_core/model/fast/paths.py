@@ -110,15 +110,16 @@ def _packing(model: LanguageModel, settings: Settings, device_type: str, notices
 
 
 def _fused_layers(model: LanguageModel, lora: fused.Lora, *, with_liger: bool) -> list[FastPath | None]:
-    def on_the_best_kernels(name: str, without: str, forward_for: Callable[..., Any]) -> FastPath | None:
-        plain = _replacing(model, f"lean {name}", without, forward_for, fused.Kernels())
-        if not (plain and with_liger):
-            return plain
-
+    def on_liger(name: str, forward_for: Callable[..., Any], fallback: FastPath | None = None) -> FastPath | None:
         def apply(undo: ExitStack) -> None:
             _replace_forwards(model, partial(forward_for, _liger().LigerKernels()), undo)
 
-        return FastPath(f"fused {name}", f"The {name} have no fused kernel", apply, plain)
+        if not (with_liger and any(forward_for(fused.Kernels(), layer) for layer in model.inner.modules())):
+            return fallback
+        return FastPath(f"fused {name}", f"The {name} have no fused kernel", apply, fallback)
+
+    def on_the_best_kernels(name: str, without: str, forward_for: Callable[..., Any]) -> FastPath | None:
+        return on_liger(name, forward_for, _replacing(model, f"lean {name}", without, forward_for, fused.Kernels()))
 
     adapted, casts = _replacing(model, "fused LoRA", "The adapter is computed by peft", lora.forward), None
     if adapted and model.dtype != torch.float32:
@@ -127,6 +128,7 @@ def _fused_layers(model: LanguageModel, lora: fused.Lora, *, with_liger: bool) -
         adapted,
         casts,
         on_the_best_kernels("feed-forward layers", "Feed-forward layers keep all activations", lora.gated_forward),
+        on_liger("activations", fused.activation_forward),
         on_the_best_kernels("norms", "The norms are computed by the model", fused.norm_forward),
     ]
 
@@ -148,7 +150,7 @@ def _last_layer(model: LanguageModel) -> FastPath | None:
     layer: Any = next(reversed(layers_of(model.inner)), None)
     if not (hasattr(layer, "self_attn") and hasattr(layer, "mlp")):
         return None
-    read: list[Tensor | None] = []
+    read: list[Tensor | None] = []  # only the attention is given the layout, so it leaves the positions here
 
     def note(_attention: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
         read[:] = [layout.read if (layout := keywords.get("moro_layout")) else None]
