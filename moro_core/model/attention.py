@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 ROW_BY_ROW, IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
 KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
 _FIRST_WITH_FLASH, _WIDEST_FLASH_HEAD = (8, 0), 256
-_KEYS_IN_A_CPU_BLOCK = 512
+_LONGEST_MASKED_ROW = 512
 
 
 @dataclass
@@ -115,8 +115,9 @@ def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
 def _attend_from_the_end(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend causally with queries for only the last of the tokens. SDPA's causal flag takes them for the first."""
     queries, keys, mask = query.shape[2], key.shape[2], None
-    # A mask costs queries x keys, and padding the queries keys x keys. The causal kernel skips half, if it is large.
-    if 2 * queries < keys or (query.is_cpu and queries < keys <= _KEYS_IN_A_CPU_BLOCK):
+    # A mask takes queries x keys in time and in memory. Padding the queries takes the time of the whole row, and no
+    # memory. That is keys x keys / 2, or twice as much for a short row on a CPU.
+    if queries < keys and queries <= _LONGEST_MASKED_ROW and (query.is_cpu or 2 * queries < keys):
         if queries not in layout.masks:
             layout.masks[queries] = value.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
         mask = layout.masks[queries]

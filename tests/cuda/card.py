@@ -109,7 +109,8 @@ class Card(TorchDispatchMode):
         if key.shape[1] != query.shape[1]:
             return aten._scaled_dot_product_attention_math(query, key, value, enable_gqa=enable_gqa, **options)[0]
         if attn_mask is not None:
-            attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
+            if attn_mask.dtype == torch.bool:
+                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
         return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, True, **options)[0]
 

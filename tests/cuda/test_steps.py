@@ -28,6 +28,7 @@ VARIANTS = {
     "no Liger, bf16": {"with_liger": False},
     "no Liger, fp16": {"with_liger": False, "precision": "fp16", "checkpointing": "on"},
     "a T4": {"capability": [7, 5], "precision": "fp16", "prefix": 1100},
+    "a T4, short rows": {"capability": [7, 5], "precision": "fp16", "prefix": 1100, "lengths": [380, 300, 200]},
     "fp32": {"precision": "fp32"},
     "QLoRA": {"settings": {"model.quantization": "nf4"}},
     "all weights": {"settings": {"adapter.type": "none"}, "prefix": 1100},
