@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import transformers
 import yaml
 
@@ -51,6 +52,8 @@ def test_the_predicted_peak_is_near_that_of_the_run(any_shop, wide_model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_traced(shop, moro, family):
+    if family == "mixtral" and torch.__version__ < "2.9":
+        pytest.skip("on this PyTorch, transformers' experts look at values, so the plan is a rough guess")
     write_family(shop.folder / family, family)
     plan = planned(moro, f"--model {family} --data data.jsonl --vram 16")
     assert not any("rough" in note for note in plan["notes"])
