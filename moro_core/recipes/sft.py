@@ -43,7 +43,7 @@ from moro_core.text import counted, listed
 
 # By device: the tokens that keep it busy, and those that take as long as starting one more pass. Only the CPU's are
 # measured. They are fixed, and not fitted to the memory that is free, so that a resumed run adds in the same order.
-_ENOUGH_TOKENS, _COST_OF_A_PASS = {"cpu": 448, "cuda": 8192, "mps": 1024}, {"cpu": 64, "cuda": 2048, "mps": 256}
+_ENOUGH_TOKENS, _COST_OF_A_PASS = {"cpu": 1024, "cuda": 8192, "mps": 1024}, {"cpu": 64, "cuda": 2048, "mps": 256}
 _MOST_TOKENS_WITH_ALL_LOGITS = 2048
 
 
