@@ -7,7 +7,6 @@ DATA is a file, or the name of rows that `synthetic.py` makes: short-rows or sha
 
 import argparse
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -78,9 +77,11 @@ def table(results: Results) -> str:
     """Compare each contender with the first. The median step leaves out the warm-up and moro's checks."""
 
     def median(runs: list[dict[str, Any]], figure: str) -> float:
-        return statistics.median(each.get(figure, math.nan) for each in runs)  # an older checkout lacks some
+        return statistics.median(each[figure] for each in runs)
 
     def with_ratio(runs: list[dict[str, Any]], figure: str) -> str:
+        if figure not in runs[0]:  # an older checkout lacks some
+            return ""
         ratio = f" ({median(runs, figure) / median(moros, figure):.2f}×)" if moros and runs is not moros else ""
         return f"{median(runs, figure):.4g}{ratio}"
 

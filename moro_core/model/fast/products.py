@@ -1,4 +1,4 @@
-"""Matrix products. On AMD's processors, PyTorch's oneDNN multiplies in fp32 faster than its default, MKL."""
+"""Matrix products. On AMD's processors, PyTorch's oneDNN uses AVX-512 and its default, MKL, does not."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +18,8 @@ _NARROWEST = 128  # below this, setting up a product takes longer than it saves
 
 
 def fastest(dtype: torch.dtype, device_type: str) -> Multiply:
-    if device_type == "cpu" and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    has_avx512 = device_type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if has_avx512 and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         with suppress(OSError), Path("/proc/cpuinfo").open() as processor:
             if "AuthenticAMD" in processor.read(200):
                 return by_onednn
