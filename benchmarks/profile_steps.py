@@ -15,8 +15,8 @@ from speed import job_of, parser_of_a_job
 from moro_core.heap import restart_with_a_tight_heap
 
 KINDS = {
-    "Products of the model's matrices": "_linear_pointwise",
-    "Other products (with oneDNN, the adapter's)": r"mm_?$",
+    "Matrix products by oneDNN (the model's)": "_linear_pointwise",
+    "Other matrix products (the adapter's, and without oneDNN the model's)": r"mm_?$",
     "Attention": "attention",
     "Softmax of the logits": "softmax|nll_loss",
     "Optimizer and clipping": "adam|foreach",
@@ -50,7 +50,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run_job(Job(settings_of(job, {}), RunDirectory(Path(folder, "run"))))
     print("| | Seconds | Share |\n|---|---|---|")
-    for kind, spent in seconds.most_common():
+    for kind, spent in (+seconds).most_common():
         print(f"| {kind} | {spent:.1f} | {spent / seconds.total():.0%} |")
 
 
