@@ -10,7 +10,7 @@ from moro_core.config.layout import Place
 from moro_core.config.settings import MemorySettings, Settings
 from moro_core.device.builds import why_no_card_is_seen
 from moro_core.device.cuda import CudaMemory, card_uuid, tune_for_changing_shapes
-from moro_core.device.host import HostMemory
+from moro_core.device.host import HostMemory, limit_the_caches_of_onednn
 from moro_core.device.memory import Memory
 from moro_core.device.mps import MpsMemory
 from moro_core.device.sensors import GpuSensor, find_card, nvml
@@ -47,6 +47,7 @@ def open_memory(device: torch.device, settings: MemorySettings) -> Memory:
 
 def open_device(settings: Settings, journal: Journal, *, restarted: bool, place: Place | None = None) -> Memory:
     """Open a run's device, and keep away from a GPU that has failed it."""
+    limit_the_caches_of_onednn()
     if settings.training.device != "cpu":
         tune_for_changing_shapes()
     if settings.training.device == "auto" and not _cards() and (problem := why_no_card_is_seen()):

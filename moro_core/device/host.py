@@ -1,6 +1,7 @@
 """The budget on a CPU: the resident memory of this process."""
 
 import ctypes
+import os
 import re
 import resource
 from contextlib import suppress
@@ -26,6 +27,16 @@ def resident_mb() -> float:
 def trim_heap() -> None:
     if _malloc_trim:
         _malloc_trim(0)
+
+
+def limit_the_caches_of_onednn() -> None:
+    """Keep oneDNN's kernels for a few shapes only. Call it before the first product on a CPU.
+
+    Each micro-batch has another shape. By default, oneDNN and PyTorch each keep 1,024 kernels, which come to 500 MB
+    that no flush frees.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "32")
 
 
 class HostMemory(Memory):

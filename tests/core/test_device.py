@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -180,6 +182,27 @@ def test_the_allocators_segments_expand_unless_the_user_has_configured_it(monkey
     tune_for_changing_shapes()
     assert os.environ == (users or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+MANY_SHAPES = """
+import torch
+from moro_core.device.host import limit_the_caches_of_onednn, resident_mb
+from moro_core.model.fast.products import by_onednn
+
+limit_the_caches_of_onednn()
+for rows in range(500, 100, -1):
+    by_onednn(torch.ones(rows, 192), torch.ones(576, 192), None)
+    if rows in (450, 101):
+        print(resident_mb())
+"""
+
+
+def test_a_process_does_not_grow_with_each_new_shape_of_a_micro_batch(shop, monkeypatch):
+    monkeypatch.setattr(os, "environ", {name: text for name, text in os.environ.items() if "CAPACITY" not in name})
+    early, late = map(float, subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=os.environ).split())
+    assert late - early < 30
+    shop.train({"training.max_steps": 1})
+    assert "ONEDNN_PRIMITIVE_CACHE_CAPACITY" in os.environ
 
 
 @pytest.mark.gpu
