@@ -59,9 +59,11 @@ def _sdpa(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
 
 
 def _takes_grouped_heads(value: Tensor, mask: Tensor | None) -> bool:
-    """On CUDA only flash attention does, beside the kernel that holds a matrix of tokens x tokens."""
+    """Only flash attention does, beside the kernel that holds a matrix of tokens x tokens."""
+    if value.is_cpu:
+        return torch.__version__ >= "2.9"
     if not value.is_cuda:
-        return value.is_cpu or mask is None
+        return mask is None
     return mask is None and value.shape[-1] <= _WIDEST_FLASH_HEAD and _has_flash_attention(value.device, value.dtype)
 
 

@@ -153,6 +153,9 @@ def test_a_model_that_the_probe_cannot_look_into_trains_without_them(shop, monke
 
 
 def test_a_model_that_makes_its_own_mask_keeps_it(shop):
+    model, tokens = build_model("doge").eval(), torch.arange(5, 25)[None]
+    if not torch.allclose(model(tokens).logits[:, :10], model(tokens[:, :10]).logits, atol=1e-4):
+        pytest.skip("in older releases of transformers, this model sees later tokens")
     shop.settings["model.name"] = str(write_model(shop.folder / "doge", kind="doge"))
     fast = shop.train()
     assert "padded, not packed (this model" in fast.log

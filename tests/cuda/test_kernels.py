@@ -43,6 +43,7 @@ def _few_tokens(shop):
 
 def test_the_kernels_pass_the_check_and_give_the_plain_gradient(shop):
     """Triton reads the choice of its interpreter when it is imported."""
+    pytest.importorskip("triton", "3.8", "older interpreters fail with today's numpy")
     fused = shop.config()
     settings = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-c", TRAIN_ON_THE_KERNELS], env=settings, check=True)
