@@ -71,12 +71,12 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
     shop.write([*texts(63, 400), {"text": text_of(3000)}])
     flags = "--model large --data data.jsonl --set training.batch_size=4"
-    plans = {card: planned(moro, f"{flags} --vram {card}") for card in (160, 28, 24, 17.15)}
+    plans = {card: planned(moro, f"{flags} --vram {card}") for card in (160, 30, 24, 17.15)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
     assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
-    assert (plans[28]["typical"]["level"], plans[28]["recommendations"]) == (0, [])
+    assert (plans[30]["typical"]["level"], plans[30]["recommendations"]) == (0, [])
     assert plans[17.15]["samples_clamped"] == 1
-    assert plans[28]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+    assert plans[30]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
 
 
 def test_an_automatic_batch_that_does_not_fit_gets_a_token_limit_that_does(shop, moro, large_model):
