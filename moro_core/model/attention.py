@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 ROW_BY_ROW, IN_ONE_KERNEL = "moro_row_by_row", "moro_variable_length"
 KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by attention layer
 _FIRST_WITH_FLASH, _WIDEST_FLASH_HEAD = (8, 0), 256
+_CPU_FLASH_TAKES_GROUPED_HEADS = torch.__version__ >= "2.9"
 _LONGEST_MASKED_ROW = 512
 
 
@@ -59,9 +60,9 @@ def _sdpa(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
 
 
 def _takes_grouped_heads(value: Tensor, mask: Tensor | None) -> bool:
-    """Only flash attention does, beside the kernel that holds a matrix of tokens x tokens."""
+    """Return whether SDPA takes grouped heads here without holding a matrix of tokens x tokens."""
     if value.is_cpu:
-        return torch.__version__ >= "2.9"
+        return _CPU_FLASH_TAKES_GROUPED_HEADS
     if not value.is_cuda:
         return mask is None
     return mask is None and value.shape[-1] <= _WIDEST_FLASH_HEAD and _has_flash_attention(value.device, value.dtype)
