@@ -26,6 +26,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _one_as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
 def _none_as_empty(value: Any) -> Any:
     return [] if value in ("none", ["none"]) else _as_list(value)
 
@@ -38,6 +42,8 @@ NonNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list)]
+AnyNames = Annotated[list[Name], BeforeValidator(_as_list)]
+Weight = Annotated[float, Field(gt=0, le=1000), _Number]
 
 
 class Section(BaseModel):
@@ -61,6 +67,8 @@ class ModelSettings(Section):
     revision: Name | None = None
     quantization: Literal["none", "nf4", "int8"] = "none"
     trust_remote_code: bool = False
+    chat_template: Name | None = None
+    special_tokens: AnyNames = []
 
 
 class Columns(Section):
@@ -84,12 +92,16 @@ class DatasetSettings(Section):
     format: Literal["auto", Container, Shape] = "auto"
     encoding: Name = "auto"
     columns: Columns = Field(default_factory=Columns)
-    ignore_columns: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    ignore_columns: AnyNames = []
     max_broken_ratio: Annotated[NonNegative, Field(le=1)] = 0.01
     max_seq_length: Annotated[Count, Field(ge=2)] | None = None
     validation_ratio: Fraction = 0.02
     validation_source: Names | None = None
     deduplicate: bool = False
+    max_samples: Count | None = None
+    weights: Annotated[list[Weight], BeforeValidator(_one_as_list)] | None = None
+    system_prompt: Name | None = None
+    train_on_prompt: bool = False
 
     @field_validator("encoding")
     @classmethod
@@ -108,6 +120,10 @@ class AdapterSettings(Section):
     dropout: Fraction = 0.0
     target_modules: Auto | Names = Field(default="auto", union_mode="left_to_right")
     bias: Literal["none", "all", "lora_only"] = "none"
+    modules_to_save: AnyNames = []
+    use_dora: bool = False
+    use_rslora: bool = False
+    start_from: Name | None = None
 
 
 class TrainingSettings(Section):
@@ -121,6 +137,7 @@ class TrainingSettings(Section):
     learning_rate: Positive | Auto = "auto"
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.03
+    warmup_steps: Whole | None = None
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0
     optimizer: Literal["adamw_torch", "adamw_8bit", "paged_adamw_8bit"] = "adamw_torch"
@@ -203,7 +220,7 @@ class ClusterSettings(Section):
 
 class NotifySettings(Section):
     # They hold secrets, so no dump of the settings has them.
-    urls: Annotated[list[Name], BeforeValidator(_as_list)] = Field(default=[], exclude=True, repr=False)
+    urls: AnyNames = Field(default=[], exclude=True, repr=False)
 
 
 class Settings(Section):
@@ -226,7 +243,9 @@ class Settings(Section):
 
     def learning_rate_at(self, step: int, total_steps: int) -> float:
         """Return the scheduled learning rate. It is never zero, so that the first and the last step train too."""
-        warm_up = math.ceil(round(self.training.warmup_ratio * total_steps, 6))
+        warm_up = self.training.warmup_steps
+        if warm_up is None:
+            warm_up = math.ceil(round(self.training.warmup_ratio * total_steps, 6))
         if step <= warm_up:
             return self.learning_rate * step / warm_up
         done = (step - warm_up - 1) / (total_steps - warm_up)
