@@ -13,8 +13,9 @@ from pydantic_core import ErrorDetails
 
 from moro_core.config.settings import HUB_PREFIXES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
+from moro_core.config.suggestions import not_a_setting
 from moro_core.errors import BadInput
-from moro_core.text import did_you_mean, nearest, without_urls
+from moro_core.text import did_you_mean
 
 _KEYS = known_keys()
 # Stand-ins, for whatever can do without.
@@ -22,24 +23,6 @@ UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in (
 _REQUIRED = {
     "model.name": "No model is named. Set model.name in the config file, or pass --model or --model-size.",
     "dataset.source": "No data is named. Set dataset.source in the config file, or pass --data or --data-dir.",
-}
-# What transformers, TRL and peft call the same things.
-_OTHER_NAMES = {
-    "lr": "training.learning_rate",
-    "num_train_epochs": "training.epochs",
-    "per_device_train_batch_size": "training.batch_size",
-    "max_length": "dataset.max_seq_length",
-    "path": "dataset.source",
-    "eval_dataset": "dataset.validation_source",
-    "validation_file": "dataset.validation_source",
-    "rank": "adapter.r",
-    "lora_r": "adapter.r",
-    "lora": "adapter",
-    "bf16": "training.precision",
-    "fp16": "training.precision",
-    "optim": "training.optimizer",
-    "load_in_4bit": "model.quantization",
-    "load_in_8bit": "model.quantization",
 }
 
 
@@ -120,19 +103,7 @@ def _misplaced(item: Given) -> str | None:
         return f"{item.origin}: {item.key} is a section, and takes keys such as {first}."
     if item.key in _KEYS:
         return None
-    return f"{item.origin}: {without_urls(item.key)} is not a setting.{_suggestion(item.key)}"
-
-
-def _suggestion(key: str) -> str:
-    section, _, name = key.rpartition(".")
-    siblings = {known.rpartition(".")[2]: known for known in _KEYS if known.rpartition(".")[0] == section}
-    anywhere = {known.rpartition(".")[2]: known for known in reversed(_KEYS)} | _OTHER_NAMES
-    if name in anywhere:
-        return f" Did you mean {anywhere[name]}?"
-    for names in (siblings, anywhere):
-        if near := nearest(name, names):
-            return f" Did you mean {names[near]}?"
-    return f" {section or 'The file'} takes: {', '.join(siblings)}." if siblings else did_you_mean(key, _KEYS)
+    return f"{item.origin}: {not_a_setting(item.key)}"
 
 
 def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given]) -> list[str]:
