@@ -8,8 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from moro_core.config.settings import DatasetSettings
+from moro_core.data.json_values import as_list, parsed_if_json
 from moro_core.text import did_you_mean, listed
 
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_answer", "chosen_messages")
 # By preference.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat"),
@@ -24,6 +26,7 @@ _NAMES = {
         "assistant",
         "target",
         "targets",
+        *CHOSEN[1:],
     ),
     "text": ("text",),
     "input": ("input", "context"),
@@ -31,12 +34,15 @@ _NAMES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     "label": ("label", "kto_tag"),
-    "rejected": ("rejected", "is_rejected"),
+    "rejected": ("rejected", "is_rejected"),  # a tick, or the rejected answer
+    "rejected_answer": ("non_preferred_output", "rejected_response", "rejected_answer", "rejected_messages"),
+    "candidates": ("completions",),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
 SHAPES = {"messages": ("messages",), "pair": ("prompt", "completion"), "text": ("text",)}
 _SHAPE_OF_FORMAT = {"messages": "messages", "sharegpt": "messages", "prompt_completion": "pair", "alpaca": "pair"}
-_PARTS_BESIDE = ("system", "history", "tools", "label", "rejected", "media")
+_PARTS_BESIDE = ("system", "history", "tools", "label", "rejected", "rejected_answer", "candidates", "media")
+_MAY_HOLD_A_CHAT = {"contents", *CHOSEN}  # or text, so that only their values tell
 _IDENTIFIER = re.compile(r"|(\w+_)?(id|uid|uuid|idx|index)|unnamed:_\d+|__index_level_\d+__")
 _LIKE_A_PROMPT = re.compile(r"prompt|quest|quer|ask|instr|input|dialog|source|src|article|document|user|^q$|frage")
 _LIKE_AN_ANSWER = re.compile(r"compl|answ|repl|resp|output|summ|target|tgt|note|result|^a$|antwort")
@@ -47,6 +53,11 @@ def plain_name(name: str) -> str:
     """Normalise a column's name. `System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name).strip(" \t\ufeff\u200b"))
     return re.sub(r"[\s-]+", "_", spaced).lower()
+
+
+def plain_keys(value: Any) -> dict[str, Any]:
+    """Return an object's members that are not null, under their plain names. Any other value has none."""
+    return {plain_name(key): each for key, each in value.items() if each is not None} if isinstance(value, dict) else {}
 
 
 @dataclass(frozen=True)
@@ -71,12 +82,23 @@ class ColumnFinder:
         """Return how many of these names it takes to make a row shape, or 0 if they make none."""
         return max((len(SHAPES[shape]) for shape in self.layout(tuple(names)).shapes), default=0)
 
-    def _layout(self, names: tuple[str, ...]) -> ColumnMap:
+    def layout_of(self, fields: Mapping[str, Any]) -> ColumnMap:
+        """Return the layout of a row. If its names make no shape, Gemini's contents or a chosen chat may."""
+        layout = self.layout(tuple(fields))
+        if layout.shapes or "messages" in self.named:
+            return layout
+        names = (name for name in fields if plain_name(name) in _MAY_HOLD_A_CHAT - self._ignored)
+        chat = next((name for name in names if _is_a_chat(fields[name])), None)
+        return self.layout(tuple(fields), chat) if chat else layout
+
+    def _layout(self, names: tuple[str, ...], chat: str | None = None) -> ColumnMap:
         names = tuple(name for name in names if plain_name(name) not in self._ignored)
         by_plain_name = {plain_name(name): name for name in reversed(names)} | {name: name for name in names}
         named = {
             part: by_plain_name.get(name) or by_plain_name.get(plain_name(name)) for part, name in self.named.items()
         }
+        if chat:
+            named["messages"] = chat
         columns = {part: column for part, column in named.items() if column}
         for part in _NAMES:
             if part not in self.named and (column := self._by_convention(part, by_plain_name, columns)):
@@ -93,6 +115,13 @@ class ColumnFinder:
             candidates = ("instruction",)  # beside an instruction, a prompt is its formatted copy
         if part == "prompt" and "assistant" in present:
             candidates = (*candidates, "user", "human")  # alone, a user is more likely a name
+        is_gemini = plain_name(taken.get("messages", "")) == "contents"
+        if part == "system" and is_gemini:
+            candidates = ("system_instruction", *candidates)
+        if part == "candidates" and not is_gemini:
+            return None
+        if part == "tools" and "messages" in taken:
+            candidates = (*candidates, "tool_config")  # Bedrock
         if part == "input" and ("prompt" in self.named or plain_name(taken.get("prompt", "")) == "prompt"):
             return None
         return next(
@@ -105,6 +134,12 @@ class ColumnFinder:
             if part not in found:
                 return f"no column {column}, which dataset.columns.{part} names.{did_you_mean(column, names)}"
         return None
+
+
+def _is_a_chat(value: Any) -> bool:
+    messages = as_list(parsed_if_json(value))
+    keys = plain_keys(messages[0]).keys() if messages else set()
+    return "parts" in keys or (len(messages) > 1 and bool(keys & {"role", "from"}))
 
 
 def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> list[str]:

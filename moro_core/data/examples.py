@@ -10,10 +10,13 @@ from typing import Any
 
 from moro_core.config.settings import Columns, DatasetSettings
 from moro_core.config.template import as_yaml
-from moro_core.data.columns import SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_name
-from moro_core.data.json_values import embedded
+from moro_core.data.columns import CHOSEN, SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_keys, plain_name
+from moro_core.data.json_values import as_list, as_text, embedded, parsed_if_json, truth
+from moro_core.data.parts import system_text
+from moro_core.data.preferences import chosen_candidate, has_a_class_number, label_is_a_class
 from moro_core.data.rows import Record, Remarks, Skip, Unusable, Unwanted
-from moro_core.data.turns import Turn, as_text, read_tools, read_turns, truth
+from moro_core.data.tools import read_tools
+from moro_core.data.turns import Turn, is_a_message, read_turns
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
 from moro_core.text import listed
@@ -83,17 +86,17 @@ def read_examples(
     finder, rest = ColumnFinder(dataset), iter(rows)
     first = list(islice(rest, _FIRST_ROWS))
     records = [row for row in first if isinstance(row, Record)]
-    layouts = [finder.layout(tuple(record.fields)) for record in records]
+    layouts = [finder.layout_of(record.fields) for record in records]
     if records and not any(layout.shapes for layout in layouts):
         raise UnknownColumns(records, finder, dataset)
     if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
         remarks.add(records[0].origin, missing.rstrip("."))
-    reads_label, has_left_out = "label" in finder.named or not _label_is_a_class(records, layouts), False
+    reads_label, has_left_out = "label" in finder.named or not label_is_a_class(records, layouts), False
     for row in chain(first, rest):
         if isinstance(row, Skip):
             yield row
             continue
-        if has_left_out and "label" not in finder.named and _has_a_class_number(row, finder.layout(tuple(row.fields))):
+        if has_left_out and "label" not in finder.named and has_a_class_number(row, finder.layout_of(row.fields)):
             raise BadInput(f"{row.origin}: earlier labels of 0 were taken to mark bad answers. {_IF_NO_VERDICT}")
         try:
             yield _Row(row, finder, remarks).example(reads_label=reads_label)
@@ -106,42 +109,17 @@ class _BadAnswer(Unwanted):
     pass
 
 
-def _label_is_a_class(records: Sequence[Record], layouts: Sequence[ColumnMap]) -> bool:
-    """Return whether the labels are classes, and not thumbs up or down.
-
-    They are if one is 2 or more, or if each always comes with the same answer.
-    """
-    if any(map(_has_a_class_number, records, layouts)):
-        return True
-    pairs = [
-        (_cell(record, layout, "label"), _cell(record, layout, "completion"))
-        for record, layout in zip(records, layouts, strict=True)
-    ]
-    labels = {label for label, _ in pairs}
-    return all(label.isdigit() and answer for label, answer in pairs) and len(set(pairs)) == len(labels) < len(pairs)
-
-
-def _has_a_class_number(record: Record, layout: ColumnMap) -> bool:
-    return (label := _cell(record, layout, "label")).isdigit() and truth(label) is None
-
-
-def _cell(record: Record, layout: ColumnMap, part: str) -> str:
-    return str(record.fields[layout.columns[part]]) if part in layout.columns else ""
-
-
 class _Row:
     def __init__(self, record: Record, finder: ColumnFinder, remarks: Remarks) -> None:
         self._origin, self._fields, self._finder, self._remarks = record.origin, record.fields, finder, remarks
-        self._layout: ColumnMap = finder.layout(tuple(record.fields))
+        self._layout: ColumnMap = finder.layout_of(record.fields)
         self._columns = self._layout.columns
 
     def example(self, *, reads_label: bool) -> Example:
         shape = self._shape()
         if unused := self._layout.unused[shape]:
             self._remarks.add(self._origin, f"these columns are not read: {unused}")
-        is_ticked = truth(rejected := self._value("rejected")) or rejected in ("x", "X")
-        if is_ticked and plain_name(self._columns.get("completion", "")) != "chosen":
-            raise Unwanted("it is marked as rejected.")
+        self._read_rejected(shape)
         if shape == "text":
             return Text(self._origin, self._required("text"))
         self._refuse_unwanted(reads_label)
@@ -155,7 +133,7 @@ class _Row:
             raise Unwanted("every answer in it is marked as not to be trained.")
         if any(turn.role == "assistant" and not (turn.content or turn.calls or turn.reasoning) for turn in turns):
             self._remarks.add(self._origin, "an empty answer is kept as context, and is not trained")
-        tools = read_tools(self._value("tools"), self._columns["tools"]) if self._has_a_list("tools") else ()
+        tools = self._tools(shape)
         is_pair = (
             shape == "pair" and not tools and [turn.role for turn in turns if turn.role != "system"] == _ONE_EXCHANGE
         )
@@ -175,6 +153,23 @@ class _Row:
             raise Unusable(f"{problem} The row has: {listed(list(self._fields), 20) or 'nothing'}.")
         return shapes[0]
 
+    def _read_rejected(self, shape: str) -> None:
+        """Say that a rejected answer is not trained. Without a chosen one, `rejected` may be a tick against the row."""
+        has_chosen = any(map(self._is_chosen, ("completion", *SHAPES[shape])))
+        rejected = self._value("rejected")
+        if not has_chosen and (truth(rejected) or rejected in ("x", "X")):
+            raise Unwanted("it is marked as rejected.")
+        is_an_answer = self._has("rejected") and (has_chosen or (truth(rejected) is None and shape != "text"))
+        if is_an_answer or (self._has("rejected_answer") and shape != "text"):
+            column = self._columns["rejected" if is_an_answer else "rejected_answer"]
+            self._remark_on_rejected(column)
+
+    def _remark_on_rejected(self, place: str) -> None:
+        self._remarks.add(self._origin, f"the rejected answer (in {place}) is not trained, only the chosen one")
+
+    def _is_chosen(self, part: str) -> bool:
+        return plain_name(self._columns.get(part, "")) in CHOSEN
+
     def _refuse_unwanted(self, reads_label: bool) -> None:
         label = self._value("label") if reads_label else None
         if truth(label) is False or str(label).strip().lower() in _BAD_VERDICTS:
@@ -190,9 +185,23 @@ class _Row:
             raise Unusable(f"{column} is empty. Fill it in, or remove the row.")
         turns = read_turns(messages := embedded(self._value("messages"), column), column)
         name = "ShareGPT" if messages and "from" in messages[0] else "messages"
+        if turns and (candidates := plain_keys(messages[-1]).get("candidates")):  # Bedrock
+            return [*_as_context(turns[:-1]), *self._chosen_of(candidates, "candidates")], name
+        if self._has("candidates"):  # Gemini
+            candidates = embedded(self._value("candidates"), place := self._columns["candidates"])
+            return [*_as_context(turns), *self._chosen_of(candidates, place)], name
+        if self._is_chosen("messages") and "messages" not in self._finder.named:  # the prompt is implicit
+            return [*_as_context(turns[:-1]), *turns[-1:]], name
         if turns and turns[-1].role != "assistant" and self._has("completion"):
-            return [*_as_context(turns), *self._turns_in("completion", "assistant")], name
+            answer, prompt = self._turns_in("completion", "assistant"), _as_context(turns)
+            repeats_the_prompt = _as_context(answer[: len(prompt)]) == prompt
+            return [*prompt, *(answer[len(prompt) :] if repeats_the_prompt else answer)], name
         return turns, name
+
+    def _chosen_of(self, candidates: Any, place: str) -> list[Turn]:
+        turns = read_turns([chosen_candidate(candidates, place)], place)
+        self._remark_on_rejected(place)
+        return turns
 
     def _pair(self) -> tuple[list[Turn], str]:
         names = [self._columns[part] for part in SHAPES["pair"]]
@@ -200,23 +209,38 @@ class _Row:
         if self._has("input"):
             prompt = [Turn("user", "\n\n".join(filter(None, map(self._text, ("prompt", "input")))))]
         else:
-            prompt = self._turns_in("prompt", "user")
+            is_implicit = self._is_chosen("completion") and not self._has("prompt")
+            prompt = [] if is_implicit else self._turns_in("prompt", "user")
         answer = self._turns_in("completion", "assistant")
         repeats_the_prompt = answer[0].role != "assistant"
         if repeats_the_prompt:
             return [*_as_context(answer[:-1]), answer[-1]], name
+        if not prompt:
+            raise Unusable(f"{names[0]} is empty. Fill it in, or remove the row.")
         return [*_as_context(prompt), *answer], name
 
     def _turns_in(self, part: str, role: str) -> list[Turn]:
         """Return the turns of a prompt or a completion, which is text or has messages of its own."""
-        value = self._value(part)
-        messages = value if isinstance(value, list) else [value]
+        messages = as_list(self._request().get("messages") if part == "prompt" else None) or as_list(self._value(part))
+        if self._is_chosen("completion") and len(messages) == 1:  # elsewhere, text that is JSON is meant as text
+            in_the_cell = as_list(parsed_if_json(messages[0]))
+            messages = in_the_cell if all(map(is_a_message, in_the_cell)) else messages
         if messages and isinstance(messages[0], dict) and messages[0].keys() & {"role", "from"}:
             return read_turns(messages, self._columns[part])
         return [Turn(role, self._required(part), learned=role == "assistant")]
 
+    def _request(self) -> dict[str, Any]:
+        """Return the prompt if it is an object with messages and tools, as in OpenAI's preference files."""
+        prompt = parsed_if_json(self._value("prompt")) if self._is_chosen("completion") else self._value("prompt")
+        return prompt if isinstance(prompt, dict) and isinstance(prompt.get("messages"), list) else {}
+
+    def _tools(self, shape: str) -> tuple[dict[str, Any], ...]:
+        if shape == "pair" and (tools := self._request().get("tools")):
+            return read_tools(tools, f"{self._columns['prompt']}.tools")
+        return read_tools(self._value("tools"), self._columns["tools"]) if self._has_a_list("tools") else ()
+
     def _system(self, turns: list[Turn]) -> list[Turn]:
-        text = self._text("system")
+        text = system_text(self._value("system"), self._columns["system"]) if self._has("system") else ""
         return [Turn("system", text)] if text and turns[:1] != [Turn("system", text)] else []
 
     def _history(self) -> Iterator[Turn]:

@@ -1,11 +1,24 @@
-"""JSON as data files need it: numbers stay as they were written, and a repeated key is an error."""
+"""JSON as data files need it: numbers stay as they were written, and a repeated key is an error.
+
+Also the helpers that take a value of a row for text, a list or a truth value.
+"""
 
 import ast
 import json
+import re
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from moro_core.data.rows import MAX_NESTING, Unusable
+
+_UNDECODED = re.compile("[\ud800-\udfff]")  # what `surrogateescape` leaves of a byte that the encoding lacks
+# With the words that Excel writes in other languages.
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "verdadeiro"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False),
+}
 
 
 class Number(float):
@@ -67,8 +80,45 @@ def embedded(value: Any, name: str) -> Any:
     return value
 
 
+def parsed_if_json(value: Any) -> Any:
+    """Return the list or the object that a table's cell holds as text, and any other value as it is."""
+    if isinstance(value, str) and re.match(r"""\s*(\[\s*)?\{\s*["']""", value):
+        with suppress(Unusable):
+            return embedded(value, "")
+    return value
+
+
 def _parsed(text: str) -> Any:
     try:
         return decoder.decode(text)
     except ValueError:
         return json.loads(json.dumps(ast.literal_eval(text)))
+
+
+def as_text(value: Any, name: str) -> str:
+    """Return a value as text, which is empty for a missing one."""
+    if isinstance(value, str):
+        if not value.isascii() and _UNDECODED.search(value):
+            raise Unusable(f"{name} has bytes that are not text. Save the file as UTF-8, or set dataset.encoding.")
+        return value if value.strip() else ""
+    if isinstance(value, dict | list):
+        raise Unusable(f"{name} should be text, but is {'a list' if isinstance(value, list) else 'an object'}.")
+    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def truth(value: Any) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower()) if isinstance(value, int | float | str) else None
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
+    """Return the value of the first of these keys that has one."""
+    return next((fields[key] for key in keys if fields.get(key) not in (None, "")), None)
+
+
+def built_in(value: Any, name: str) -> Any:
+    """Return a value in only the built-in types, which is all that a template may see."""
+    return json.loads(as_text(json.dumps(value, ensure_ascii=False), name))

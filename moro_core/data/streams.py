@@ -11,13 +11,21 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
+import zstandard
+
 from moro_core.charsets import encoding_of
 from moro_core.data.rows import MAX_ROW_CHARACTERS, too_large
+from moro_core.data.zstd import open_zstd
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
 
-_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+_COMPRESSIONS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": open_zstd,  # pzstd begins with a skippable frame
+}
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 
 def plain_suffix(path: Path) -> str:
@@ -32,7 +40,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             start = file.peek(8)
             unpack = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
             yield unpack(file) if unpack else file
-    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, OSError) as error:
         if reason := getattr(error, "strerror", None):
             raise BadInput(f"{path}: cannot read the data: {reason}.") from None
         raise BadInput(f"{path}: the file is damaged or cut short ({error}). Copy it again.") from None

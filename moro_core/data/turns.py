@@ -1,13 +1,13 @@
 """A list of messages, in any of its dialects, to turns."""
 
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
-from moro_core.data.columns import plain_name
-from moro_core.data.json_values import embedded
+from moro_core.data.columns import plain_keys, plain_name
+from moro_core.data.json_values import as_list, as_text, built_in, embedded, first_of, truth
+from moro_core.data.parts import Part, has_results, joined, read_parts, result_text
 from moro_core.data.rows import Unusable, Unwanted
 
 _ROLES = {
@@ -17,14 +17,15 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_UNDECODED = re.compile("[\ud800-\udfff]")  # what `surrogateescape` leaves of a byte that the encoding lacks
-_MEDIA = re.compile("image|video|audio|file|document")
-# With the words that Excel writes in other languages.
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "verdadeiro"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False),
-}
 _CONTENT = ("content", "value", "text", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALLS = ("tool_calls", "function_call")
+# Whether a turn is trained: the first key of each group that it has counts, and a 0 in either group decides.
+_MARKS = (
+    ("weight", "loss", "loss_mask", "train", "training", "trainable"),
+    ("loss_weight", "loss_scale", "step_loss_mask"),
+)
+_MARKED_SPANS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")  # Axolotl
 
 
 @dataclass(frozen=True)
@@ -44,44 +45,23 @@ class Turn:
     answers: Call | None = None  # for a tool's result: the name and id of its call, as far as they are given
 
 
-def as_text(value: Any, name: str) -> str:
-    """Return a value as text, which is empty for a missing one."""
-    if isinstance(value, str):
-        if not value.isascii() and _UNDECODED.search(value):
-            raise Unusable(f"{name} has bytes that are not text. Save the file as UTF-8, or set dataset.encoding.")
-        return value if value.strip() else ""
-    if isinstance(value, dict | list):
-        raise Unusable(f"{name} should be text, but is {'a list' if isinstance(value, list) else 'an object'}.")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def truth(value: Any) -> bool | None:
-    return _TRUTH.get(str(value).strip().lower()) if isinstance(value, int | float | str) else None
-
-
 def read_turns(messages: Any, column: str) -> list[Turn]:
     messages = embedded(messages, column)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise Unusable(f'{column} should be a list, like [{{"role": "user", "content": "..."}}, ...].')
     turns: list[Turn] = []
-    for number, message in enumerate(messages, start=1):
-        turn = _turn(
-            {plain_name(key): value for key, value in message.items() if value is not None}, f"message {number}"
-        )
-        if turns and _only_adds_calls(turn, turns[-1]):
-            turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
-        else:
-            turns.append(turn)
+    for number, message in enumerate(map(plain_keys, messages), start=1):
+        name = f"message {number}"
+        for turn in _turns(_from_gemini(message, column, name), name):
+            if turns and _only_adds_calls(turn, turns[-1]):
+                turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
+            else:
+                turns.append(turn)
     return turns
 
 
-def read_tools(tools: Any, column: str) -> tuple[dict[str, Any], ...]:
-    """Return a row's tools in the form that chat templates take."""
-    tools = embedded(tools, column) if str(tools or "").strip() else []
-    definitions = [_unwrapped(embedded(tool, column)) for tool in _as_list(tools)]
-    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in definitions):
-        raise Unusable(f"{column} should be a list of functions, each with a name.")
-    return tuple({"type": "function", "function": _plain(each, column)} for each in definitions)
+def is_a_message(value: Any) -> bool:
+    return _role(plain_keys(value)) is not None and bool(value.keys() & {*_CONTENT, *_CALLS, "parts"})
 
 
 def _only_adds_calls(turn: Turn, before: Turn) -> bool:
@@ -90,106 +70,123 @@ def _only_adds_calls(turn: Turn, before: Turn) -> bool:
     return is_bare and before.role == "assistant" and before.learned == turn.learned
 
 
-def _turn(message: dict[str, Any], name: str) -> Turn:
-    given = _first(message, "role", "from")
-    role = _ROLES.get(plain_name(given)) if isinstance(given, str) else None
+def _from_gemini(message: dict[str, Any], column: str, name: str) -> dict[str, Any]:
+    """Give a message that has `parts` a content, and a role if it has none. Any other stays as it is."""
+    if "parts" not in message or first_of(message, *_CONTENT) is not None:
+        return message
+    parts = as_list(message["parts"])
+    if plain_name(column) == "contents":  # Gemini's SDK takes bare text for a part
+        parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    if not all(isinstance(part, dict) for part in parts):
+        return message
+    if first_of(message, "role", "from") is None:
+        is_the_models = any(part.kind in {"call", "thought"} for part in read_parts(parts, name))
+        message = message | {"role": "model" if is_the_models else "user"}
+    return message | {"content": parts}
+
+
+def _role(message: Mapping[str, Any]) -> str | None:
+    given = first_of(message, "role", "from")
+    return _ROLES.get(plain_name(given)) if isinstance(given, str) else None
+
+
+def _turns(message: dict[str, Any], name: str) -> list[Turn]:
+    """Return the turns of one message. Each result of a tool in it is a turn of its own."""
+    role = _role(message)
     if role is None:
+        given = first_of(message, "role", "from")
         said = f"the role {str(given)[:40]}" if given else f"no role, only {', '.join(message)[:80] or 'nothing'}"
         raise Unusable(f"{name} has {said}. The roles are system, user, assistant and tool.")
     if any(message.get(key) for key in ("images", "image", "audio")):
         raise Unwanted(f"{name} has an image or a sound, and moro trains on text.")
-    content = _first(message, *_CONTENT)
+    content = first_of(message, *_CONTENT)
     others = message.keys() - {"role", "from", "name"}
     if role in {"system", "user"} and others and not message.keys() & _CONTENT:
         raise Unusable(f"{name} has no content, only {', '.join(sorted(others))[:80]}.")
     if role == "call":
-        return Turn("assistant", "", _is_learned(message, name), calls=_calls(embedded(content, name), name))
-    if role == "tool":
-        call = Call(as_text(message.get("name"), name), {}, as_text(message.get("tool_call_id"), name))
-        return Turn(role, _result(content, name), answers=call)
-    text, thoughts = _parts(content, name)
+        return [Turn("assistant", "", _is_learned(message, [], name), calls=_calls(embedded(content, name), name))]
+    if role == "tool" and not has_results(content):
+        return [_result(message, {"content": result_text(content, name)}, name)]
+    parts = read_parts(content, name)
     if role == "assistant":
-        reasoning = as_text(_first(message, "reasoning_content", "reasoning", "thinking"), f"the reasoning of {name}")
-        calls = _calls(message.get("tool_calls") or message.get("function_call") or [], name)
-        is_learned = _is_learned(message, name) and bool(text or reasoning or thoughts or calls)
-        return Turn(role, text, is_learned, reasoning or thoughts, calls)
+        return _answers(message, parts, name)
+    if any(part.kind == "call" for part in parts):
+        raise Unusable(f"{name} has a tool call, but is not the assistant's. Correct its role.")
+    results = [_result(message, part.value, name) for part in parts if part.kind == "result"]
+    text = joined(parts, "text", name)
+    if results:  # they come first, since they have to follow their calls
+        return [*results, Turn("user", text)] if text else results
     if role == "user" and not text:
         raise Unusable(f"the content of {name} is empty. Fill it in, or remove the row.")
-    return Turn(role, text)
+    return [Turn(role, text)]
 
 
-def _parts(content: Any, name: str) -> tuple[str, str]:
-    """Return a message's text and its reasoning."""
-    if not isinstance(content, list | dict):
-        return as_text(content, f"the content of {name}"), ""
-    texts, thoughts, parts = [], [], _as_list(content)
-    for part in parts:
-        fields = part if isinstance(part, dict) else {"text": part}
-        is_a_part = "type" in fields or len(fields) <= 1 if isinstance(part, dict) else len(parts) == 1
-        if not is_a_part:
-            raise Unusable(f"the content of {name} should be text, or parts with a type. Write other JSON as a string.")
-        kind = str(fields.get("type") or next(iter(fields), "text"))
-        if _MEDIA.search(kind):
-            raise Unwanted(f"{name} has a part of type {kind[:40]}, and moro trains on text.")
-        if kind in {"thinking", "reasoning"}:
-            thoughts.append(_first(fields, kind, "text"))
-        elif kind in {"text", "input_text", "output_text", "refusal"}:
-            texts.append(_first(fields, "text", "refusal", "content", "value"))
+def _answers(message: dict[str, Any], parts: list[Part], name: str) -> list[Turn]:
+    """Return the turns of an assistant's message, which has several if it holds the results of its own calls."""
+    turns = []
+    for are_results, group in groupby(parts, key=lambda part: part.kind == "result"):
+        if are_results:
+            turns += [_result({}, part.value, name) for part in group]
         else:
-            raise Unusable(f"{name} has a part of type {kind[:40]}, which moro does not read.")
-    return _joined(texts, name), _joined(thoughts, name)
+            turns.append(_answer(message, list(group), name))
+            message = {key: value for key, value in message.items() if key not in _REASONING + _CALLS}
+    return turns or [_answer(message, [], name)]
 
 
-def _joined(parts: list[Any], name: str) -> str:
-    return as_text("".join(part if isinstance(part, str) else as_text(part, name) for part in parts), name)
+def _answer(message: dict[str, Any], parts: list[Part], name: str) -> Turn:
+    text, thoughts = joined(parts, "text", name), joined(parts, "thought", name)
+    reasoning = as_text(first_of(message, *_REASONING), f"the reasoning of {name}") or thoughts
+    in_parts = _calls([part.value for part in parts if part.kind == "call"], name)
+    beside = _calls(message.get("tool_calls") or message.get("function_call") or [], name)
+    calls = in_parts + tuple(call for call in beside if call not in in_parts)  # LangChain writes a call in both places
+    is_learned = _is_learned(message, parts, name) and bool(text or reasoning or calls)
+    return Turn("assistant", text, is_learned, reasoning, calls)
 
 
-def _result(content: Any, name: str) -> str:
-    """Return a tool's answer as text. It may be any JSON value, and a list of parts is only one of them."""
-    if not isinstance(content, list | dict):
-        return as_text(content, name)
-    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in _as_list(content)]
-    if isinstance(content, list) and kinds and all(re.fullmatch(r"text|(image|video)(_url)?", kind) for kind in kinds):
-        return _parts(content, name)[0]
-    return as_text(json.dumps(content, ensure_ascii=False), name)
+def _result(message: Mapping[str, Any], result: Mapping[str, Any], name: str) -> Turn:
+    """Return a tool's turn. Which call it answers is said by the result, or else by the message that holds it."""
+    about = result if first_of(result, "name", "tool_call_id") else message
+    call = Call(as_text(about.get("name"), name), {}, as_text(about.get("tool_call_id"), name))
+    return Turn("tool", as_text(result["content"], name), answers=call)
 
 
 def _calls(given: Any, name: str) -> tuple[Call, ...]:
     calls = []
-    for each in _as_list(embedded(given, f"a tool call in {name}")):
-        function = _unwrapped(each)
+    for each in as_list(embedded(given, f"a tool call in {name}")):
+        function = each["function"] if isinstance(each, dict) and isinstance(each.get("function"), dict) else each
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
             raise Unusable(f"a tool call in {name} has no name.")
-        arguments = embedded(_first(function, "arguments", "parameters", "args") or {}, f"a call's arguments in {name}")
+        written = first_of(function, "arguments", "parameters", "args", "input")
+        arguments = embedded(written or {}, f"a call's arguments in {name}")
         if not isinstance(arguments, dict):
             raise Unusable(f"a call's arguments in {name} should be an object.")
-        calls.append(Call(as_text(function["name"], name), _plain(arguments, name), as_text(each.get("id"), name)))
+        calls.append(Call(as_text(function["name"], name), built_in(arguments, name), as_text(each.get("id"), name)))
     return tuple(calls)
 
 
-def _is_learned(message: Mapping[str, Any], name: str) -> bool:
-    for key in ("weight", "loss", "loss_mask", "train", "training", "trainable"):
-        if key in message:
-            if (is_learned := truth(message[key])) is None:
+def _is_learned(message: Mapping[str, Any], parts: list[Part], name: str) -> bool:
+    """Return whether an answer is trained. Its parts or its spans may say so too, if they agree."""
+    whole = _mark(message, name)
+    if whole is None:
+        whole = truth(message.get("label")) is not False
+    spans = [plain_keys(span) for key in _MARKED_SPANS for span in as_list(message.get(key))]
+    marks = [_mark(fields, name) for fields in spans or [part.fields for part in parts]]
+    verdicts = {whole if mark is None else mark for mark in marks} or {whole}
+    if len(verdicts) > 1:
+        raise Unusable(f"{name} is marked to be trained only in part. A turn is trained or not: mark all of it 1 or 0.")
+    return verdicts.pop()
+
+
+def _mark(fields: Mapping[str, Any], name: str) -> bool | None:
+    """Return whether a message or a part of it is marked to be trained, or None if it has no mark."""
+    marks = []
+    for group in _MARKS:
+        if key := next((key for key in group if key in fields), None):
+            if (mark := truth(fields[key])) is None:
                 raise Unusable(
-                    f"the {key} of {name} is {str(message[key])[:40]}. A turn is trained or not: write 1 or 0."
+                    f"the {key} of {name} is {str(fields[key])[:40]}. A turn is trained or not: write 1 or 0."
                 )
-            return is_learned
-    return truth(message.get("label")) is not False
-
-
-def _first(fields: Mapping[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) not in (None, "")), None)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _unwrapped(value: Any) -> Any:
-    return value["function"] if isinstance(value, dict) and isinstance(value.get("function"), dict) else value
-
-
-def _plain(value: Any, name: str) -> Any:
-    """Return a value in only the built-in types, which is all that a template may see."""
-    return json.loads(as_text(json.dumps(value, ensure_ascii=False), name))
+            marks.append(mark)
+    if truth(fields.get("masked")):  # torchtune
+        return False
+    return all(marks) if marks else None

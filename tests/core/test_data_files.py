@@ -5,12 +5,15 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from moro_core.data.preview import preview
 from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
+from moro_core.data.streams import open_bytes, plain_suffix
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
 from tests.support.models import byte_tokenizer
@@ -38,6 +41,14 @@ def parquet(rows):
     return content.getvalue()
 
 
+def zstd_with_a_long_window(content):
+    parameters = zstandard.ZstdCompressionParameters(window_log=28)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return packer.compress(content) + packer.flush()
+
+
+SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x02\0\0\0ab"
+CHECKED_FRAME = zstandard.ZstdCompressor(write_checksum=True).compress(LINES.encode())
 SAME_ROWS = {
     "jsonl-named.txt": LINES,
     "bom-and-crlf.jsonl": "\ufeff" + LINES.replace("\n", "\r\n"),
@@ -66,6 +77,10 @@ SAME_ROWS = {
     "packed-unnamed.csv": gzip.compress(TABLE.encode()),
     "packed.bz2": bz2.compress(LINES.encode()),
     "packed.xz": lzma.compress(LINES.encode()),
+    "packed.jsonl.zst": CHECKED_FRAME,
+    "frames.csv.ZST": b"".join(SKIPPABLE_FRAME + zstandard.compress(bytes([byte])) for byte in TABLE.encode()),
+    "long-window.zst": zstd_with_a_long_window(LINES.encode()),
+    "columns.parquet.zst": zstandard.compress(parquet(ROWS)),
     "columns.parquet": parquet(ROWS),
 }
 
@@ -75,6 +90,17 @@ def test_every_form_gives_the_same_samples(tmp_path, name):
     found = read(tmp_path, SAME_ROWS[name], name, tokenizer=byte_tokenizer(None))
     assert found.samples == [f"{row['prompt']}\n⟦{row['completion']}<|im_end|>⟧" for row in ROWS]
     assert not found.skips
+
+
+def test_zstd_is_unpacked_a_little_at_a_time(tmp_path):
+    (path := tmp_path / "a.txt.zst").write_bytes(zstandard.compress(bytes(1 << 24)) * 64)
+    tracemalloc.start()
+    with open_bytes(path) as content:
+        size = content.seek(0, io.SEEK_END)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (size, plain_suffix(path)) == (1 << 30, ".txt")
+    assert peak < size / 8
 
 
 def test_a_guessed_code_page_is_announced_and_can_be_overruled(tmp_path):
@@ -208,6 +234,9 @@ UNREADABLE = {
     "no rows": ("a.jsonl", "\n"),
     "cut short": ("a.json", '[{"text": "a"},'),
     "damaged or cut short": ("a.gz", gzip.compress(LINES.encode())[:-9]),
+    "middle of a zstd frame": ("a.zst", CHECKED_FRAME + CHECKED_FRAME[:-9]),
+    "checksum": ("a.zst", CHECKED_FRAME[:-4] + bytes(4)),
+    "damaged.*zstd": ("a.zst", CHECKED_FRAME + b"something else"),
     "Parquet file is damaged": ("a.parquet", parquet(ROWS)[:-20]),
     "more follows": ("a.json", json.dumps({"train": ROWS, "test": ROWS})),
     "spreadsheet": ("a.csv", b"PK\x03\x04"),

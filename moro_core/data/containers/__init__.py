@@ -8,7 +8,7 @@ from typing import TextIO, get_args
 from moro_core.charsets import CODE_PAGES
 from moro_core.config.settings import Container, DatasetSettings
 from moro_core.data.columns import ColumnFinder
-from moro_core.data.containers import columnar, json_rows, prose, tables
+from moro_core.data.containers import columnar, json_rows, prose, spreadsheets, tables
 from moro_core.data.rows import Record, Remarks, Skip
 from moro_core.data.streams import bounded_lines, open_bytes, open_text, plain_suffix
 from moro_core.errors import BadInput
@@ -16,9 +16,7 @@ from moro_core.run.ledger import Origin
 
 _START_CHARACTERS = 1 << 16
 _FOREIGN = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet, a document or an archive. Save it as CSV, or unpack it",
     (b"%PDF", b"{\\rtf"): "a PDF or an RTF document. Save it as plain text",
-    (b"\x28\xb5\x2f\xfd",): "compressed with zstd. Unpack it, or use gzip",
     (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`",
     (b"<!DOCTYPE html", b"<!doctype html"): "a web page. Download the raw file",
 }
@@ -38,6 +36,10 @@ class DataFile:
         if kind := columnar.kind_of(start):
             self.container = kind
             yield from columnar.read(self._path, kind)
+            return
+        if spreadsheets.may_be_a_workbook(start):
+            self.container = "spreadsheet"
+            yield from spreadsheets.read(self._path, self._columns, self._remarks)
             return
         if foreign := next((what for marks, what in _FOREIGN.items() if start.startswith(marks)), None):
             raise BadInput(f"{self._path}: this is {foreign}.")

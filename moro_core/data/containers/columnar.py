@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Record, too_deep, too_large
+from moro_core.data.json_values import decoder
+from moro_core.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Record, Unusable, too_deep, too_large
 from moro_core.data.streams import open_bytes
 from moro_core.errors import BadInput, require
 from moro_core.run.ledger import Origin
@@ -24,11 +25,11 @@ def read(path: Path, kind: str) -> Iterator[Record]:
 
     try:
         with open_bytes(path) as content:
-            rows = (row for batch in _batches(content, kind) for row in _as_written(batch).to_pylist())
+            rows = (row for batch in _batches(content, kind) for row in _rows(_as_written(batch)))
             for number, row in enumerate(rows, start=1):
                 origin = Origin(str(path), number, number)
                 yield Record(origin, _Tidier(origin).columns(row))
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+    except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError, Unusable) as error:
         raise BadInput(f"{path}: this {kind} file is damaged: {first_line(error)}") from None
 
 
@@ -53,6 +54,23 @@ def _as_written(batch: Any) -> Any:
     """Widen a value by way of its text, so that a 32-bit 0.1 stays 0.1."""
     columns = (each.cast("string").cast("float64") if each.type == "float32" else each for each in batch.columns)
     return type(batch).from_arrays(list(columns), batch.schema.names)
+
+
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
+    for row in batch.to_pylist():
+        yield row | {field.name: _decoded(row[field.name], field.type) for field in with_json}
+
+
+def _decoded(value: Any, arrow_type: Any) -> Any:
+    """Parse the values of Arrow's JSON type, in which `datasets` keeps a field that is now text and now a list."""
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", "") == "arrow.json":
+        return decoder.decode(value)
+    if isinstance(value, dict):
+        return {key: _decoded(each, arrow_type.field(key).type) for key, each in value.items()}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_decoded(each, arrow_type.value_type) for each in value]
+    return value
 
 
 class _Tidier:

@@ -17,6 +17,8 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _HEADER_LINES_SEARCHED, _ROWS_COMPARED, _LONGEST_NAME = 30, 20, 40
 _QUOTE_ADVICE = 'Close the quote, and write a quote in a cell as "".'
+BELOW_A_TITLE = "this is the header, and the lines above it are not read"
+HEADER_AGAIN = "this is the header again."
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
@@ -55,6 +57,13 @@ def find_header(start: str, columns: ColumnFinder) -> Header | None:
     return replace(widest, is_evident=is_table)
 
 
+def place_of_header(rows: list[list[str]], columns: ColumnFinder) -> int:
+    """Return which of a sheet's first rows is its header, by the rules that hold for CSV."""
+    one_line_cells = ([" ".join(cell[:200].replace('"', "'").split()) for cell in row] for row in rows)
+    header = find_header("\n".join(",".join(f'"{cell}"' for cell in row) for row in one_line_cells), columns)
+    return header.line - 1 if header else 0
+
+
 def _as_header(number: int, line: str, separator: str | None) -> Header:
     unquoted = re.sub(r'"[^"]*"', "", line)
     separator = separator or max(_NO_SEPARATOR + _SEPARATORS, key=unquoted.count)
@@ -78,15 +87,12 @@ def _heads_its_rows(header: Header, lines: list[str], at_least: int) -> bool:
 
 def read(lines: Iterator[str], file: str, header: Header, remarks: Remarks) -> Iterator[Record | Skip]:
     names, origin = header.names, Origin(file, header.line)
-    if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
-        raise BadInput(f"{origin}: two columns are named {repeated}. Rename one of them.")
+    require_distinct(names, origin)
     above = list(enumerate(islice(lines, header.line), start=1))[:-1]
     if any(line.strip(f" \n{header.separator}") and "sep=" not in line for _, line in above):
-        remarks.add(origin, "this is the header, and the lines above it are not read")
+        remarks.add(origin, BELOW_A_TITLE)
     like_rows = [at for at, line in above if _width(_as_header(at, line, header.separator)) >= max(2, _width(header))]
-    if len(like_rows) > 1:  # a title is not as wide as the table, or is a single line
-        yield from (Skip(Origin(file, at), f"it stands above the header, in line {header.line}.") for at in like_rows)
-    plain_names = [plain_name(name) for name in names]
+    yield from skips_above(like_rows, origin)
     for origin, cells in _Rows(lines, file, header):
         if cells is None:
             yield Skip(origin, f"not CSV. {_QUOTE_ADVICE}")
@@ -95,8 +101,8 @@ def read(lines: Iterator[str], file: str, header: Header, remarks: Remarks) -> I
                 f"{counted(len(cells), 'cell')}, but the header has {len(names)}. Quote cells that hold the separator."
             )
             yield Skip(origin, reason)
-        elif len(names) > 1 and all(map(_is_name, cells, plain_names)):
-            yield Skip(origin, "this is the header again.", broken=False)
+        elif is_header_again(cells, names):
+            yield Skip(origin, HEADER_AGAIN, broken=False)
         else:
             if any(_holds_rows(cell, header) for cell in cells):
                 remarks.add(
@@ -105,13 +111,28 @@ def read(lines: Iterator[str], file: str, header: Header, remarks: Remarks) -> I
             yield Record(origin, dict(zip(names, cells, strict=False)))
 
 
+def require_distinct(names: list[str], header: Origin) -> None:
+    if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
+        raise BadInput(f"{header}: two columns are named {repeated}. Rename one of them.")
+
+
+def skips_above(lines: list[int], header: Origin) -> list[Skip]:
+    """Return a skip for each line above the header that is as wide as the table. A single one is a title."""
+    reason = f"it stands above the header, in line {header.line}."
+    return [Skip(Origin(header.file, line), reason) for line in lines] if len(lines) > 1 else []
+
+
+def is_header_again(cells: list[str], names: list[str]) -> bool:
+    return len(names) > 1 and all(map(_is_name, cells, names))
+
+
 def _holds_rows(cell: str, header: Header) -> bool:
     later, separators = cell.split("\n")[1:], len(header.names) - 1
     return len(later) > 1 and separators > 0 and all(line.count(header.separator) == separators for line in later)
 
 
 def _is_name(cell: str, name: str) -> bool:
-    return len(cell) <= _LONGEST_NAME and plain_name(cell) == name
+    return len(cell) <= _LONGEST_NAME and plain_name(cell) == plain_name(name)
 
 
 class _Rows:
