@@ -107,6 +107,8 @@ def _turns(message: dict[str, Any], name: str) -> list[Turn]:
         return [Turn("assistant", "", _is_learned(message, [], name), calls=_calls(embedded(content, name), name))]
     if role == "tool" and not has_results(content):
         return [_result(message, {"content": result_text(content, name)}, name)]
+    if isinstance(content, str) and len(message) == 2 and (text := as_text(content, f"the content of {name}")):
+        return [Turn(role, text, learned=role == "assistant")]  # only a role and text, as most are: the quick way
     parts = read_parts(content, name)
     if role == "assistant":
         return _answers(message, parts, name)
