@@ -126,7 +126,6 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
     """As moro takes them. `by_length` sorts each step's rows, which spares a peer most of its padding."""
     import numpy as np
 
-    from moro_core.data.corpus import SampleOrder
     from moro_core.data.survey import checked_survey
     from moro_core.model.language_data import longest_row, tokenize
     from moro_core.model.loading import ModelSource
@@ -134,7 +133,7 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
 
     source, unheard = ModelSource(settings.model), Progress(lambda _: None)
     corpus = tokenize(checked_survey(settings.dataset, unheard), source, settings, unheard)
-    order, samples = SampleOrder(corpus.training, settings.project.seed, EFFECTIVE_BATCH), []
+    order, samples = corpus.order(EFFECTIVE_BATCH), []
     for step in range(1, settings.training.max_steps + 1):
         samples += sorted(map(corpus.sample, order.at(step)), key=lambda sample: -len(sample) * by_length)
     if max(map(len, samples)) > (longest_row(settings, source) or np.inf):

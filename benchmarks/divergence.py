@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from moro_core.config.resolve import resolve
 from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, Settings
 from moro_core.config.sources import from_mapping
-from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.data.corpus import Corpus
 from moro_core.data.survey import checked_survey
 from moro_core.engine.checks import Checks
 from moro_core.errors import BadInput
@@ -115,7 +115,7 @@ def with_a_plain_trainer(settings: Settings, corpus: Corpus, folder: str) -> flo
     if settings.adapter.type == "lora":
         transformers.set_seed(settings.project.seed)
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    order, steps = SampleOrder(corpus.training, settings.project.seed, training.batch_size), training.max_steps or 0
+    order, steps = corpus.order(training.batch_size), training.max_steps or 0
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,

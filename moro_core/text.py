@@ -1,6 +1,7 @@
 """Small helpers for what moro says to people."""
 
 import difflib
+import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,10 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Suggest a known word in a sentence with a leading space, or return nothing if none is near."""
     return f" Did you mean {near}?" if (near := nearest(word, known)) else ""
+
+
+def shared_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071 (text, not paths)
 
 
 def position(line: int, row: int | None) -> str:

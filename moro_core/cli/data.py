@@ -56,7 +56,6 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
 
     from moro_core.data.byte_tokens import ByteTokens
     from moro_core.data.corpus import Corpus
-    from moro_core.data.tokens import Encoder
 
-    corpus = Corpus.read(rows, settings.dataset, Encoder(in_bytes := ByteTokens()), settings.project.seed, progress)
+    corpus = Corpus.read(rows, settings.dataset, in_bytes := ByteTokens(), settings.project.seed, progress)
     return profile(rows, corpus, in_bytes, None, None, sample)

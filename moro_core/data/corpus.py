@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
-from functools import lru_cache, partial
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,23 +22,24 @@ from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
 from moro_core.text import counted
 
-_SPLIT_STREAM = 2**32 - 1  # no epoch has this number
-_HIDDEN_REASONING = "the model's chat template leaves out the reasoning of earlier answers"
+_SPLIT_STREAM, _TURNS_STREAM = 2**32 - 1, 2**32 - 2  # no epoch has these numbers
+_HIDDEN = "the model's chat template leaves out the reasoning of earlier answers, or another part of one"
 
 
 class Corpus:
     def __init__(self, store: TokenStore, survey: Survey, dataset: DatasetSettings, seed: int) -> None:
         self._store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
-        self.largest_id = store.summary.largest_id
+        self.largest_id, self.added_ids = store.summary.largest_id, store.summary.added_ids
         self.skips, self.remarks = survey.skips + store.summary.skips, survey.remarks + store.summary.remarks
 
         everything = np.arange(len(self.lengths))
         _, firsts, copies = np.unique(store.rows["digest"], return_index=True, return_counts=True)
         self.kept = np.sort(firsts) if dataset.deduplicate else everything
         self.repeats = len(everything) - len(firsts)
-        if survey.held_out:
-            self.validation = self._rows_of(survey.held_out)
-        else:
+        self.validation = self._rows_of(survey.held_out)
+        if dataset.validation_source and len(self.kept) and not len(self.validation):
+            raise BadInput(f"{', '.join(survey.held_out)}: dataset.validation_source has no usable row of its own.")
+        if not len(self.validation):
             without_twin = self.kept if dataset.deduplicate else np.sort(firsts[copies == 1])
             self.validation = self._drawn_from(
                 without_twin, math.floor(dataset.validation_ratio * len(self.kept)), seed
@@ -46,12 +48,17 @@ class Corpus:
         if not len(self.training) and len(self.validation):
             raise BadInput(f"{', '.join(dataset.source)}: there are no rows to train on.")
         if with_hidden := len(self._with_hidden_tokens()):
-            self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN_REASONING}")
+            self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN}")
+        self._seed, self._by_weight = seed, self._training_rows_by_weight(survey.weights)
+        if dataset.weights:
+            parts = (f"{counted(len(rows), 'row')} x {weight:g}" for weight, rows in self._by_weight.items())
+            samples = counted(self.order(1).steps_per_epoch, "sample")
+            self.remarks.append(f"dataset.weights: an epoch trains {samples} ({', '.join(parts)})")
 
     @classmethod
-    def read(
-        cls, survey: Survey, dataset: DatasetSettings, encoder: Encoder, seed: int, progress: Progress
-    ) -> "Corpus":
+    def read(cls, survey: Survey, dataset: DatasetSettings, tokenizer: Any, seed: int, progress: Progress) -> "Corpus":
+        encoder = Encoder(tokenizer, train_on_prompt=dataset.train_on_prompt)
+
         def encoding(remarks: Remarks) -> Iterator[Encoded | Skip]:
             for done, row in enumerate(encoder.encode(survey.examples(dataset), remarks)):
                 progress.advance(done, survey.usable)
@@ -59,6 +66,9 @@ class Corpus:
 
         key = survey.key(dataset), encoder.fingerprint, version("transformers"), version("tokenizers")
         return cls(TokenStore.cached(key, encoding), survey, dataset, seed)
+
+    def order(self, effective_batch: int) -> "SampleOrder":
+        return SampleOrder(self._by_weight, self._seed, effective_batch)
 
     def sample(self, index: int) -> Sample:
         return Sample(int(index), *self._store.tokens(index))
@@ -80,7 +90,7 @@ class Corpus:
         for index in self._with_hidden_tokens():
             hidden = int(self._store.rows["hidden"][index])
             tokens = int(self.lengths[index]) + hidden
-            yield self.origin(index).touched(0, "truncate", _HIDDEN_REASONING, tokens, dropped=hidden)
+            yield self.origin(index).touched(0, "truncate", _HIDDEN, tokens, dropped=hidden)
 
     def without_target_within(self, length: int) -> int:
         """Return how many training samples have nothing to learn in their first `length` tokens."""
@@ -97,17 +107,22 @@ class Corpus:
         return np.sort(_shuffled(candidates, seed, _SPLIT_STREAM)[:count])
 
     def _rows_of(self, files: list[str]) -> NDArray[np.intp]:
+        if not files:
+            return self.kept[:0]
         numbers = [number for number, file in enumerate(self._store.summary.files) if file in files]
         kept = self._store.rows[self.kept]
         is_held_out = np.isin(kept["file"], numbers)
-        if not is_held_out.any() and len(kept):
-            raise BadInput(f"{', '.join(files)}: dataset.validation_source has no usable row of its own.")
         if leaked := int(np.isin(kept["digest"][is_held_out], kept["digest"][~is_held_out]).sum()):
             self.remarks.append(
-                f"The training data also holds {counted(leaked, 'row')} of dataset.validation_source, which "
+                f"The training data also holds {counted(leaked, 'row')} of the validation data, which "
                 "flatters the held-out loss. dataset.deduplicate leaves such rows out of the validation"
             )
         return self.kept[is_held_out]
+
+    def _training_rows_by_weight(self, weights: dict[str, float]) -> dict[float, NDArray[np.intp]]:
+        of_files = np.array([weights.get(file, 1.0) for file in self._store.summary.files])
+        of_rows = of_files[self._store.rows["file"][self.training]]
+        return {float(weight): self.training[of_rows == weight] for weight in np.unique(of_rows)}
 
     def _with_hidden_tokens(self) -> NDArray[np.intp]:
         return self.kept[self._store.rows["hidden"][self.kept] > 0]
@@ -116,17 +131,29 @@ class Corpus:
 class SampleOrder:
     """A step's samples depend only on the data, the seed, the step and the effective batch."""
 
-    def __init__(self, indexes: NDArray[np.intp], seed: int, effective_batch: int) -> None:
-        self._batch = effective_batch
-        self.steps_per_epoch = math.ceil(len(indexes) / effective_batch)
-        self._of_epoch = lru_cache(maxsize=2)(partial(_shuffled, indexes, seed))
+    def __init__(self, by_weight: Mapping[float, NDArray[np.intp]], seed: int, effective_batch: int) -> None:
+        """An epoch trains each sample as often as its weight says. With a fraction, the samples take turns."""
+        self._by_weight, self._seed, self._batch = by_weight, seed, effective_batch
+        self._counts = {weight: max(1, round(weight * len(rows))) for weight, rows in by_weight.items()}
+        self.steps_per_epoch = math.ceil(sum(self._counts.values()) / effective_batch)
+        self._of_epoch = lru_cache(maxsize=2)(self._epoch)
 
     def at(self, step: int) -> list[int]:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         return [int(index) for index in self._of_epoch(epoch)[position * self._batch : (position + 1) * self._batch]]
 
     def last_of_the_first_epoch(self, count: int) -> list[int]:
-        return [int(index) for index in self._of_epoch(0)[-count:]]
+        return list(dict.fromkeys(int(index) for index in self._of_epoch(0)[-count:]))
+
+    def _epoch(self, epoch: int) -> NDArray[np.intp]:
+        chosen = []
+        for weight, rows in self._by_weight.items():
+            times, extra = divmod(self._counts[weight], len(rows))
+            chosen += [rows] * times
+            if extra:
+                turns = np.arange(epoch * extra, (epoch + 1) * extra)
+                chosen.append(_shuffled(rows, self._seed, _TURNS_STREAM).take(turns % len(rows)))
+        return _shuffled(np.concatenate(chosen), self._seed, epoch)
 
 
 def _shuffled(indexes: NDArray[np.intp], seed: int, stream: int) -> NDArray[np.intp]:

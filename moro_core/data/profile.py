@@ -1,11 +1,13 @@
 """What a corpus holds, for a person to check before training."""
 
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.decoders import DecodeStream
 
 from moro_core.data.corpus import Corpus
 from moro_core.data.survey import Survey
@@ -105,12 +107,9 @@ def _histogram(lengths: NDArray[np.int64]) -> list[Bar]:
 
 
 def _shown(corpus: Corpus, index: int, tokenizer: Any) -> Shown:
-    sample, passages, end, before = corpus.sample(index), [], 0, ""
-    for trained, run in groupby(sample.targets):
-        end += len(list(run))
-        # From the start each time, since a token's text depends on those before it.
-        text = tokenizer.backend_tokenizer.decode(sample.ids[:end].tolist(), skip_special_tokens=False)
-        text = text.rstrip("\ufffd") if end < len(sample) else text  # part of a character
-        passages.append(Passage(text[len(before) :], bool(trained)))
-        before = text
+    sample, stream = corpus.sample(index), DecodeStream(skip_special_tokens=False)
+    # One stream for all, since a token's text depends on those before it, and may be only a part of a character.
+    pieces = (stream.step(tokenizer.backend_tokenizer, token) or "" for token in sample.ids.tolist())
+    runs = groupby(zip(sample.targets.tolist(), pieces, strict=True), key=itemgetter(0))
+    passages = [Passage("".join(piece for _, piece in run), trained) for trained, run in runs]
     return Shown(*_place(corpus.origin(index)), len(sample), sample.target_tokens, passages)

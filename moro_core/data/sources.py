@@ -2,93 +2,115 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moro_core.config.settings import HUB_PREFIXES, DatasetSettings
-from moro_core.data.streams import plain_suffix
+from moro_core.data.folders import in_folder, is_of_split, not_read, split_of
 from moro_core.errors import BadInput, require
 from moro_core.text import did_you_mean, first_line, listed
 
-# A folder gives the first of these kinds that it has, so that a README or an index is not taken for data.
-_KINDS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".txt", ".md", ".markdown"))
-_DESCRIPTIONS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _WILDCARD = re.compile(r"[*?[]")
-_HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|valid|validation|val|dev|eval)([\W_]|$)")
 
 
-def data_files(dataset: DatasetSettings) -> tuple[list[Path], list[Path], list[str]]:
-    """Return the files to train on and those to validate on, in the order of reading, and notes on their choice."""
-    held_out = _files_of(dataset.validation_source or [], dataset.model_copy(update={"split": "validation"}))
-    named, real_paths = _files_of(dataset.source, dataset), {path.resolve() for path in held_out}
-    if not (files := [path for path in named if path.resolve() not in real_paths]):
+@dataclass
+class DataFiles:
+    """The files of a run in the order of reading, and notes on their choice."""
+
+    by_source: list[list[Path]] = field(default_factory=list)  # to train on; none is there twice
+    weights: dict[Path, float] = field(default_factory=dict)
+    held_out: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Source:
+    """The files that one name stands for."""
+
+    named: list[Path]
+    validation: list[Path] = field(default_factory=list)  # of a folder with splits
+    unused: list[Path] = field(default_factory=list)  # likewise
+    folder: Path | None = None
+    has_the_split: bool = False
+
+
+def data_files(dataset: DatasetSettings, *, as_first_released: bool = False) -> DataFiles:
+    """Choose the files. A run that the first release began goes on with all the splits of its folders."""
+    sources = [_source(name, dataset.split, dataset.subset, as_first_released) for name in dataset.source]
+    for_validation = [_source(name, "validation", dataset.subset, False) for name in dataset.validation_source or ()]
+    chosen = DataFiles(held_out=list(dict.fromkeys(path for source in for_validation for path in source.named)))
+    kept_out = {path.resolve() for path in chosen.held_out}
+    for source, weight in zip(sources, dataset.weights or [1.0] * len(sources), strict=True):
+        trained = [path for path in source.named if path.resolve() not in kept_out]
+        chosen.by_source.append([path for path in trained if path not in chosen.weights])
+        chosen.weights |= {path: max(weight, chosen.weights.get(path, 0)) for path in trained}
+    if not chosen.weights:
         raise BadInput(
             "dataset.validation_source names all the files of dataset.source, so nothing is left to train on. "
             "Name another file, or remove it and set dataset.validation_ratio."
         )
-    notes: list[str] = []
-    for folder in (Path(source) for source in dataset.source if os.path.isdir(source)):  # noqa: PTH112 (never raises)
-        notes += _about_folder(folder, in_folder(folder), files)
-    if both := [path.name for path in named if path.resolve() in real_paths]:
-        notes.append(f"{listed(both)} is in dataset.validation_source, and so is not trained")
-    is_local = not any(source.startswith(HUB_PREFIXES) for source in dataset.source)
-    if is_local and (dataset.subset or dataset.split != "train"):
-        notes.append("dataset.split and dataset.subset have no effect: they are for a dataset on the Hub")
-    return files, held_out, notes
-
-
-def _files_of(sources: list[str], dataset: DatasetSettings) -> list[Path]:
-    files: list[Path] = []
     for source in sources:
-        path = Path(source)
-        try:
-            if source.startswith(HUB_PREFIXES):
-                files += _from_the_hub(source, dataset)
-            elif path.is_dir():
-                files += in_folder(path)
-            else:
-                files += _matching(path) if _WILDCARD.search(source) and not path.exists() else [_existing(path)]
-        except OSError as error:
-            raise BadInput(f"{source}: cannot read the data: {error.strerror}.") from None
-    return list(dict.fromkeys(files))
+        _set_other_splits_aside(source, chosen, holds_out=not dataset.validation_source)
+
+    named = Counter(path for source in sources for path in source.named)
+    if both := [path.name for path in named if path not in chosen.weights]:
+        chosen.notes.append(f"{listed(both)} is in dataset.validation_source, and so is not trained")
+    if twice := [path.name for path, times in named.items() if times > 1]:
+        chosen.notes.append(
+            f"{listed(twice)} is named more than once, and is read once. To train it more often, set dataset.weights"
+        )
+    if dataset.subset and not any(name.startswith(HUB_PREFIXES) for name in dataset.source):
+        chosen.notes.append("dataset.subset has no effect: it is for a dataset on the Hub")
+    if dataset.split != "train" and not any(source.has_the_split for source in sources):
+        chosen.notes.append(f"dataset.split has no effect: no source has a split {dataset.split}")
+    return chosen
 
 
-def in_folder(folder: Path) -> list[Path]:
-    """Return the data files of a folder. Subfolders count only if the folder itself has no file of rows."""
-    own = [path for path in _visible(folder) if path.is_file()]
-    if files := _of_first_kind(own, _KINDS[:-1]) or _of_first_kind(list(_below(folder)), _KINDS):
-        return files
-    raise BadInput(f"{folder} holds no data file. moro looks for {', '.join(sum(_KINDS, ()))}, also compressed.")
+def _set_other_splits_aside(source: _Source, chosen: DataFiles, *, holds_out: bool) -> None:
+    """Hold out a folder's validation split, and say what is not trained. A file that is also named is trained."""
+    if not (folder := source.folder):
+        return
+    chosen.notes += not_read(folder, [*source.named, *source.validation, *source.unused])
+
+    def names(paths: list[Path]) -> str:
+        return listed(list(dict.fromkeys(path.relative_to(folder).parts[0] for path in paths)))
+
+    others = [path for path in (*source.validation, *source.unused) if path not in chosen.weights]
+    if holds_out and (validation := [path for path in source.validation if path in others]):
+        chosen.held_out += [path for path in validation if path not in chosen.held_out]
+        chosen.notes.append(f"The validation split of {folder} ({names(validation)}) is held out, and not trained")
+    if unused := [path for path in others if path not in chosen.held_out]:
+        chosen.notes.append(f"Other splits of {folder} are not trained: {names(unused)}. To train one, name it")
 
 
-def _of_first_kind(paths: list[Path], kinds: tuple[tuple[str, ...], ...]) -> list[Path]:
-    """Return the files of the preferred kind, without the compressed copy of one that is there unpacked."""
-    present, paths = set(paths), [path for path in paths if path.name not in _DESCRIPTIONS]
-    paths = [path for path in paths if plain_suffix(path) == path.suffix.lower() or path.with_suffix("") not in present]
-    return next(filter(None, ([path for path in paths if plain_suffix(path) in kind] for kind in kinds)), [])
+def _source(name: str, split: str, subset: str | None, as_first_released: bool) -> _Source:
+    path = Path(name)
+    try:
+        if name.startswith(HUB_PREFIXES):
+            return _Source(_from_the_hub(name, split, subset), has_the_split=True)
+        if not path.is_dir():
+            return _Source(_matching(path) if _WILDCARD.search(name) and not path.exists() else [_existing(path)])
+        files = in_folder(path, as_first_released=as_first_released)
+        return _Source(files, folder=path) if as_first_released else _by_split(path, files, split)
+    except OSError as error:
+        raise BadInput(f"{name}: cannot read the data: {error.strerror}.") from None
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
-
-
-def _below(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink() and not (path / "control").is_dir():  # not a run
-            yield from _below(path)
-
-
-def _about_folder(folder: Path, taken: list[Path], trained: list[Path]) -> Iterator[str]:
-    names = [path.relative_to(folder) for path in taken]
-    used = {name.parts[0] for name in names}
-    if left := [f"{path.name}/" if path.is_dir() else path.name for path in _visible(folder) if path.name not in used]:
-        yield f"Not read from {folder}: {listed(left)}"
-    names = [name for name in names if folder / name in trained]
-    held_out = [str(name) for name in names if _HELD_OUT_NAME.search(str(name).lower())]
-    if 0 < len(held_out) < len(names):
-        yield f"{listed(held_out)} in {folder} is trained like the rest. To leave it out, name the other files"
+def _by_split(folder: Path, files: list[Path], split: str) -> _Source:
+    """Divide a folder's files. One that lacks the split is taken whole, unless it has a train split."""
+    splits = {path: split_of(path.relative_to(folder)) for path in files}
+    named = [path for path in files if is_of_split(path.relative_to(folder), split)]
+    if not named and "train" in splits.values():
+        there = listed(list(dict.fromkeys(path.relative_to(folder).parts[0] for path in files)))
+        raise BadInput(f"{folder} has no split {split}. It holds: {there}. Name a file, or change dataset.split.")
+    if not named:
+        return _Source(files, folder=folder)
+    if split == "train" and not (folder / "dataset_dict.json").is_file():
+        named = [path for path in files if splits[path] in ("train", None)]
+    validation = [path for path in files if splits[path] == "validation" and path not in named]
+    unused = [path for path in files if path not in named and path not in validation]
+    return _Source(named, validation, unused, folder, has_the_split=True)
 
 
 def _matching(pattern: Path) -> list[Path]:
@@ -114,19 +136,17 @@ def _existing(path: Path) -> Path:
     raise BadInput(f"{path}: no such data file or folder.{hint}")
 
 
-def _from_the_hub(source: str, dataset: DatasetSettings) -> list[Path]:
+def _from_the_hub(source: str, split: str, subset: str | None) -> list[Path]:
     """Return the Arrow files that `datasets` keeps in its cache for a dataset on the Hub."""
     require("datasets", "datasets", source)
     import datasets
 
     name, _, revision = source.removeprefix(HUB_PREFIXES[0]).removeprefix(HUB_PREFIXES[1]).partition("@")
     try:
-        loaded = datasets.load_dataset(
-            name, dataset.subset, split=dataset.split, revision=revision or None, keep_in_memory=False
-        )
+        loaded = datasets.load_dataset(name, subset, split=split, revision=revision or None, keep_in_memory=False)
     except Exception as error:
         raise BadInput(
-            f"Cannot load the split {dataset.split} of {source}: {first_line(error).rstrip('.')}. Check the name, "
+            f"Cannot load the split {split} of {source}: {first_line(error).rstrip('.')}. Check the name, "
             "dataset.subset, dataset.split and the connection; a gated dataset needs `hf auth login`."
         ) from None
     return [Path(each["filename"]) for each in loaded.cache_files]

@@ -1,8 +1,11 @@
 """A first pass over the data. It needs no tokenizer, so bad data is reported before anything slow starts."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import msgspec
@@ -10,9 +13,10 @@ import msgspec
 from moro_core.config.settings import DatasetSettings
 from moro_core.data import cache
 from moro_core.data.containers import DataFile
-from moro_core.data.examples import Example, read_examples
+from moro_core.data.examples import Conversation, Example, read_examples
 from moro_core.data.rows import Remarks, Skip
-from moro_core.data.sources import data_files
+from moro_core.data.sources import DataFiles, data_files
+from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
 from moro_core.files import sha256
 from moro_core.run.progress import Progress
@@ -21,6 +25,14 @@ from moro_core.text import counted, printable
 _A_HANDFUL = 5
 _ROWS_BETWEEN_REPORTS = 5000
 _READING = {"format", "encoding", "columns", "ignore_columns"}
+_CHOOSING = {"source", "split", "validation_source", "max_samples", "weights"}
+
+
+@dataclass(frozen=True)
+class FirstRelease:
+    """How the first release read the data of a run that it began. The run keeps those files and rows."""
+
+    skipped: list[Skip]  # one of them that could be read now would shuffle all the rows anew
 
 
 class Survey(msgspec.Struct):
@@ -30,7 +42,9 @@ class Survey(msgspec.Struct):
     containers: dict[str, int] = {}  # files of each
     shapes: dict[str, int] = {}  # rows of each
     remarks: list[str] = []
-    held_out: list[str] = []  # the files of dataset.validation_source, which are read last
+    held_out: list[str] = []  # the files to validate on, which are read last
+    weights: dict[str, float] = {}  # of the other files
+    usable_by_file: dict[str, int] = {}  # as far as dataset.max_samples lets it be read
 
     @property
     def rows(self) -> int:
@@ -38,12 +52,13 @@ class Survey(msgspec.Struct):
 
     def key(self, dataset: DatasetSettings) -> object:
         """Return all that decides which examples are read."""
-        return self.fingerprints, reading_settings(dataset)
+        return self.fingerprints, self.usable_by_file, reading_settings(dataset), dataset.system_prompt
 
     def examples(self, dataset: DatasetSettings) -> Iterator[Example]:
-        for file in self.fingerprints:
-            rows = read_examples(DataFile(Path(file), dataset, Remarks()).records(), dataset, Remarks())
-            yield from (row for row in rows if not isinstance(row, Skip))
+        skipped = {skip.origin for skip in self.skips}
+        for file, usable in self.usable_by_file.items():
+            examples = (each for each in _examples_in(Path(file), dataset) if each.origin not in skipped)
+            yield from (_with_system_prompt(each, dataset.system_prompt) for each in islice(examples, usable))
             if _checksum(Path(file)) != self.fingerprints[file]:
                 raise BadInput(f"{file} has changed while it was being read. Start again when it is complete.")
 
@@ -52,31 +67,42 @@ def reading_settings(dataset: DatasetSettings) -> dict[str, object]:
     return dataset.model_dump(include=_READING, exclude_defaults=True)
 
 
-def checked_survey(dataset: DatasetSettings, progress: Progress) -> Survey:
-    files, held_out, notes = data_files(dataset)
-    found = Survey({str(path): _checksum(path) for path in (*files, *held_out)}, held_out=list(map(str, held_out)))
-    if cached := cached_survey(dataset, found.fingerprints):
-        found = cached
-    else:
+def checked_survey(dataset: DatasetSettings, progress: Progress, first_release: FirstRelease | None = None) -> Survey:
+    files = data_files(dataset, as_first_released=first_release is not None)
+    fingerprints = {str(path): _checksum(path) for path in (*files.weights, *files.held_out)}
+    if not (found := cached_survey(dataset, fingerprints, first_release)):
         progress.begin("Checking the rows")
-        _read(found, dataset, progress)
-        with suppress(OSError), cache.filling(_entry(dataset, found.fingerprints)) as draft:
+        found = _Surveyor(dataset, progress, first_release).read(files, fingerprints)
+        with suppress(OSError), cache.filling(_entry(dataset, fingerprints, first_release)) as draft:
             (draft / "survey.json").write_bytes(msgspec.json.encode(found))
-    found.remarks[:0] = notes
+    found.remarks[:0] = files.notes
     require_enough(found.rows, found.skips, dataset)
     return found
 
 
-def cached_survey(dataset: DatasetSettings, fingerprints: dict[str, str]) -> Survey | None:
+def cached_survey(
+    dataset: DatasetSettings, fingerprints: dict[str, str], first_release: FirstRelease | None
+) -> Survey | None:
     """Return the survey of the files as they were when they had these checksums, whatever they hold now."""
-    try:
-        return msgspec.json.decode((_entry(dataset, fingerprints) / "survey.json").read_bytes(), type=Survey)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        stored = _entry(dataset, fingerprints, first_release) / "survey.json"
+        return msgspec.json.decode(stored.read_bytes(), type=Survey)
+    return None
 
 
-def _entry(dataset: DatasetSettings, fingerprints: dict[str, str]) -> Path:
-    return cache.entry("survey", Survey(fingerprints).key(dataset), dataset.validation_source)
+def _entry(dataset: DatasetSettings, fingerprints: dict[str, str], first_release: FirstRelease | None) -> Path:
+    return cache.entry("survey", fingerprints, dataset.model_dump(include=_READING | _CHOOSING), first_release)
+
+
+def _examples_in(path: Path, dataset: DatasetSettings) -> Iterator[Example]:
+    rows = read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks())
+    return (row for row in rows if not isinstance(row, Skip))
+
+
+def _with_system_prompt(example: Example, prompt: str | None) -> Example:
+    if not prompt or not isinstance(example, Conversation) or example.turns[0].role == "system":
+        return example
+    return replace(example, turns=(Turn("system", prompt), *example.turns))
 
 
 def _checksum(path: Path) -> str:
@@ -88,23 +114,62 @@ def _checksum(path: Path) -> str:
         raise BadInput(f"{path}: cannot read the data: {error.strerror}.") from None
 
 
-def _read(found: Survey, dataset: DatasetSettings, progress: Progress) -> None:
-    remarks, containers, shapes = Remarks(), Counter[str](), Counter[str]()
-    for path in map(Path, found.fingerprints):
-        file, rows_before = DataFile(path, dataset, remarks), found.rows
-        for row in read_examples(file.records(), dataset, remarks):
+class _Surveyor:
+    def __init__(self, dataset: DatasetSettings, progress: Progress, first_release: FirstRelease | None) -> None:
+        self._dataset, self._progress, self._found = dataset, progress, Survey({})
+        self._remarks, self._containers, self._shapes = Remarks(), Counter[str](), Counter[str]()
+        skipped = first_release.skipped if first_release else []
+        self._skipped_before = {skip.origin: skip.reason for skip in skipped}
+
+    def read(self, files: DataFiles, fingerprints: dict[str, str]) -> Survey:
+        found, limit = self._found, self._dataset.max_samples
+        for paths, share in zip(files.by_source, self._shares(files.by_source), strict=True):
+            end = found.usable + share
+            for path in paths:
+                self._read(path, end)
+        if found.usable == limit:
+            found.remarks.append(f"dataset.max_samples: only the first {counted(limit, 'row')} are used")
+        for path in files.held_out:
+            self._read(path, math.inf)
+        found.fingerprints, found.held_out = fingerprints, list(map(str, files.held_out))
+        found.weights = {str(path): weight for path, weight in files.weights.items()}
+        found.containers, found.shapes = dict(self._containers), dict(self._shapes)
+        found.remarks += map(printable, self._remarks)
+        return found
+
+    def _shares(self, sources: list[list[Path]]) -> Sequence[float]:
+        """Divide dataset.max_samples among the sources, in proportion to their rows."""
+        if (limit := self._dataset.max_samples) is None or len(sources) == 1:
+            return [limit or math.inf] * len(sources)
+        counts = [sum(1 for path in paths for _ in _examples_in(path, self._dataset)) for paths in sources]
+        if sum(counts) <= limit:
+            return [math.inf] * len(sources)
+        return [
+            end - start for start, end in pairwise(rows * limit // sum(counts) for rows in [0, *accumulate(counts)])
+        ]
+
+    def _read(self, path: Path, end: float) -> None:
+        """Read a file, or only until the survey has `end` usable rows."""
+        found, file = self._found, DataFile(path, self._dataset, self._remarks)
+        if found.usable >= end:
+            return
+        rows_before, usable_before = found.rows, found.usable
+        for row in read_examples(file.records(), self._dataset, self._remarks):
             if isinstance(row, Skip):
                 found.skips.append(Skip(row.origin, printable(row.reason), row.broken))
+            elif reason := self._skipped_before.get(row.origin):
+                found.skips.append(Skip(row.origin, reason, broken=False))
             else:
                 found.usable += 1
-                shapes[printable(row.shape)] += 1
+                self._shapes[printable(row.shape)] += 1
+            if found.usable >= end:
+                break
             if found.rows % _ROWS_BETWEEN_REPORTS == 0:
-                progress.advance(found.rows, 0)
-        containers[file.container] += 1
+                self._progress.advance(found.rows, 0)
+        found.usable_by_file[str(path)] = found.usable - usable_before
+        self._containers[file.container] += 1
         if found.rows == rows_before:
             found.remarks.append(f"{path.name} holds no rows")
-    found.containers, found.shapes = dict(containers), dict(shapes)
-    found.remarks += map(printable, remarks)
 
 
 def require_enough(rows: int, skips: Sequence[Skip], dataset: DatasetSettings) -> None:

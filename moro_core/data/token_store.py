@@ -34,6 +34,7 @@ Encoding = Callable[[Remarks], Iterable[Encoded | Skip]]
 class Summary(msgspec.Struct):
     files: list[str] = []
     largest_id: int = 0
+    added_ids: set[int] = set()  # of the tokenizer's added tokens, those that occur
     skips: list[Skip] = []
     remarks: list[str] = []
     checksums: dict[str, str] = {}
@@ -103,6 +104,7 @@ def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
         rows.write(
             _pack_row(end, digest, np.count_nonzero(row.targets), row.targets.argmax(), row.hidden_tokens, *place)
         )
+        summary.added_ids |= row.added_ids
         summary.largest_id = max(summary.largest_id, int(row.ids.max()))
     summary.files, summary.remarks = list(files), list(map(printable, remarks))
     return summary

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.data.examples import Conversation, Example
-from moro_core.data.rendering import Renderer, Rendering
+from moro_core.data.rendering import Renderer
+from moro_core.data.rendering.reasoning import split_off_reasoning
+from moro_core.data.rendering.search import Rendering
 from moro_core.data.rows import Remarks, Skip, Unusable, Unwanted
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
@@ -26,17 +28,18 @@ class Encoded:
     origin: Origin
     ids: NDArray[np.int32]
     targets: NDArray[np.bool_]
-    hidden_tokens: int = 0  # of reasoning that the chat template does not show
+    added_ids: set[int]  # the tokenizer's added tokens among them
+    hidden_tokens: int  # of text that the chat template does not show
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, *, train_on_prompt: bool = False) -> None:
         if tokenizer.eos_token_id is None or not tokenizer.is_fast:
             raise BadInput("model.name: moro needs a tokenizer with an end-of-text token and a tokenizer.json.")
-        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer)
+        self._tokenizer, self._renderer, self._train_on_prompt = tokenizer, Renderer(tokenizer), train_on_prompt
         self._begin, self._end = tokenizer.bos_token_id, tokenizer.eos_token_id
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self._control_tokens = set(added) | set(tokenizer.all_special_ids)
+        self._added_ids = set(added)
         self._special = re.compile("|".join(re.escape(each.content) for each in added.values() if each.special) or "$^")
         tokenizer.backend_tokenizer.no_padding()  # tokenizer.json may have switched these on
         tokenizer.backend_tokenizer.no_truncation()
@@ -45,7 +48,7 @@ class Encoder:
     def fingerprint(self) -> str:
         tokenizer = self._tokenizer
         parts = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(repr((parts, self._train_on_prompt)).encode()).hexdigest()
 
     def encode(self, examples: Iterable[Example], remarks: Remarks) -> Iterator[Encoded | Skip]:
         """Tokenize examples a batch at a time, which the tokenizer spreads over the cores."""
@@ -70,7 +73,8 @@ class Encoder:
         for remark in rendering.remarks:
             remarks.add(example.origin, remark)
         turns = example.turns if isinstance(example, Conversation) and rendering.templated else ()
-        if token := next(filter(None, (self._special.search(turn.content) for turn in turns)), None):
+        texts = (text for turn in turns for text in split_off_reasoning(turn.content, None))
+        if token := next(filter(None, map(self._special.search, texts)), None):
             remarks.add(example.origin, f"a message holds {token[0]}, which the model reads as its special token")
         return rendering
 
@@ -83,10 +87,9 @@ class Encoder:
             except Unusable as reason:
                 yield reason.at(origin)
                 continue
-            dropped = rendering.dropped_reasoning
-            yield Encoded(
-                origin, ids, targets, len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
-            )
+            dropped = "".join(rendering.dropped)
+            hidden_tokens = len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
+            yield Encoded(origin, ids, targets, self._added_ids.intersection(ids.tolist()), hidden_tokens)
 
     def _mark(self, rendering: Rendering, ids: list[int], spans: Spans) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         if len(ids) > 1 and ids[0] == ids[1] == self._begin:
@@ -96,31 +99,17 @@ class Encoder:
             written -= 1
 
         targets = np.zeros(len(ids) + 1, dtype=np.bool_)  # one more, for an end token that may be missing
-        end, stopped = 0, False
+        end = 0
         for first_character, end_character in rendering.answers:
-            if first_character == end_character:  # only reasoning, which the template does not show
-                continue
             first = bisect_right(spans, first_character, hi=written, key=itemgetter(1))
-            if first >= (last := bisect_left(spans, end_character, hi=written, key=itemgetter(0))):
+            if first >= (end := bisect_left(spans, end_character, hi=written, key=itemgetter(0))):
                 raise Unusable("the model's tokenizer makes no token of this text.")
-            end, stopped = self._through_stop_token(rendering.text, ids, spans, last)
             targets[first:end] = True
         if not end:
             raise Unwanted("the model's chat template shows nothing of its answers.")
 
         # What follows the last answer cannot affect the loss.
-        ids = ids[:end] if stopped else [*ids[:end], self._end]
-        targets = targets[: len(ids)]
+        ids = ids[:end] if rendering.is_stopped or ids[end - 1] == self._end else [*ids[:end], self._end]
+        targets = targets[: len(ids)] | self._train_on_prompt
         targets[0], targets[-1] = False, len(ids) > 1
         return np.array(ids, dtype=np.int32), targets
-
-    def _through_stop_token(self, text: str, ids: list[int], spans: Spans, end: int) -> tuple[int, bool]:
-        """Return where an answer that ends before token `end` really ends, and whether a stop token closes it."""
-        if ids[end - 1] == self._end:
-            return end, True
-        for position in range(end, len(ids)):
-            if ids[position] in self._control_tokens:
-                return position + 1, True
-            if text[slice(*spans[position])].strip():
-                break
-        return end, False

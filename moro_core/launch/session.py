@@ -259,7 +259,7 @@ def _survey_that_the_run_began_with(job: Job) -> Survey | None:
     goes_on = past.is_of(job.launch) if job.launch else job.resume == "auto"
     if not (goes_on and past.ready and past.checkpoints):
         return None
-    return cached_survey(job.settings.dataset, past.ready.fingerprints)
+    return cached_survey(job.settings.dataset, past.ready.fingerprints, None)
 
 
 def _still_steered(past: RunState, job: Job) -> dict[str, Any]:

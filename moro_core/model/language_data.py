@@ -3,14 +3,13 @@
 from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus
 from moro_core.data.survey import Survey, require_enough
-from moro_core.data.tokens import Encoder
 from moro_core.errors import BadInput
 from moro_core.model.loading import ModelSource
 from moro_core.run.progress import Progress
 
 
 def tokenize(data: Survey, source: ModelSource, settings: Settings, progress: Progress) -> Corpus:
-    corpus = Corpus.read(data, settings.dataset, Encoder(source.tokenizer), settings.project.seed, progress)
+    corpus = Corpus.read(data, settings.dataset, source.tokenizer, settings.project.seed, progress)
     require_enough(data.rows, corpus.skips, settings.dataset)
     if corpus.largest_id >= source.vocabulary_size:
         raise BadInput(

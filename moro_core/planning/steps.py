@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.config.settings import Settings
-from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.data.corpus import Corpus
 from moro_core.data.samples import Sample
 from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.recipes.sft import with_contents
@@ -63,7 +63,7 @@ class Steps:
 
     @classmethod
     def of(cls, corpus: Corpus, settings: Settings, longest_row: int | None) -> "Steps":
-        order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
+        order = corpus.order(settings.training.effective_batch)
         count = settings.training.total_steps(order.steps_per_epoch)
         lengths = np.minimum(corpus.lengths, longest_row or corpus.lengths.max())
         searched = min(count, max(order.steps_per_epoch, _STEPS_SEARCHED))

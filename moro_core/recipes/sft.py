@@ -68,7 +68,7 @@ def load(
     files = listed([PurePath(file).name for file in survey.fingerprints], at_most=3)
     progress.begin(f"Tokenizing {counted(survey.rows, 'row')} of {files} ({listed(list(survey.shapes))})")
     corpus = tokenize(survey, source, settings, progress)
-    order = SampleOrder(corpus.training, settings.project.seed, settings.training.effective_batch)
+    order = corpus.order(settings.training.effective_batch)
     identity = replace(identity, tokens=corpus.fingerprint, tokenizer=source.tokenizer_fingerprint)
     identity = replace(identity, reader=reader_version(), reading=reading_settings(settings.dataset))
     for warning in _warnings(corpus, order, settings):

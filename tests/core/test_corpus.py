@@ -98,7 +98,7 @@ def test_dropped_duplicates_are_in_the_ledger(shop):
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 3))
 def test_each_epoch_trains_every_sample_once(samples, batch, epoch):
-    order = SampleOrder(np.arange(samples), 42, batch)
+    order = SampleOrder({1: np.arange(samples)}, 42, batch)
     steps = range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1)
     assert sorted(index for step in steps for index in order.at(step)) == list(range(samples))
 

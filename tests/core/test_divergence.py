@@ -14,7 +14,7 @@ MEMORISING = STEADY | {"adapter.type": "none", "training.learning_rate": 1e-2}
 
 
 def row_at(step, rows):
-    return SampleOrder(torch.arange(rows).numpy(), 42, 4).at(step)[0]
+    return SampleOrder({1: torch.arange(rows).numpy()}, 42, 4).at(step)[0]
 
 
 def poisoned_model(shop, character="~"):

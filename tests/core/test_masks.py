@@ -55,7 +55,7 @@ def test_words_that_repeat_or_look_like_the_template_do_not_move_the_mask(tmp_pa
     assert found.marked() == "\n".join(turns).format(*words)
 
 
-@pytest.mark.parametrize("template", [*TEMPLATES, None])
+@pytest.mark.parametrize("template", ["smollm2", "gemma", "mistral", "qwen3", None])
 def test_tool_calls_are_trained_and_their_results_are_context(tmp_path, template):
     found = read(tmp_path, jsonl(CALLING), tokenizer=tokenizer_for(template))
     learned = "".join(found.learned())
@@ -65,6 +65,62 @@ def test_tool_calls_are_trained_and_their_results_are_context(tmp_path, template
         assert words in found.marked() and words not in learned
     if template:
         assert ("written out as <tool_call>" in found.remarks) == (not template.startswith("qwen"))
+
+
+def test_gpt_oss_writes_its_channels_and_one_call_at_a_time(tmp_path):
+    call = ' to=functions.pick<|channel|>commentary json<|message|>{{"fruit": "{}"}}<|call|>'.format
+    assert read(tmp_path, jsonl(CALLING), tokenizer=published_tokenizer("gptoss")).learned() == [
+        "<|channel|>analysis<|message|>One moment.<|end|><|start|>assistant" + call("quince"),
+        call("cherry"),
+        "<|channel|>final<|message|>Done.<|return|>",
+    ]
+
+
+def test_the_end_of_an_answer_in_history_is_no_target_if_the_model_cannot_stop_with_it(tmp_path):
+    row = chat(*[(each["role"], each["content"]) for each in DIALOGUE["messages"]], ("user", "Thanks."))
+    learned = read(tmp_path, jsonl(row), tokenizer=published_tokenizer("gptoss")).learned()
+    assert learned == ["<|channel|>final<|message|>ripe", "<|channel|>final<|message|>Très.<|return|>"]
+
+
+def test_words_that_have_no_place_beside_a_call_are_in_the_ledger(tmp_path):
+    found = read(tmp_path, jsonl(CALLING), tokenizer=published_tokenizer("llama3_1"))
+    assert found.learned()[0] == '{"name": "pick", "parameters": {"fruit": "quince"}}<|eot_id|>'
+    assert "words beside a tool call, so they are dropped" in found.remarks
+    assert [entry.tokens_dropped for entry in found.corpus.left_out()] == [len("One moment.")]
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v5", "gemma4_v10"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "yes", "reasoning_content": "It is soft."},
+        {"content": "<|channel>thought\nIt is soft.\n<channel|>yes"},
+        {"content": "<think>It is soft.</think> yes"},
+    ],
+)
+def test_gemma_4_thinks_in_its_own_tags_with_thinking_switched_on(tmp_path, template, answer):
+    row = chat(("user", "ripe?"), {"role": "assistant"} | answer)
+    found = read(tmp_path, jsonl(row), tokenizer=published_tokenizer(template))
+    assert found.learned() == ["<|channel>thought\nIt is soft.\n<channel|>yes<turn|>"]
+    assert "<|think|>" in found.marked() and not found.remarks
+
+
+def test_text_that_a_template_cuts_out_of_an_answer_is_in_the_ledger(tmp_path):
+    row = chat(("user", "ripe?"), ("assistant", "Well, <|channel>hidden<channel|> yes"))
+    found = read(tmp_path, jsonl(row), tokenizer=published_tokenizer("gemma4_v5"))
+    assert "does not show all of an answer" in found.remarks and list(found.corpus.left_out())
+
+
+def test_train_on_prompt_learns_all_but_the_first_token(tmp_path):
+    found = read(tmp_path, jsonl(chat(("user", "a"), ("assistant", "b"))), train_on_prompt=True)
+    assert found.marked() == "<|im_start|>⟦user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>⟧"
+
+
+def test_a_system_prompt_goes_to_each_conversation_that_has_none(tmp_path):
+    rows = DIALOGUE, {"prompt": "2+2", "completion": "4"}, {"text": "A plum."}
+    own, without, text = read(tmp_path, jsonl(*rows), system_prompt="Be kind.").samples
+    assert without.startswith("<|im_start|>system\nBe kind.<|im_end|>")
+    assert "Be kind." not in own + text
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "smollm2", None])

@@ -20,7 +20,7 @@ def with_long_rows(shop, model, lengths_by_step, steps=6):
     """Returns the line of each long row."""
     shop.settings |= {"model.name": str(model), "adapter.type": "none", "training.batch_size": 4}
     shop.settings["training.micro_batch_tokens"] = 2**20  # as on a GPU, so that a long row has company to be split from
-    rows, order = texts(8 * steps), SampleOrder(torch.arange(8 * steps).numpy(), 42, 8)
+    rows, order = texts(8 * steps), SampleOrder({1: torch.arange(8 * steps).numpy()}, 42, 8)
     for step, length in lengths_by_step.items():
         rows[order.at(step)[0]] = {"text": text_of(length)}
     shop.write(rows)

@@ -90,7 +90,7 @@ def test_an_automatic_batch_that_does_not_fit_gets_a_token_limit_that_does(shop,
 
 def test_the_longest_row_counts_even_in_a_short_last_step(shop, moro):
     rows = texts(5, 200)
-    rows[SampleOrder(np.arange(5), 42, 4).at(2)[0]] = {"text": text_of(300)}
+    rows[SampleOrder({1: np.arange(5)}, 42, 4).at(2)[0]] = {"text": text_of(300)}
     shop.write(rows)
     shop.config({"training.batch_size": 4, "training.gradient_accumulation_steps": 1})
     plan = planned(moro, "--vram 16")

@@ -18,7 +18,7 @@ def plain_losses(folder, rows, steps, batch, weight_decay=0.0):
     optimizer = torch.optim.AdamW(
         [{"params": matrices}, {"params": vectors, "weight_decay": 0}], weight_decay=weight_decay
     )
-    order, losses = SampleOrder(torch.arange(len(rows)).numpy(), 42, batch), []
+    order, losses = SampleOrder({1: torch.arange(len(rows)).numpy()}, 42, batch), []
     for step in range(1, steps + 1):
         chosen = [rows[index] for index in order.at(step)]
         width = max(len(ids) for ids, _ in chosen)

@@ -9,20 +9,26 @@ from pathlib import Path
 from moro_core.config.settings import DatasetSettings
 from moro_core.data.corpus import Corpus
 from moro_core.data.survey import checked_survey
-from moro_core.data.tokens import Encoder
 from moro_core.run.progress import Progress
 from tests.support.models import byte_tokenizer
 
-_STOP_TOKENS = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>")
-_SPECIAL = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]+\]")
+_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+_END_TOKENS = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|return|>", "<｜end▁of▁sentence｜>")
+_SPECIAL = re.compile(
+    r'<[|｜][\w▁"]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant)>'
+)
+
+
+def published_templates():
+    return sorted(path.stem for path in _TEMPLATES.glob("*.jinja"))
 
 
 def published_tokenizer(name):
-    """One token for each byte, with a chat template that TRL ships."""
-    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    """One token for each byte and each tag, with a chat template that TRL ships."""
+    template = (_TEMPLATES / f"{name}.jinja").read_text()
     tokenizer = byte_tokenizer(template, bos_token="<s>")
     tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(_SPECIAL.findall(template)))})
-    tokenizer.add_special_tokens({"eos_token": next((each for each in _STOP_TOKENS if each in template), "</s>")})
+    tokenizer.add_special_tokens({"eos_token": next((each for each in _END_TOKENS if each in template), "</s>")})
     return tokenizer
 
 
@@ -41,7 +47,7 @@ class Reading:
         self.tokenizer = tokenizer or byte_tokenizer()
         dataset = DatasetSettings(**{"source": str(source), "validation_ratio": 0} | options)
         self.survey = checked_survey(dataset, Progress(lambda _: None))
-        self.corpus = Corpus.read(self.survey, dataset, Encoder(self.tokenizer), 42, Progress(lambda _: None))
+        self.corpus = Corpus.read(self.survey, dataset, self.tokenizer, 42, Progress(lambda _: None))
         self.skips = [f"{skip.origin.brief}: {skip.reason}" for skip in self.corpus.skips]
         self.remarks = "\n".join(self.corpus.remarks)
 

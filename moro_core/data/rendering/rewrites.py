@@ -1,26 +1,53 @@
 """The same conversation in simpler terms, for a template that refuses it or would drop a part of it."""
 
 import json
-import re
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from moro_core.data.examples import Conversation
+from moro_core.data.rendering.reasoning import Tags, split_off_reasoning
 from moro_core.data.turns import Call, Turn
 
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+
+def up_to_the_last_answer(conversation: Conversation) -> Conversation:
+    """Cut off what follows the last trained turn. With it, a template would show that turn as history."""
+    last = max(index for index, turn in enumerate(conversation.turns) if turn.learned)
+    return replace(conversation, turns=conversation.turns[: last + 1])
 
 
-def thinking(reasoning: str) -> str:
-    return f"<think>\n{reasoning.strip()}\n</think>\n\n" if reasoning else ""
+def reasoning_apart(conversation: Conversation, own_tags: Tags | None) -> Conversation:
+    """Take reasoning that is written in an answer's text out of it, for the template to place."""
 
-
-def reasoning_apart(conversation: Conversation) -> Conversation:
     def parted(turn: Turn) -> Turn:
-        found = turn.role == "assistant" and not turn.reasoning and _INLINE_REASONING.fullmatch(turn.content)
-        return replace(turn, reasoning=found[1].strip(), content=found[2]) if found else turn
+        if turn.role != "assistant" or turn.reasoning:
+            return turn
+        reasoning, content = split_off_reasoning(turn.content, own_tags)
+        return replace(turn, reasoning=reasoning, content=content)
 
     return replace(conversation, turns=tuple(map(parted, conversation.turns)))
+
+
+def without_words_beside_calls(conversation: Conversation) -> Conversation:
+    turns = (replace(turn, content="") if turn.calls else turn for turn in conversation.turns)
+    return replace(conversation, turns=tuple(turns))
+
+
+def one_call_at_a_time(conversation: Conversation) -> Conversation:
+    """Give each call a turn of its own, followed by its result. The calls must have been numbered."""
+    turns, given, index = list[Turn](), conversation.turns, 0
+    while index < len(given):
+        turn, index = given[index], index + 1
+        results = list(takewhile(lambda each: each.answers, given[index : index + len(turn.calls)]))
+        by_id = {result.answers.id: result for result in results if result.answers}
+        if len(turn.calls) < 2 or len(results) < len(turn.calls) or by_id.keys() != {call.id for call in turn.calls}:
+            turns.append(turn)
+            continue
+        for call in turn.calls:
+            turns += [replace(turn, calls=(call,)), by_id[call.id]]
+            turn = replace(turn, content="", reasoning="")
+        index += len(results)
+    return replace(conversation, turns=tuple(turns))
 
 
 def calls_numbered(conversation: Conversation, *, afresh: bool) -> Conversation:
@@ -59,11 +86,16 @@ def tools_as_text(conversation: Conversation) -> Conversation:
             )
             turn = replace(turn, content="\n".join(filter(None, [turn.content, *calls])), calls=())
         turns.append(turn)
-    if conversation.tools:
-        tools = "You can call these tools:\n" + _tagged("tools", "\n".join(map(_json, conversation.tools)))
-        system = turns.pop(0).content if turns[0].role == "system" else ""
-        turns.insert(0, Turn("system", "\n\n".join(filter(None, [system, tools]))))
-    return replace(conversation, turns=tuple(turns), tools=())
+    return tools_in_the_system_message(replace(conversation, turns=tuple(turns)))
+
+
+def tools_in_the_system_message(conversation: Conversation) -> Conversation:
+    if not conversation.tools:
+        return conversation
+    turns = list(conversation.turns)
+    tools = "You can call these tools:\n" + _tagged("tools", "\n".join(map(_json, conversation.tools)))
+    system = turns.pop(0).content if turns[0].role == "system" else ""
+    return replace(conversation, turns=(Turn("system", _together(system, tools)), *turns), tools=())
 
 
 def roles_alternating(conversation: Conversation) -> Conversation:
