@@ -15,6 +15,7 @@ from typer import Argument, Option
 from moro_core.cli.shell import first_halves
 from moro_core.config import moroai
 from moro_core.config.changes import FOR_SCRIPTS
+from moro_core.config.convert import tool_of
 from moro_core.config.resolve import UNNAMED_DATA, UNNAMED_MODEL, resolve
 from moro_core.config.settings import DEVICES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given, from_assignment, from_file, from_mapping
@@ -82,7 +83,7 @@ class TrainOptions:
 
     def prepare(self) -> Callable[[], Job]:
         """Check the flags and the config now. The rest may be slow, and is left to whoever runs the job."""
-        drills, flags = tuple(map(Drill.parse, self.inject or ())), self._flags
+        drills, flags = tuple(map(Drill.parse, self.inject or ())), self.flags
         if self.demo:
             if self.config or any(item.key in {"model.name", "dataset.source"} for item in flags):
                 raise BadInput("--demo brings its own model, data and settings. Leave out --demo to train yours.")
@@ -95,7 +96,7 @@ class TrainOptions:
 
     def for_a_script(self, command: list[str]) -> Job:
         """Return the job for a user's script, which chooses its own run directory unless an absolute one is given."""
-        flags = self._flags
+        flags = self.flags
         own = [item.key for item in flags if item.key in known_keys() and not item.key.startswith(FOR_SCRIPTS)]
         if self.config or self.demo or self.resume_from_checkpoint != "auto" or own:
             what = own[0] if own else "--config" if self.config else "--demo" if self.demo else "where it resumes"
@@ -106,7 +107,7 @@ class TrainOptions:
 
     def settings(self, *fallbacks: Given) -> tuple[Settings, tuple[str, ...]]:
         """Return the settings, and notes on them for the user. `fallbacks` stand in for what is not given."""
-        flags, (written, unused) = self._flags, self._written
+        flags, (written, unused) = self.flags, self._written
         fallbacks = tuple(item for item in fallbacks if not self.gives(item.key))
         if self._run_dir and not (self._file or fallbacks or self.gives("model.name") or self.gives("dataset.source")):
             raise BadInput(f"There is no run to resume in {self.run_dir}. For a new one, name a model and data.")
@@ -123,7 +124,7 @@ class TrainOptions:
         return replace(self, data=[*(paths or ()), *(self.data or ())])
 
     def given_keys(self) -> set[str]:
-        return {item.key for item in (*self._written[0], *self._flags) if item.value is not None}
+        return {item.key for item in (*self._written[0], *self.flags) if item.value is not None}
 
     def gives(self, key: str) -> bool:
         return key in self.given_keys()
@@ -139,7 +140,11 @@ class TrainOptions:
     @functools.cached_property
     def _written(self) -> tuple[list[Given], str]:
         """Read once, since it may be a pipe."""
-        return moroai.adopt(from_file(self._file) if self._file else [])
+        given = from_file(self._file) if self._file else []
+        if tool := tool_of([item.key for item in given]):
+            command = shlex.join(["moro", "init", "--from", str(self._file)])
+            raise BadInput(f"{self._file} is a config for {tool}. `{command}` turns it into a moro.yaml.")
+        return moroai.adopt(given)
 
     @functools.cached_property
     def _file(self) -> Path | None:
@@ -149,12 +154,13 @@ class TrainOptions:
     @functools.cached_property
     def _own_config(self) -> Path | None:
         """Return the stored config of a run that is resumed by its directory alone."""
-        if self.config or not self._run_dir or {"model.name", "dataset.source"} & {item.key for item in self._flags}:
+        if self.config or not self._run_dir or {"model.name", "dataset.source"} & {item.key for item in self.flags}:
             return None
         return path if (path := RunDirectory(self._run_dir).config).is_file() else None
 
     @functools.cached_property
-    def _flags(self) -> list[Given]:
+    def flags(self) -> list[Given]:
+        """The settings that the flags give."""
         for one, other in (("model", "model_size"), ("data", "data_dir"), ("vram", "vram_auto")):
             if getattr(self, one) and getattr(self, other):
                 raise BadInput(f"--{one} and --{other.replace('_', '-')} cannot both hold. Keep one of them.")

@@ -1,6 +1,5 @@
 """Where settings come from: a YAML or TOML file, or the command line."""
 
-import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -11,11 +10,19 @@ from typing import Any
 import yaml
 
 from moro_core.charsets import read_text
+from moro_core.config.limits import (
+    MAX_CONFIG_BYTES,
+    MAX_DEPTH,
+    Outline,
+    check_yaml,
+    over_the_limit,
+    toml_outline,
+    yaml_outline,
+)
 from moro_core.config.settings import known_keys
 from moro_core.errors import BadInput
 from moro_core.text import without_urls
 
-MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 50_000
 # What comes along when settings are copied from a web page.
 _PASTED_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 _PASTED_SPACE = re.compile(r"^[ \xa0]*(-|[\w.]+[ \xa0]*[:=])?[ \xa0]*", re.MULTILINE)
@@ -43,6 +50,20 @@ _AsTyped.yaml_implicit_resolvers = {
 }
 
 
+def _as_text(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> str:
+    """Return a scalar's text, with the two escapes that JSON writes for an emoji joined into one character."""
+    return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+for _tag in ("str", "int", "float", "bool", "timestamp", "binary"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
+
+
+def shortened(text: str, at_most: int = 80) -> str:
+    """Return what a user typed in a form for a message: without its URLs, and cut if it is long."""
+    return without_urls(text) if len(text) <= at_most else f"{without_urls(text[: at_most - 3])}..."
+
+
 def from_mapping(values: Mapping[str, Any], origin: str) -> list[Given]:
     return [Given(key, value, origin, Path.cwd()) for key, value in _flatten(values)]
 
@@ -53,35 +74,43 @@ def from_assignment(assignment: str, origin: str = "--set") -> list[Given]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals or not key or not text:
         raise BadInput(
-            f"{origin} {without_urls(assignment)}: write section.key=value, such as training.learning_rate=1e-4."
+            f"{origin} {shortened(assignment)}: write section.key=value, such as training.learning_rate=1e-4."
         )
+    if key.count(".") >= MAX_DEPTH:
+        raise over_the_limit(f"{origin} {shortened(key)}")
     value: Any = text
     if text.startswith(("[", "{", '"', "'")) or text == "null":
         try:
-            _check_extent(text, origin)
-            value = yaml.load(text, _AsTyped)
-        except (yaml.YAMLError, ValueError, RecursionError):
+            value, _ = _load_yaml(text, origin)
+        except (yaml.YAMLError, ValueError, OverflowError):
             raise BadInput(
-                f"{origin} {without_urls(assignment)}: a bracket or a quote in the value is not closed."
+                f"{origin} {shortened(assignment)}: a bracket or a quote in the value is not closed."
             ) from None
     return from_mapping({key: value}, origin)
 
 
 def from_file(path: Path) -> list[Given]:
-    text = _read(path)
-    try:
-        values, lines = _parse_toml(path, text) if path.suffix.lower() == ".toml" else _parse_yaml(path, text)
-    except RecursionError:
-        raise BadInput(f"{path}: the values are nested too deeply to be settings.") from None
+    values, outline = read_config(path)
     if not isinstance(values, dict):
         raise BadInput(f"{path}: expected sections such as model: and dataset:. Is this the config file?")
+    for key, first_line in outline.repeated:  # PyYAML lets the second value replace the first, silently
+        if len(key) == 1 or ".".join(key[:-1]) in SECTIONS:
+            raise BadInput(
+                f"{path}, line {outline.lines[key]}: {shortened('.'.join(key))} is already given on line "
+                f"{first_line}. Keep one of them."
+            )
 
     def origin(key: str) -> str:
-        while key and key not in lines:
-            key = key.rpartition(".")[0]
-        return f"{path}, line {lines[key]}" if key else str(path)
+        return f"{path}, line {line}" if (line := outline.line_of((key,))) else str(path)
 
-    return [Given(key, value, origin(key), path.absolute().parent) for key, value in _flatten(values)]
+    home = path.absolute().parent
+    return [Given(key, value, origin(key), home) for key, value in _flatten(values)]
+
+
+def read_config(path: Path) -> tuple[Any, Outline]:
+    """Return what a TOML, YAML or JSON file holds, and where its keys are. Only TOML's scalars are not text."""
+    text = _read(path)
+    return _parse_toml(path, text) if path.suffix.lower() == ".toml" else _parse_yaml(path, text)
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -105,64 +134,35 @@ def _read(path: Path) -> str:
         raise BadInput(f"{path}: cannot read the config file: {error.strerror}.") from None
 
 
-def _parse_yaml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
+def _parse_yaml(path: Path, text: str) -> tuple[Any, Outline]:
+    kind, hint = "YAML", "Check its indentation and quotes."
+    if path.suffix.lower() == ".json":  # it is YAML too, but for its tabs
+        kind, hint, text = "JSON", "Check its commas, brackets and quotes.", text.replace("\t", " ")
     try:
-        _check_extent(text, str(path))
-        lines = _yaml_lines(path, yaml.compose(text, yaml.SafeLoader))
-        return yaml.load(text, _AsTyped) or {}, lines
+        values, outline = _load_yaml(text, str(path))
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
-        raise BadInput(f"{path}, line {mark.line + 1 if mark else 1}: not YAML: {error.problem}. {hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise BadInput(f"{path}: not YAML: {error}") from None
+        mark, problem = error.problem_mark or error.context_mark, shortened(str(error.problem), 200)
+        hint = "Indent with spaces, not tabs." if "\\t" in problem else hint
+        raise BadInput(f"{path}, line {mark.line + 1 if mark else 1}: not {kind}: {problem}. {hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise BadInput(f"{path}, line {line}: not {kind}: it has a control character. Remove it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise BadInput(f"{path}: not {kind}: {error}") from None
+    return values or {}, outline
 
 
-def _check_extent(text: str, origin: str) -> None:
-    """Refuse a file that is too large before building it: a few lines of aliases can stand for billions of values."""
-    values, anchored, opened = 0, dict[str | None, float](), list[tuple[str | None, int]]()
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-            anchored[event.anchor] = math.inf  # until it ends, an alias of it would contain itself
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchored[anchor] = values - before
-        values += int(min(anchored.get(event.anchor, 1), MAX_VALUES)) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise BadInput(
-                f"{origin}, line {line}: settings may be nested {MAX_DEPTH} deep and hold "
-                f"{MAX_VALUES:,} values, with each alias written out. Is this the config file?"
-            )
+def _load_yaml(text: str, origin: str) -> tuple[Any, Outline]:
+    check_yaml(text, origin)
+    root = yaml.compose(text, _AsTyped)
+    outline = yaml_outline(root, origin)
+    return root and _AsTyped("").construct_document(root), outline
 
 
-def _yaml_lines(path: Path, node: yaml.Node | None, prefix: str = "") -> dict[str, int]:
-    """Return the line of each key, and refuse a repeated key, which PyYAML would silently let replace the first."""
-    lines: dict[str, int] = {}
-    if not isinstance(node, yaml.MappingNode):
-        return lines
-    for name, value in node.value:
-        if not isinstance(name, yaml.ScalarNode):
-            continue
-        key, line = prefix + name.value, name.start_mark.line + 1
-        if key in lines:
-            raise BadInput(f"{path}, line {line}: {key} is already given on line {lines[key]}. Keep one of them.")
-        lines[key] = line
-        if key in SECTIONS:
-            lines |= _yaml_lines(path, value, f"{key}.")
-    return lines
-
-
-def _parse_toml(path: Path, text: str) -> tuple[Any, dict[str, int]]:
+def _parse_toml(path: Path, text: str) -> tuple[Any, Outline]:
+    outline = toml_outline(text, str(path))
     try:
-        values = tomllib.loads(text)
+        return tomllib.loads(text), outline
     except ValueError as error:
-        raise BadInput(f"{path}: not TOML: {error}.") from None
-    lines, prefix = {}, ""
-    for number, line in enumerate(text.split("\n"), start=1):
-        if table := re.match(r"\s*\[\s*([\w.-]+)\s*\]", line):
-            lines[table[1]], prefix = number, f"{table[1]}."
-        elif assignment := re.match(r"\s*([\w.-]+)\s*=", line):
-            lines[prefix + assignment[1]] = number
-    return values, lines
+        problem, at, place = str(error).rpartition(" (at ")
+        raise BadInput(f"{path}: not TOML: {shortened(problem, 200)}{at}{place}.") from None

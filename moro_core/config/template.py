@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from moro_core.config.settings import Settings
-from moro_core.text import printable
 
 _ALWAYS_WRITTEN = {
     "model.name": "a model on the Hub, or a folder",
@@ -23,13 +22,23 @@ _ALWAYS_WRITTEN = {
     "training.gradient_accumulation_steps": "times batch_size: the samples of a step",
     "memory.vram_gb": "auto takes what other processes leave free",
 }
-_PATHS = ("model.name", "dataset.source", "dataset.validation_source", "training.output_dir", "training.checkpoint_dir")
+_PATHS = (
+    "model.name",
+    "model.chat_template",
+    "adapter.start_from",
+    "dataset.source",
+    "dataset.validation_source",
+    "training.output_dir",
+    "training.checkpoint_dir",
+)
 _COMMENT_COLUMN = 36
 
 
 def config_text(settings: Settings, given: Collection[str], comments: Mapping[str, str], home: Path) -> str:
     """Return a config with the usual settings and the `given` ones. Paths in or below `home` are relative to it."""
     lines, comments = list[str](), _ALWAYS_WRITTEN | dict(comments)
+    if settings.adapter.start_from:  # that adapter has its own rank
+        del comments["adapter.r"]
     values = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
     for key, value in values.items():
         if key in comments or any(f"{each}.".startswith(f"{key}.") for each in given):
@@ -42,7 +51,9 @@ def config_text(settings: Settings, given: Collection[str], comments: Mapping[st
 
 
 def comment(text: str) -> str:
-    return f"# {printable(' '.join(text.split()))}"
+    """Return `text` as a comment of one line, with the characters that YAML refuses spelled out."""
+    words = " ".join(text.split())
+    return "# " + "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)
 
 
 def _relative(value: Any, home: Path) -> Any:
@@ -53,7 +64,21 @@ def _relative(value: Any, home: Path) -> Any:
     return value
 
 
+class _OnOneLine(yaml.SafeDumper):
+    """Writes line breaks and other invisible characters as escapes, so that a value stays on its line."""
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+
+_OnOneLine.add_representer(str, _represent_text)
+
+
 def as_yaml(value: Any) -> str:
+    """Return one line of YAML that reads back as `value`."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)
+    text = yaml.dump(
+        [value], Dumper=_OnOneLine, default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf
+    )
     return text.strip()[1:-1]

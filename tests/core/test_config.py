@@ -3,6 +3,7 @@ import pytest
 from moro_core.cli.train_options import TrainOptions
 from moro_core.config.resolve import resolve, to_toml
 from moro_core.config.sources import from_assignment, from_file
+from moro_core.config.template import config_text
 from moro_core.errors import BadInput
 
 LEAST = "model: {name: org/model}\ndataset: {source: data.jsonl}\n"
@@ -120,3 +121,85 @@ def test_a_file_that_would_explode_is_refused(tmp_path, text):
 def test_settings_pasted_from_a_web_page_load(tmp_path):
     pasted = "```yaml\nmodel:\n\xa0\xa0name:\xa0some/model\ndataset: {source: a.csv}\n```\n"
     assert load(tmp_path, pasted).model.name == "some/model"
+
+
+DOTS = ".".join(["a"] * 100_000)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{DOTS} = 1",
+        f"[{DOTS}]",
+        f"[[{DOTS}]]",
+        f"x = {{{DOTS} = 1}}",
+        f"x = [{{y = 1, {DOTS} = 1}}]",
+        f'"{DOTS}" = 1',
+        " . ".join(["'a#'", '"b\\""'] * 20_000) + " = 1",
+        "x = " + "[" * 5000 + "]" * 5000,
+        "x = " + "{a = " * 5000 + "1" + "}" * 5000,
+        "x = [" + "1," * 60_000 + "]",
+    ],
+    ids=["key", "table", "tables", "inline", "in-array", "quoted", "spaced", "arrays", "inline-tables", "values"],
+)
+def test_toml_over_the_limits_is_refused_with_its_line(tmp_path, text):
+    with pytest.raises(BadInput, match=r"moro.toml, line 4: settings may be nested 32 deep"):
+        load(tmp_path, f'note = """one\n# two\n"""\n{text}\n', name="moro.toml")
+
+
+def test_a_tables_depth_and_its_keys_add_up(tmp_path):
+    def text(parts):
+        return f"[{'.'.join('a' * 16)}]\n{'.'.join('b' * parts)} = 1\n"
+
+    with pytest.raises(BadInput, match="line 1: a is not a setting"):
+        load(tmp_path, text(16), name="moro.toml")
+    with pytest.raises(BadInput, match="line 2: settings may be nested"):
+        load(tmp_path, text(17), name="moro.toml")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_and_brackets_in_texts_and_comments_are_not_levels(tmp_path, quote):
+    prompt = "a.[{" * 500
+    text = f"# {DOTS}\nmodel.name = 'a'\n[dataset] # {prompt}\nsource = 'b'\nsystem_prompt = {quote}{prompt}{quote}\n"
+    assert load(tmp_path, text, name="moro.toml").dataset.system_prompt == prompt
+
+
+def test_a_toml_key_is_named_with_its_own_line(tmp_path):
+    text = "[dataset]\nsource = [\n'a',\n]\nsystem_prompt = '''\n[model]\n'''\n[ 'training' ]\n\"epochs\" = -1\n"
+    with pytest.raises(BadInput, match=r"line 9: training\.epochs is -1"):
+        load(tmp_path, text, "model.name=a", name="moro.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "says"),
+    [
+        ("moro.yaml", f"{LEAST}? {DOTS}\n: 1", [], "line 3: settings may be nested"),
+        ("moro.yaml", LEAST, [f"{DOTS}=1"], "settings may be nested"),
+        ("moro.yaml", LEAST, [f"training={{? {DOTS} : 1}}"], "settings may be nested"),
+        ("moro.yaml", f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]", [], "line 2: settings may be nested"),
+        ("moro.yaml", LEAST, [f"training.{'x' * 100_000}=1"], "is not a setting"),
+        ("moro.yaml", LEAST, ["x" * 100_000], "write section.key=value"),
+        ("moro.yaml", f"a: *{'x' * 100_000}", [], "line 1: not YAML"),
+        ("moro.yaml", LEAST + "training: {epochs: !!timestamp soon}", [], "line 3: training.epochs is 'soon'"),
+        ("moro.yaml", LEAST + "a: \x07", [], "line 3: not YAML"),
+        ("moro.toml", f"{'x' * 100_000} = 1", [], "line 1: x+... is not a setting"),
+        ("moro.toml", f"[{'x' * 100_000}]\n" * 2, [], "not TOML.*line 2"),
+        ("moro.toml", f"training.epochs = 0x{'f' * 100_000}", [], "line 1: no setting takes a number"),
+        ("moro.toml", 'a = "' + '\\"' * 100_000, [], "not TOML"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_huge_key_or_value_gets_a_short_message(tmp_path, name, text, flags, says):
+    with pytest.raises(BadInput, match=says) as refusal:
+        load(tmp_path, text, *flags, name=name)
+    assert len(str(refusal.value)) < 1000
+
+
+@pytest.mark.parametrize(
+    "text", ["Be brief.\n\n  - one: 'a' # b\n```\n", " padded ", "null", "1.10", "é\xa0😀\t\x85\u2028", "a,b", "[x]"]
+)
+def test_a_written_config_reads_back_the_same(tmp_path, text):
+    settings = load(tmp_path, LEAST)
+    settings.dataset.system_prompt, settings.model.special_tokens = text, [text, "<|end|>"]
+    written = config_text(settings, {"dataset.system_prompt", "model.special_tokens"}, {"model.name": text}, tmp_path)
+    assert load(tmp_path, written) == settings
