@@ -110,8 +110,11 @@ def _turns(message: dict[str, Any], name: str) -> list[Turn]:
     if isinstance(content, str) and len(message) == 2 and (text := as_text(content, f"the content of {name}")):
         return [Turn(role, text, learned=role == "assistant")]  # only a role and text, as most are: the quick way
     parts = read_parts(content, name)
-    if role == "assistant":
-        return _answers(message, parts, name)
+    return _answers(message, parts, name) if role == "assistant" else _prompts(role, message, parts, name)
+
+
+def _prompts(role: str, message: dict[str, Any], parts: list[Part], name: str) -> list[Turn]:
+    """Return the turns of a message that is not the assistant's."""
     if any(part.kind == "call" for part in parts):
         raise Unusable(f"{name} has a tool call, but is not the assistant's. Correct its role.")
     results = [_result(message, part.value, name) for part in parts if part.kind == "result"]
