@@ -131,7 +131,7 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
     from moro_core.model.loading import ModelSource
     from moro_core.run.progress import Progress
 
-    source, unheard = ModelSource(settings.model), Progress(lambda _: None)
+    source, unheard = ModelSource(settings), Progress(lambda _: None)
     corpus = tokenize(checked_survey(settings.dataset, unheard), source, settings, unheard)
     order, samples = corpus.order(EFFECTIVE_BATCH), []
     for step in range(1, settings.training.max_steps + 1):

@@ -87,7 +87,7 @@ def count(heard: list[events.Event], kind: type) -> int:
 
 def corpus_of(settings: Settings) -> Corpus:
     quiet = Progress(lambda _: None)
-    return tokenize(checked_survey(settings.dataset, quiet), ModelSource(settings.model), settings, quiet)
+    return tokenize(checked_survey(settings.dataset, quiet), ModelSource(settings), settings, quiet)
 
 
 def as_inputs(corpus: Corpus, index: int) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,6 +103,12 @@ class Checkpoint:
             raise Damaged(f"cannot read {Path(error.filename or self.path).name}: {error.strerror}") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Damaged(f"its JSON is broken: {error}") from None
+
+    def identity(self) -> Identity | None:
+        """Return the identity of the run at once, with no file verified, or None if it cannot be read."""
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode((self.path / _STATE).read_bytes(), type=SavedState).identity
+        return None
 
     def tensor_files(self) -> list[Path]:
         return [self.path / name for name in self._manifest().files if name.endswith(".safetensors")]

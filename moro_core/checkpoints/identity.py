@@ -23,6 +23,9 @@ class Identity(msgspec.Struct):
     reading: dict[str, Any] = {}  # the settings that it was given
     tokenizer: str = ""  # a fingerprint that no upgrade of moro changes
     samples: str = ""  # of a script: a fingerprint of a few; empty if they cannot be read twice alike
+    # A run keeps the files and the layers that it began with, whatever a later release would choose.
+    is_of_the_first_release: bool = True  # whose checkpoints lack this field
+    lora: dict[str, Any] | None = None  # the options that peft was given; None until the model is loaded
 
 
 class CannotResume(BadInput):
@@ -33,13 +36,22 @@ class CannotResume(BadInput):
         self.changes = changes
 
 
-def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
-    """Raise `CannotResume` if a run differs from a checkpoint, as far as `now` is known yet."""
-    changes = [
-        f"{key} was {was}, and is now {now.settings.get(key)}"
+def differences(saved: Identity, now: Identity) -> list[str]:
+    """Return a sentence for each setting that differs."""
+    return [
+        f"{key} was {_in_words(was)}, and is now {_in_words(now.settings.get(key))}"
         for key, was in (IMPLIED_BY_OLDER_CHECKPOINTS | saved.settings).items()
         if now.settings.get(key) != was
     ]
+
+
+def _in_words(value: Any) -> str:
+    return "not set" if value is None else str(value)
+
+
+def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
+    """Raise `CannotResume` if a run differs from a checkpoint, as far as `now` is known yet."""
+    changes = differences(saved, now)
     if [checksum for _, checksum in saved.data] != [checksum for _, checksum in now.data]:
         differing = sorted({name for name, _ in set(saved.data) ^ set(now.data)})
         has_both = now.settings.get("dataset.validation_source") == "set"
@@ -54,7 +66,7 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
     if not changes and now.tokens and saved.tokens not in ("", now.tokens) and is_the_users_doing:
         changes.append(
             "the data gives other tokens: dataset.format, dataset.encoding, dataset.ignore_columns, "
-            "or the model's tokenizer or chat template has changed"
+            "model.chat_template, or the model's tokenizer or its own chat template has changed"
         )
     if changes:
         raise CannotResume(checkpoint, changes)

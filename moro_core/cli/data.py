@@ -51,7 +51,7 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
             from moro_core.model.language_data import longest_row, tokenize
         from moro_core.model.loading import ModelSource
 
-        corpus = tokenize(rows, source := ModelSource(settings.model), settings, progress)
+        corpus = tokenize(rows, source := ModelSource(settings), settings, progress)
         return profile(rows, corpus, source.tokenizer, settings.model.name, longest_row(settings, source), sample)
 
     from moro_core.data.byte_tokens import ByteTokens

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moro_core.config.adapters import checksum_of
 from moro_core.config.resolve import validate
 from moro_core.config.settings import Settings, known_keys
 from moro_core.config.sources import Given, from_mapping
@@ -22,13 +23,20 @@ LIVE_KEYS = (
 _MATHEMATICS = (
     "project.seed",
     "model.quantization",
+    "model.chat_template",
+    "model.special_tokens",
     "dataset.columns",
     "dataset.max_seq_length",
     "dataset.validation_ratio",
     "dataset.validation_source",
     "dataset.deduplicate",
+    "dataset.max_samples",
+    "dataset.weights",
+    "dataset.system_prompt",
+    "dataset.train_on_prompt",
     "training.lr_scheduler",
     "training.warmup_ratio",
+    "training.warmup_steps",
     "training.weight_decay",
     "training.max_grad_norm",
     "training.optimizer",
@@ -45,7 +53,13 @@ OF_SCRIPTS = (
     *("project.name", "model.name", "adapter.type", "training.output_dir", "training.learning_rate"),
     *("training.batch_size", "training.gradient_", "training.max_steps", "training.logging_steps"),
 )
-IMPLIED_BY_OLDER_CHECKPOINTS = {"adapter.bias": "none", "dataset.validation_source": "not set"}
+IMPLIED_BY_OLDER_CHECKPOINTS: dict[str, Any] = {
+    "adapter.bias": "none",
+    **dict.fromkeys(("model.chat_template", "dataset.validation_source", "adapter.start_from"), "not set"),
+    **dict.fromkeys(("dataset.max_samples", "dataset.weights", "dataset.system_prompt", "training.warmup_steps")),
+    **dict.fromkeys(("dataset.train_on_prompt", "adapter.use_dora", "adapter.use_rslora"), False),
+    **{key: [] for key in ("model.special_tokens", "adapter.modules_to_save")},
+}
 _EFFECTIVE_BATCH = "training.batch_size x training.gradient_accumulation_steps"
 
 
@@ -70,5 +84,8 @@ def apply_changes(settings: Settings, changes: Mapping[str, Any]) -> None:
 def mathematics(settings: Settings) -> dict[str, Any]:
     """Return the settings that a resumed run must share with its checkpoint."""
     flat = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}
-    flat["dataset.validation_source"] = "set" if settings.dataset.validation_source else "not set"  # it may move
+    # Files may move. What they hold is compared apart, or here by a checksum.
+    flat |= {key: "set" if flat[key] else "not set" for key in ("dataset.validation_source", "model.chat_template")}
+    start = settings.adapter.start_from
+    flat["adapter.start_from"] = f"an adapter with the checksum {checksum_of(start)[:12]}" if start else "not set"
     return {key: flat[key] for key in _MATHEMATICS} | {_EFFECTIVE_BATCH: settings.training.effective_batch}

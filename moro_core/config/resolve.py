@@ -4,6 +4,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from moro_core.config.adapters import BROUGHT_ALONG, settings_of
 from moro_core.config.settings import HUB_PREFIXES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
 from moro_core.config.suggestions import not_a_setting
 from moro_core.errors import BadInput
-from moro_core.text import did_you_mean
+from moro_core.text import counted, did_you_mean
 
 _KEYS = known_keys()
 # Stand-ins, for whatever can do without.
@@ -32,7 +34,6 @@ def resolve(given: Iterable[Given]) -> Settings:
     Later values replace earlier ones. Paths come out absolute, and the project named.
     """
     latest = {item.key: item for item in given}
-    settings = validate(latest)
     # The default runs/ lies beside the config file, like the paths that are written in it.
     home = next((item.base for item in latest.values()), Path.cwd())
 
@@ -42,10 +43,17 @@ def resolve(given: Iterable[Given]) -> Settings:
     def located(key: str, sources: list[str]) -> list[str]:
         return [source if source.startswith(HUB_PREFIXES) else absolute(key, source) for source in sources]
 
+    def path_or_name(key: str, name: str, exists: Callable[[str], bool] = os.path.isdir) -> str:
+        is_a_path = name.startswith((".", "/", "~")) or name.lower().endswith((".jinja", ".j2", ".json"))
+        return absolute(key, name) if is_a_path or exists(absolute(key, name)) else name
+
+    if (start := latest.get("adapter.start_from")) and isinstance(start.value, str) and start.value:
+        latest = _starting_from(replace(start, value=path_or_name(start.key, start.value)), latest)
+    settings = validate(latest)
     model, dataset, training = settings.model, settings.dataset, settings.training
-    folder = absolute("model.name", model.name)
-    if model.name.startswith((".", "/", "~")) or os.path.isdir(folder):  # noqa: PTH112 (never raises)
-        model.name = folder
+    model.name = path_or_name("model.name", model.name)
+    if model.chat_template:
+        model.chat_template = path_or_name("model.chat_template", model.chat_template, os.path.exists)
     dataset.source = located("dataset.source", dataset.source)
     if dataset.validation_source:
         dataset.validation_source = located("dataset.validation_source", dataset.validation_source)
@@ -56,6 +64,16 @@ def resolve(given: Iterable[Given]) -> Settings:
         name = f"{Path(model.name).name}-{Path(settings.dataset.source[0]).stem}"
         settings.project.name = re.sub(r"[^\w.-]+", "-", name).strip("-.") or "run"
     return settings
+
+
+def _starting_from(start: Given, given: dict[str, Given]) -> dict[str, Given]:
+    """Add the settings that an adapter brings along, where the user has given none. A run stands for its adapter."""
+    if os.path.isdir(final := os.path.join(start.value, "final")) and os.path.isabs(final):  # noqa: PTH112, PTH117, PTH118
+        start = replace(start, value=final)
+    own = {key: item for key, item in given.items() if item.value is not None and item != UNNAMED_MODEL}
+    brought = {} if own.keys() >= set(BROUGHT_ALONG) else settings_of(start.value)
+    added = {key: replace(start, key=key, value=value) for key, value in brought.items() if key not in own}
+    return given | {key: item for key, item in added.items() if item.value is not None} | {start.key: start}
 
 
 def validate(given: dict[str, Given]) -> Settings:
@@ -72,16 +90,42 @@ def validate(given: dict[str, Given]) -> Settings:
             branch[name] = item.value
         elif key == "adapter.type":
             branch[name] = "none"  # "no adapter" must not fall back to the default, which is LoRA
+    if isinstance(tree["dataset"].get("weights"), dict):
+        tree["dataset"]["weights"] = _in_the_order_of(tree["dataset"].get("source"), given["dataset.weights"])
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise BadInput("\n".join(_wrong_values(error.errors(), given))) from None
-    if settings.model.quantization != "none" and settings.adapter.type == "none":
+    _refuse_contradictions(settings, given)
+    return settings
+
+
+def _in_the_order_of(sources: Any, weights: Given) -> list[Any]:
+    """Return the weights of a mapping from sources, as a list. A source that it leaves out has the weight 1."""
+    names = [os.path.normpath(str(each)) for each in (sources if isinstance(sources, list) else [sources])]
+    by_name = {os.path.normpath(str(name)): weight for name, weight in weights.value.items()}
+    if unknown := next((name for name in by_name if name not in names), None):
+        raise BadInput(f"{weights.origin}: dataset.weights names {unknown}, but dataset.source does not.")
+    return [by_name.get(name, 1) for name in names]
+
+
+def _refuse_contradictions(settings: Settings, given: dict[str, Given]) -> None:
+    dataset, adapter = settings.dataset, settings.adapter
+    if settings.model.quantization != "none" and adapter.type == "none":
         raise BadInput(
             f"{given['model.quantization'].origin}: quantized weights cannot be trained. "
             "Set adapter.type to lora, or model.quantization to none."
         )
-    return settings
+    if adapter.start_from and adapter.type == "none":
+        raise BadInput(
+            f"{given['adapter.start_from'].origin}: adapter.start_from needs adapter.type: lora. To train all "
+            "weights, merge the adapter first (`moro export RUN DIR --merge`), and name the result in model.name."
+        )
+    if dataset.weights is not None and len(dataset.weights) != len(dataset.source):
+        raise BadInput(
+            f"{given['dataset.weights'].origin}: dataset.weights has {counted(len(dataset.weights), 'weight')} for "
+            f"{counted(len(dataset.source), 'source')}. Give one for each entry of dataset.source, in its order."
+        )
 
 
 def validate_alone(given: Iterable[Given]) -> Settings:

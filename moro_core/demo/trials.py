@@ -118,7 +118,7 @@ class _Bench:
     def fast_paths(self, changes: dict[str, Any], name: str) -> Iterator[Trial]:
         settings = self._settings("small", changes)
         dtype, is_quantized = DTYPES[settings.training.precision], settings.model.quantization != "none"
-        module, _ = ModelSource(settings.model).load(settings, dtype, self._device, Progress(lambda _: None))
+        module = ModelSource(settings).load(settings, dtype, self._device, Progress(lambda _: None)).module
         model = LanguageModel(module, self._device, dtype, lambda: None)
         paths = fast.check(model, settings, lambda _: False, is_quantized=is_quantized)
         if sound := ", ".join(path.name for path in paths.sound):

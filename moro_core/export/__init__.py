@@ -53,8 +53,8 @@ def export_run(
                 with here_to_stay():
                     from moro_core.export.weights import rebuild
 
-                fingerprint = saved.state.identity.model if saved else None
-                rebuild(settings, state.ready.precision, weights, fingerprint, draft, progress, merge=merge)
+                identity = saved.state.identity if saved else None
+                rebuild(settings, state.ready.precision, weights, identity, draft, progress, merge=merge)
             write_card(draft, state, step, is_over=state.completed or has_given_up, merged=merge)
     except OSError as error:
         problem = f"{error.filename or folder}: {error.strerror}" if error.strerror else first_line(error)

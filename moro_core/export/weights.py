@@ -1,20 +1,20 @@
 """Putting a run's trained weights back on their base model."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 
 from moro_core.checkpoints.folder import Checkpoint
+from moro_core.checkpoints.identity import Identity
 from moro_core.checkpoints.tensors import read_tensors
 from moro_core.config.settings import Settings
 from moro_core.device.choice import DTYPES
 from moro_core.errors import BadInput
 from moro_core.model import quantization
-from moro_core.model.adapter import with_adapter
+from moro_core.model.adapter import load_adapter, options_of, with_adapter
 from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.model.saving import save_model
 from moro_core.run.progress import Progress
@@ -25,7 +25,7 @@ def rebuild(
     settings: Settings,
     precision: str,
     weights: Checkpoint | Path,
-    fingerprint: str | None,
+    identity: Identity | None,
     folder: Path,
     progress: Progress,
     *,
@@ -33,25 +33,38 @@ def rebuild(
 ) -> None:
     """Load a run's model on the CPU, which leaves a run on the GPU alone.
 
-    `weights` is a checkpoint or an adapter's folder.
+    `weights` is a checkpoint or an adapter's folder. The run's `identity` is missing if it has no checkpoint left.
     """
-    source = ModelSource(settings.model)
-    warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it; quantizing had turned the layers round
+    source = _source(settings, weights, identity)
     base = source.load_base(frozen_dtype(settings, DTYPES[precision]), progress, device_map={"": "cpu"})
-    if fingerprint not in (None, source.fingerprint(base, settings)):
+    if identity and identity.model != source.fingerprint(base, settings):
         raise BadInput(f"{settings.model.name} does not have the weights that the run began with. Name them: --model.")
     if merge and quantization.stored_as(source.config):
         base = base.dequantize()
+    base = source.fitted_to_the_run(base)
     try:
         if isinstance(weights, Checkpoint):
-            module = _restored(with_adapter(base, settings), weights)
+            lora = identity.lora if identity and identity.lora else source.lora_options(base, settings)
+            module = _restored(with_adapter(base, settings, lora), weights)
         else:
-            with quantization.no_import_by_peft():
-                module = peft.PeftModel.from_pretrained(base, weights, torch_device="cpu")
-            module.active_peft_config.base_model_name_or_path = settings.model.name
-        save_model(_merged(module) if merge else module, source.tokenizer, folder)
+            load_adapter(module := with_adapter(base, settings, options_of(str(weights))), str(weights))
+        save_model(_merged(module) if merge else module, source, folder)
     except SafetensorError as error:
         raise BadInput(f"Nothing was exported: {first_line(error)}") from None
+
+
+def _source(settings: Settings, weights: Checkpoint | Path, identity: Identity | None) -> ModelSource:
+    """Open the base model, with the very tokenizer and chat template that the run has trained with."""
+    as_first_released = bool(identity and identity.is_of_the_first_release)
+    if not isinstance(weights, Checkpoint):
+        settings.model.chat_template = None  # the saved tokenizer has it, wherever the template has gone since
+        return ModelSource(settings, as_first_released=as_first_released, tokenizer_in=str(weights))
+    source = ModelSource(settings, as_first_released=as_first_released)
+    if settings.model.chat_template and identity and identity.tokenizer != source.vocabulary.fingerprint:
+        raise BadInput(
+            f"model.chat_template: {settings.model.chat_template} has changed since the run began. Undo that."
+        )
+    return source
 
 
 @torch.no_grad()
@@ -69,8 +82,11 @@ def _merged(module: Any) -> Any:
     """
     base = module.get_base_model()
     head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-    if head.weight is embedding.weight and any(hasattr(each, "base_layer") for each in (head, embedding)):
+    if any(isinstance(each, LoraLayer) for each in (head, embedding)) and head.weight is embedding.weight:
         getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
-        base.config.tie_word_embeddings = False
-    dtype = base.dtype
-    return module.merge_and_unload().to(dtype)  # trained biases are in fp32
+    dtype = next((each.dtype for each in base.parameters() if not each.requires_grad), base.dtype)
+    merged = module.merge_and_unload().to(dtype)  # what was trained whole is in fp32
+    head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+    if head is not None and not torch.equal(head.weight, embedding.weight):
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    return merged

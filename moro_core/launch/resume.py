@@ -86,6 +86,14 @@ def plan_start(job: Job, identity: Identity, past: RunState) -> Start:
     return replace(start, config=config)
 
 
+def earlier_identity(job: Job) -> Identity | None:
+    """Return the identity in the checkpoints that a job would go on from, before any of them is verified."""
+    if job.resume == "never":
+        return None
+    checkpoints = Checkpoint.all_in(job.checkpoint_folder) if job.resume == "auto" else _named_by(job.resume)
+    return next(filter(None, map(Checkpoint.identity, reversed(checkpoints))), None)
+
+
 def newest_trusted(checkpoints: list[Checkpoint], past: RunState) -> Start:
     """Return the start from the newest checkpoint that is intact, and was not saved by a failing GPU."""
     suspect = _saved_by_a_failing_gpu(checkpoints, past)
@@ -111,10 +119,14 @@ def _newest_intact(checkpoints: list[Checkpoint]) -> Start:
     return Start(None, damaged)
 
 
-def _from_path(job: Job, own: list[Checkpoint]) -> Start:
-    path = Path(job.resume).expanduser().resolve()
+def _named_by(resume: str) -> list[Checkpoint]:
+    path = Path(resume).expanduser().resolve()
     choices = [Checkpoint(path)] if Checkpoint(path).has_manifest else Checkpoint.all_in(path)
-    found = _newest_intact(choices or Checkpoint.all_in(path / "checkpoints"))
+    return choices or Checkpoint.all_in(path / "checkpoints")
+
+
+def _from_path(job: Job, own: list[Checkpoint]) -> Start:
+    found = _newest_intact(_named_by(job.resume))
     if found.saved is None:
         problem = next((f"it is damaged: {why}" for why in found.damaged.values()), "there is no checkpoint there")
         raise BadInput(

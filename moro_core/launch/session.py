@@ -13,14 +13,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from moro_core.checkpoints.identity import Identity
+from moro_core.checkpoints.identity import Identity, differences
 from moro_core.config.changes import LIVE_KEYS, apply_changes, mathematics
-from moro_core.data.survey import Survey, cached_survey, checked_survey
+from moro_core.data.rows import Skip
+from moro_core.data.survey import FirstRelease, Survey, cached_survey, checked_survey
 from moro_core.device.errors import classify
 from moro_core.errors import BadInput, ExitCode, require
 from moro_core.heap import here_to_stay
 from moro_core.launch.job import Job
-from moro_core.launch.resume import Start, claimed_checkpoint_folder, plan_start
+from moro_core.launch.resume import Start, claimed_checkpoint_folder, earlier_identity, plan_start
 from moro_core.model.folder import check_model
 from moro_core.run import events
 from moro_core.run.commands import Inbox, StopFlag
@@ -28,6 +29,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, Leaving, NeedsRestart, StopRequested
 from moro_core.run.heartbeat import WorkerStatus
 from moro_core.run.journal import Journal, Listener
+from moro_core.run.ledger import Origin
 from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
@@ -71,6 +73,8 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
     settings, training = job.settings, job.settings.training
     check_model(settings)
     job.run.refuse_if_foreign()
+    if (start := settings.adapter.start_from) and Path(start).resolve().is_relative_to(job.run.path.resolve()):
+        raise BadInput(f"adapter.start_from: {start} is in this run's own directory. Choose another --run-dir.")
     if settings.notify.urls:
         open_services(settings.notify.urls)
     if settings.model.quantization != "none":
@@ -85,9 +89,16 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
             if listener:
                 listener(event, None)
 
-    survey = _survey_that_the_run_began_with(job) or checked_survey(settings.dataset, Progress(tell))
-    files = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
-    return survey, Identity(mathematics(settings), files, settings.model.name)
+    identity = Identity(mathematics(settings), [], settings.model.name, is_of_the_first_release=False)
+    earlier, reading = earlier_identity(job), None
+    if earlier:
+        identity.is_of_the_first_release = earlier.is_of_the_first_release
+        identity.lora = None if differences(earlier, identity) else earlier.lora
+    if identity.is_of_the_first_release:
+        reading = FirstRelease(_skipped_from_the_start(job))
+    survey = _survey_that_the_run_began_with(job, reading) or checked_survey(settings.dataset, Progress(tell), reading)
+    identity.data = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
+    return survey, identity
 
 
 @contextmanager
@@ -251,7 +262,13 @@ class Session:
             raise BadInput(f"Cannot write to {error.filename or self.job.run.path}: {error.strerror}.") from None
 
 
-def _survey_that_the_run_began_with(job: Job) -> Survey | None:
+def _skipped_from_the_start(job: Job) -> list[Skip]:
+    entries = recorded_state(job.run).data_loss.entries
+    skips = (each for each in entries if each.step == 0 and each.action == "skip" and not each.tokens)  # no duplicates
+    return [Skip(Origin(each.file, each.line, each.row), each.reason) for each in skips]
+
+
+def _survey_that_the_run_began_with(job: Job, reading: FirstRelease | None) -> Survey | None:
     """Return the cached survey to a worker that a supervisor starts in mid-run, so that no changed file stops it."""
     if not job.supervised or not (job.restarted or job.launch):
         return None
@@ -259,7 +276,7 @@ def _survey_that_the_run_began_with(job: Job) -> Survey | None:
     goes_on = past.is_of(job.launch) if job.launch else job.resume == "auto"
     if not (goes_on and past.ready and past.checkpoints):
         return None
-    return cached_survey(job.settings.dataset, past.ready.fingerprints, None)
+    return cached_survey(job.settings.dataset, past.ready.fingerprints, reading)
 
 
 def _still_steered(past: RunState, job: Job) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from moro_core.text import first_line
 
 
 @contextmanager
-def explained(model: ModelSettings) -> Iterator[None]:
+def explained(model: ModelSettings, key: str = "model.name") -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if type(error).__module__.startswith("moro_core") or classify(error) in {"host_oom", "oom"}:
             raise
-        raise BadInput(f"model.name: {_diagnosis(error, model)}") from None
+        raise BadInput(f"{key}: {_diagnosis(error, model)}") from None
 
 
 def _diagnosis(error: BaseException, model: ModelSettings) -> str:  # noqa: C901 (one flat case for each cause)
@@ -47,5 +47,5 @@ def _diagnosis(error: BaseException, model: ModelSettings) -> str:  # noqa: C901
     if classify(error) == "disk":
         return f"the disk has no room for {name}. Free some space, or point HF_HOME at another disk."
     if Path(name, "adapter_config.json").is_file():
-        return f"{name} is an adapter. Name its base model, or merge the two with `moro export --merge`."
+        return f"{name} is an adapter. To train it further, name it in adapter.start_from, and not here."
     return f"cannot load {name}: {first_line(error).rstrip('.')}. Check the name, its files and the connection."

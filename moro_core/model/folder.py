@@ -6,10 +6,12 @@ from pathlib import Path
 from moro_core.config.settings import Settings
 from moro_core.errors import BadInput
 
+_FOR_AN_ADAPTER = " It is an adapter. To train it further, name it in adapter.start_from, and leave out model.name."
+
 
 def check_model(settings: Settings) -> None:
     folder = Path(settings.model.name)
     if folder.is_absolute() and not os.path.isfile(folder / "config.json"):  # noqa: PTH113 (never raises)
         is_adapter = os.path.isfile(folder / "adapter_config.json")  # noqa: PTH113
-        fix = " It is an adapter: `moro export RUN DIR --merge` makes a model of it." if is_adapter else ""
+        fix = _FOR_AN_ADAPTER if is_adapter else ""
         raise BadInput(f"model.name: {folder} is not a model's folder: it holds no config.json.{fix}")

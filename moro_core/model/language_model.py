@@ -92,7 +92,7 @@ class LanguageModel:
         return self.loss_in_this_mode(rows)
 
     def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:
-        with self._autocast():
+        with self.autocast():
             loss = self.criterion.summed(self._inputs(rows))
         return loss + len(rows) * prefix.loss if (prefix := _prefix_of(rows)) else loss
 
@@ -100,7 +100,7 @@ class LanguageModel:
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
         """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
         self.use_dropout(False)
-        with self._autocast():
+        with self.autocast():
             losses = self.criterion.by_token(self._inputs(rows))
         start = prefix.length if (prefix := _prefix_of(rows)) else 0
         sums = torch.stack([row.sum() for row in losses.split([int(row.targets[start + 1 :].sum()) for row in rows])])
@@ -113,7 +113,7 @@ class LanguageModel:
         layout = inputs.arguments["moro_layout"]
         layout.recorded = keys_and_values
         try:
-            with self._autocast():
+            with self.autocast():
                 loss = self.criterion.summed_if_any(inputs)
         finally:
             layout.recorded = None  # the graph holds the layout, and would otherwise hold itself
@@ -138,7 +138,8 @@ class LanguageModel:
             layout.read = inputs.positions
         return inputs
 
-    def _autocast(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
+        """Return the context in which the model computes in its precision."""
         # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 

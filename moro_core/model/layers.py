@@ -58,8 +58,33 @@ def checkpointing_modes(model: Any, device_type: str, *, always: bool) -> list[C
     return modes if always else ["off", *modes]
 
 
+def has_towers(model: Any) -> bool:
+    """Return whether a model has encoders for images or sound beside its language model."""
+    config = getattr(model, "config", None)
+    return any(getattr(config, name, None) is not None for name in ("vision_config", "audio_config"))
+
+
+def decoder_of(model: Any) -> Any:
+    """Return a model's language model, without its head and its towers."""
+    return model.get_decoder() if has_towers(model) else model.base_model
+
+
+def text_layers(model: Any) -> dict[str, nn.Module]:
+    """Return the modules that text goes through, by their names."""
+    if not has_towers(model):
+        return dict(model.named_modules())
+    reached = {*decoder_of(model).modules(), model.get_output_embeddings()}
+    return {name: layer for name, layer in model.named_modules() if layer in reached}
+
+
+def mixes_tokens_outside_attention(model: Any) -> bool:
+    """Return whether a model has convolutions or recurrent layers, which know nothing of where a packed row ends."""
+    return any(isinstance(layer, nn.Conv1d) or hasattr(layer, "A_log") for layer in text_layers(model).values())
+
+
 def layers_of(model: nn.Module) -> nn.ModuleList:
-    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    """Return the stack of decoder layers."""
+    stacks = (module for module in text_layers(model).values() if isinstance(module, nn.ModuleList))
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 

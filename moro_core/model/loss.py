@@ -31,10 +31,11 @@ class OwnLoss:
     """The loss as the model computes it, with logits for every position."""
 
     model: Any
+    shifts_labels: bool = True  # the decoders of Bart and its kin want each label at the position that predicts it
 
     def summed(self, inputs: Inputs) -> Tensor:
         labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
-        labels.view(-1)[inputs.positions + 1] = inputs.targets
+        labels.view(-1)[inputs.positions + 1 if self.shifts_labels else inputs.positions] = inputs.targets
         mean: Tensor = self.model(**inputs.arguments, labels=labels).loss
         return mean.float() * len(inputs.targets)
 

@@ -25,6 +25,13 @@ def stored_as(config: Any) -> str | None:
     return "nf4" if stored.get("load_in_4bit") else "int8" if stored.get("load_in_8bit") else None
 
 
+def unpacking(config: Any) -> dict[str, Any]:
+    """Return the options that load a model in full which was published in a format without a backward pass."""
+    method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+    kinds = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+    return {"quantization_config": kinds[method](dequantize=True)} if method in kinds else {}
+
+
 def quantizable(outline: Any) -> set[str]:
     """Return the weights that bitsandbytes replaces. Embeddings, the head and stacked experts are not among them."""
     head = outline.get_output_embeddings()

@@ -1,13 +1,15 @@
 """What a model holds between steps, counted from its outline."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
+from moro_core.errors import BadInput
 from moro_core.model import quantization
-from moro_core.model.adapter import check_targets, with_adapter
+from moro_core.model.adapter import with_adapter
 from moro_core.model.loading import ModelSource
 
 _SMALLEST_IN_8_BITS = 4096  # bitsandbytes keeps the moments of a smaller tensor in fp32
@@ -27,11 +29,13 @@ class Sizes:
 
 
 def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> Sizes:
-    check_targets(source.outline, settings.adapter)
     with torch.device("meta"):
         base = source.build(torch.float32)
         quantized = {id(base.get_parameter(name)) for name in quantization.quantizable(base)}
-        weights = list(with_adapter(base, settings).parameters())
+        options = source.lora_options(base, settings)
+        if source.quantization(settings) != "none":
+            _refuse_to_train_quantized(base, options.get("modules_to_save") or [])
+        weights = list(with_adapter(base, settings, options).parameters())
     per_quantized = quantization.BYTES_PER_WEIGHT.get(source.quantization(settings), dtype.itemsize)
     frozen_bytes = sum(
         each.numel() * (per_quantized if id(each) in quantized else dtype.itemsize)
@@ -48,3 +52,12 @@ def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> 
         gradients_mb=4 * sum(trained) / MB,
         optimizer_mb=moments / MB,
     )
+
+
+def _refuse_to_train_quantized(base: Any, whole_layers: list[str]) -> None:
+    prefixes = tuple(f"{name}." for name in whole_layers)
+    if weight := min((name for name in quantization.quantizable(base) if name.startswith(prefixes)), default=None):
+        raise BadInput(
+            f"adapter.modules_to_save: {weight} is quantized, and so cannot be trained. "
+            "Remove its layer from the list, or set model.quantization to none."
+        )

@@ -22,7 +22,7 @@ _KERNELS_MB = 50  # the code and the buffers that a first pass brings into RAM
 
 class Planner:
     def __init__(self, settings: Settings, data: Survey | None, progress: Progress) -> None:
-        self._card, self._source = card_for(settings.training.device, settings.memory), ModelSource(settings.model)
+        self._card, self._source = card_for(settings.training.device, settings.memory), ModelSource(settings)
         self._notes: list[str] = []
         self._limit = limit = longest_row(settings, self._source)
         if data:

@@ -1,13 +1,15 @@
 """What every recipe does with its language model: load it within the budget, and give it an optimizer."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
+from moro_core.checkpoints.identity import Identity
 from moro_core.config.settings import Settings, TrainingSettings
 from moro_core.device.choice import DTYPES
 from moro_core.device.memory import Memory
@@ -15,6 +17,7 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.errors import BadInput
 from moro_core.model import fast
+from moro_core.model.causality import check_forward
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import ModelSource
 from moro_core.model.quantization import import_bitsandbytes
@@ -33,14 +36,22 @@ def require_room_for(source: ModelSource, settings: Settings, precision: str, me
 
 @contextmanager
 def loaded(
-    source: ModelSource, settings: Settings, precision: str, guard: MemoryGuard, journal: Journal, progress: Progress
-) -> Iterator[tuple[LanguageModel, TrainState, str]]:
-    """Load a model with its adapter and fast paths. Yield it, its state, and a fingerprint of its base weights."""
+    source: ModelSource,
+    settings: Settings,
+    identity: Identity,
+    used_tokens: Collection[int],
+    precision: str,
+    guard: MemoryGuard,
+    journal: Journal,
+    progress: Progress,
+) -> Iterator[tuple[LanguageModel, TrainState, Identity]]:
+    """Load a model with its adapter and fast paths. Yield it, its state, and the identity completed by both."""
     memory, dtype, training = guard.memory, DTYPES[precision], settings.training
     try:
-        module, fingerprint = source.load(settings, dtype, memory.device, progress)
+        ready = source.load(settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora)
         always = training.gradient_checkpointing
-        model = LanguageModel(module, memory.device, dtype, guard.between_layers, always_checkpoints=always)
+        model = LanguageModel(ready.module, memory.device, dtype, guard.between_layers, always_checkpoints=always)
+        check_forward(model, settings.model.name, refuses=not identity.is_of_the_first_release)
         is_quantized, paths = source.quantization(settings) != "none", fast.Checked([], [], [])
         if training.fast_paths:
             paths = fast.check(model, settings, memory.ran_out, is_quantized=is_quantized)
@@ -53,15 +64,17 @@ def loaded(
     memory.flush()
     guard.refresh()
     _require_room(memory.used_mb(), memory, settings)
-    for notice in paths.unavailable + paths.failed:
+    for notice in ready.notices + paths.unavailable + paths.failed:
         journal.inform(notice)
+    for warning in ready.warnings:
+        journal.warn(warning)
     if always and model.checkpointing.modes == ["off"]:
         journal.warn("This model has no activation checkpointing, so it trains without")
     gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
     with ExitStack() as undo:
         undo.callback(gc.unfreeze)
         fast.switch_on(paths.sound, undo)
-        yield model, state, fingerprint
+        yield model, state, replace(identity, model=ready.fingerprint, lora=ready.lora)
 
 
 class AdamWState(TrainState):

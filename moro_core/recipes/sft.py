@@ -60,7 +60,7 @@ def load(
     """Load the data and the model. Whatever can be refused is refused before the weights are fetched."""
     # Settings
     progress.begin(f"Opening {settings.model.name}")
-    source = ModelSource(settings.model)
+    source = ModelSource(settings, as_first_released=identity.is_of_the_first_release)
     precision = choose_precision(settings.training.precision, guard.memory.device)
     require_room_for(source, settings, precision, guard.memory)
 
@@ -69,7 +69,7 @@ def load(
     progress.begin(f"Tokenizing {counted(survey.rows, 'row')} of {files} ({listed(list(survey.shapes))})")
     corpus = tokenize(survey, source, settings, progress)
     order = corpus.order(settings.training.effective_batch)
-    identity = replace(identity, tokens=corpus.fingerprint, tokenizer=source.tokenizer_fingerprint)
+    identity = replace(identity, tokens=corpus.fingerprint, tokenizer=source.vocabulary.fingerprint)
     identity = replace(identity, reader=reader_version(), reading=reading_settings(settings.dataset))
     for warning in _warnings(corpus, order, settings):
         journal.warn(warning)
@@ -77,8 +77,9 @@ def load(
         _compare_with_the_checkpoint(resumed, identity, corpus, order, journal)
 
     # Model and task
+    loading = loaded(source, settings, identity, corpus.added_ids, precision, guard, journal, progress)
     with (
-        loaded(source, settings, precision, guard, journal, progress) as (model, state, fingerprint),
+        loading as (model, state, identity),
         closing(SftTask(model, corpus, order, settings, longest_row(settings, source))) as task,
     ):
         held_out = corpus.validation.tolist()
@@ -90,9 +91,9 @@ def load(
             data=DataSummary(
                 len(corpus.training), order.steps_per_epoch, held_out, corpus.left_out, survey.fingerprints
             ),
-            identity=replace(identity, model=fingerprint),
+            identity=identity,
             precision=precision,
-            write_model=partial(write_model, model.module, source.tokenizer, journal),
+            write_model=partial(write_model, model.module, source, journal),
         )
 
 

@@ -16,21 +16,32 @@ _SETTINGS_LISTED = (
     "project.seed",
     "model.revision",
     "model.quantization",
+    "model.chat_template",
+    "model.special_tokens",
     "dataset.max_seq_length",
+    "dataset.max_samples",
+    "dataset.weights",
+    "dataset.train_on_prompt",
     "adapter.type",
+    "adapter.start_from",
     "adapter.r",
     "adapter.alpha",
     "adapter.dropout",
     "adapter.target_modules",
     "adapter.bias",
+    "adapter.modules_to_save",
+    "adapter.use_dora",
+    "adapter.use_rslora",
     "training.batch_size",
     "training.gradient_accumulation_steps",
     "training.learning_rate",
     "training.lr_scheduler",
     "training.warmup_ratio",
+    "training.warmup_steps",
     "training.weight_decay",
     "training.optimizer",
 )
+_FOLDER = 'folder = "path/to/this/folder"'
 _FATES = {"skip": "Skipped", "truncate": "Cut", "window": "Trained in windows"}
 
 
@@ -38,7 +49,7 @@ def write_card(folder: Path, state: RunState, step: int, *, is_over: bool, merge
     """Write the card for the weights of `step`. A run that `is_over` has trained to its end, or given up."""
     is_adapter = state.settings["adapter.type"] == "lora" and not merged
     opening = [*_heading(state, is_adapter), *_standing(state, step, is_over)]
-    sections = (opening, _use(is_adapter), _training(state, step), _data(state, step), _healing(state))
+    sections = (opening, _use(folder, state, is_adapter), _training(state, step), _data(state, step), _healing(state))
     text = "\n\n".join("\n".join(section) for section in sections)
     (folder / "README.md").write_text(f"{printable(text)}\n", encoding="utf-8")
 
@@ -78,9 +89,38 @@ def _standing(state: RunState, step: int, is_over: bool) -> Iterator[str]:
     yield f"This folder holds {weights}."
 
 
-def _use(is_adapter: bool) -> Iterator[str]:
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
-    yield f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```'
+def _use(folder: Path, state: RunState, is_adapter: bool) -> Iterator[str]:
+    """Yield the code that loads the folder as it was trained, and stops where the model has learned to."""
+    config = json.loads((folder / ("adapter_config.json" if is_adapter else "config.json")).read_bytes())
+    with_tower = (config.get("auto_mapping") or {}).get("base_model_class") if is_adapter else "vision_config" in config
+    loader = "AutoModelForImageTextToText" if with_tower else "AutoModelForCausalLM"
+    code = [f"from transformers import {loader}", "", _FOLDER, f"model = {loader}.from_pretrained(folder)"]
+    if is_adapter and not with_tower:
+        code = [
+            "from peft import AutoPeftModelForCausalLM",
+            "",
+            _FOLDER,
+            "model = AutoPeftModelForCausalLM.from_pretrained(folder)",
+        ]
+    elif is_adapter:
+        code = [
+            "from peft import PeftConfig, PeftModel",
+            f"from transformers import {loader}, AutoTokenizer",
+            "",
+            _FOLDER,
+            f"base = {loader}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path)",
+            "if (tokens := len(AutoTokenizer.from_pretrained(folder))) > len(base.get_input_embeddings().weight):",
+            "    base.resize_token_embeddings(tokens)",
+            "model = PeftModel.from_pretrained(base, folder)",
+        ]
+    if is_adapter and (folder / "generation_config.json").is_file():
+        code.insert(code.index(""), "from transformers import GenerationConfig")
+        code.append(
+            "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)  # its stop tokens"
+        )
+    yield from ("```python", *code, "```")
+    if state.settings.get("dataset.system_prompt"):
+        yield "\nIt was trained with a system prompt, the run's `dataset.system_prompt`. Give it the same one."
 
 
 def _training(state: RunState, step: int) -> Iterator[str]:
@@ -96,7 +136,10 @@ def _training(state: RunState, step: int) -> Iterator[str]:
         facts["Validation loss"] = f"{validations[-1].loss:.4f} at step {validations[-1].step:,}"
     for key in _SETTINGS_LISTED:
         is_moot = key.startswith("adapter.") and key != "adapter.type" and state.settings["adapter.type"] != "lora"
-        if not is_moot and (value := state.settings.get(key)) is not None:
+        is_moot |= key == "training.warmup_ratio" and state.settings.get("training.warmup_steps") is not None
+        if not is_moot and (value := state.settings.get(key)) not in (None, []) and value is not False:
+            if key in ("model.chat_template", "adapter.start_from") and PurePath(value).is_absolute():
+                value = PurePath(value).name
             if (key, value) == ("training.learning_rate", "auto"):
                 value = AUTOMATIC_LEARNING_RATES[state.settings["adapter.type"]]
             note = " (changed during the run)" if key in state.steered else ""

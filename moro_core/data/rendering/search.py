@@ -158,10 +158,9 @@ class Search:
             self._dropped.append(turn.content)
         elif words_end and words_end > end:
             self._remarks.append(_WORDS_MOVED)
-        elif turn.content.strip() not in (written := self._text[opening.answer_start : end]):
-            if missing := [word for word in set(turn.content.split()) - set(written.split()) if word not in written]:
-                self._remarks.append(_PART_DROPPED)
-                self._dropped.append(" ".join(missing))
+        elif missing := _words_missing(turn.content, self._text[opening.answer_start : end]):
+            self._remarks.append(_PART_DROPPED)
+            self._dropped.append(" ".join(missing))
 
     def _past_space(self, at: int) -> int:
         found = _NOT_A_SPACE.search(self._text, at)
@@ -179,6 +178,12 @@ class Search:
             for part, words in parts.items()
             for end in self._marked.ends.get(part, ())
         ]
+
+
+def _words_missing(content: str, written: str) -> list[str]:
+    if content.strip() in written:
+        return []
+    return sorted(word for word in set(content.split()) - set(written.split()) if word not in written)
 
 
 def _parts_in(turns: tuple[Turn, ...]) -> set[tuple[str, int]]:

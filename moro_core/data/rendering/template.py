@@ -45,6 +45,7 @@ class Template:
     def __init__(self, tokenizer: Any, source: str) -> None:
         marker = _with_messages_as_it_takes_them(Marker(tokenizer, source))
         self.plain, self.thinking = _mode(_without_thinking(marker)), _mode(_with_thinking(marker))
+        self.shows_answers = _probe(marker, _QUESTION, _ANSWER).after(1) is not None
         self.reasoning_tags = tags_of(source)
         self.shows_reasoning = ("reasoning", 1) in _probe(self.thinking.marker, _QUESTION, _REASONED).ends
         self.hides_earlier_reasoning = self.shows_reasoning or bool(
@@ -131,7 +132,7 @@ def _without_thinking(marker: Marker) -> Marker:
 
 
 def _mode(marker: Marker) -> Mode:
-    lead_ins = {}
+    lead_ins: dict[str, str] = {}
     with_words = replace(_ONE_CALL, content="moro_words")
     for turns in ([_QUESTION], [_QUESTION, _ONE_CALL, _RESULT], [_QUESTION, with_words, _RESULT]):
         prompt = _probe(marker, *turns, prompting=True)

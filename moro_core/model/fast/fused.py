@@ -117,7 +117,12 @@ def _is_plain_lora(layer: Any) -> bool:
     if not (is_linear and isinstance(layer, peft.tuners.lora.LoraLayer) and has_a_matrix(layer.base_layer)):
         return False
     is_frozen = not any(weight.requires_grad for weight in layer.base_layer.parameters())
-    return is_frozen and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+    return (
+        is_frozen
+        and not layer.lora_variant
+        and not layer.lora_bias[_ADAPTER]
+        and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+    )
 
 
 def _matrices(layer: Any) -> tuple[Tensor, Tensor]:

@@ -15,10 +15,10 @@ from transformers.models.llama import modeling_llama
 
 from moro_core.config.settings import Settings
 from moro_core.model.attention import why_no_variable_length_kernel
-from moro_core.model.fast import fused, products
+from moro_core.model.fast import fused, products, token_rows
 from moro_core.model.inputs import Packer, Packing
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.layers import layers_of
+from moro_core.model.layers import decoder_of, layers_of, mixes_tokens_outside_attention
 from moro_core.model.loss import ChunkedLoss, cross_entropy, has_a_plain_loss, positions_per_chunk
 
 ForwardFor = Callable[[Any], fused.Forward | None]
@@ -48,6 +48,7 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
         _loss(model, device_type, notices, with_liger=with_liger),
         _packing(model, settings, device_type, notices),
         _replacing(model, "oneDNN", "Linear layers use PyTorch's usual products", products.linear_forward, multiply),
+        _replacing(model, "token rows", "The embedding is copied for its trained rows", token_rows.forward),
         *_fused_layers(model, fused.Lora(multiply, model.dtype, {}), with_liger=with_liger),
         _rotary_embeddings(model) if with_liger else None,
     ]
@@ -89,12 +90,18 @@ def _packing(model: LanguageModel, settings: Settings, device_type: str, notices
         _set(model, "packer", packer := Packer(model.inner, packing), undo)
         undo.callback(packer.leave)
 
-    if model.inner.config._attn_implementation != "sdpa" or not model.inner._supports_attention_backend:
+    if (
+        model.inner.config.get_text_config()._attn_implementation != "sdpa"
+        or not model.inner._supports_attention_backend
+    ):
         notices.append(f"{_PADDED} (this model has an attention of its own)")
         return None
     unpacked = FastPath("padding without a mask", "Padded rows are given a mask", partial(apply, "not_at_all"))
     if getattr(model.inner.config.get_text_config(), "attn_temperature_tuning", False):
         notices.append(f"{_PADDED} (this model's attention depends on a token's place in the packed row)")
+        return unpacked
+    if mixes_tokens_outside_attention(model.inner):
+        notices.append(f"{_PADDED} (this model's convolutions or recurrent layers would carry each row into the next)")
         return unpacked
     if device_type == "mps":
         notices.append(f"{_PADDED} (this PyTorch has no variable-length attention for the device)")
@@ -135,7 +142,7 @@ def _fused_layers(model: LanguageModel, lora: fused.Lora, *, with_liger: bool) -
 
 def _rotary_embeddings(model: LanguageModel) -> FastPath | None:
     """The function belongs to the module that defines the model, so it is replaced there."""
-    code: Any = sys.modules[type(model.inner.base_model).__module__]
+    code: Any = sys.modules[type(decoder_of(model.inner)).__module__]
     if not fused.computes_as(getattr(code, "rotate_half", None), modeling_llama.rotate_half):
         return None
 

@@ -32,7 +32,7 @@ class Probe:
     def __init__(self, model: LanguageModel, *, is_quantized: bool) -> None:
         self._model = model
         self._tolerance = _IN_FULL_PRECISION if model.dtype == torch.float32 and not is_quantized else _IN_LESS
-        self._zeros = [weight for name, weight in model.trainable().items() if "lora_B" in name]
+        self._zeros = [weight for name, weight in model.trainable().items() if "lora_B" in name and not weight.any()]
 
     def __enter__(self) -> "Probe":
         """Give a new adapter values for now. It adds nothing as it is, which would hide a fault in it."""

@@ -1,0 +1,109 @@
+"""Which layers of a model get an adapter, in the form that peft takes."""
+
+import re
+from typing import Any
+
+import transformers
+from torch import nn
+
+from moro_core.config.settings import AdapterSettings
+from moro_core.errors import BadInput
+from moro_core.model.layers import has_towers, text_layers
+from moro_core.text import did_you_mean
+
+EVERY_LINEAR_LAYER = ("auto", ["all-linear"])
+# Mamba's kernels read these weights and never call their layers, so an adapter on them would be passed by.
+_READ_BY_MAMBAS_KERNELS = ("out_proj", "conv1d", "dt_proj", "x_proj")
+_STACKED_TOGETHER = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+
+
+def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
+    """Return `target_modules` and `target_parameters`. The experts of a mixture are parameters, and not layers."""
+    layers, experts = text_layers(model), [] if adapter.use_dora else stacked_experts(model)
+    if adapter.target_modules in EVERY_LINEAR_LAYER:
+        head, saved = model.get_output_embeddings(), tuple(f"{name}." for name in whole_layers(model, adapter))
+        linear = (name for name, layer in layers.items() if _is_linear(layer) and layer is not head)
+        chosen = [
+            name
+            for name in linear
+            if not (_is_passed_by(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
+        ]
+    else:
+        stacked = [_STACKED_TOGETHER.get(target, target) for target in adapter.target_modules]
+        experts = [name for name in experts if any(_is_named(name, target) for target in stacked)]
+        chosen = [name for name in layers if any(_is_named(name, target) for target in adapter.target_modules)]
+        for target, as_stacked in zip(adapter.target_modules, stacked, strict=True):
+            if not any(_is_named(name, as_stacked) for name in experts):
+                _require("adapter.target_modules", target, layers)
+        if passed_by := next((name for name in chosen if _is_passed_by(name, model)), None):
+            layer = passed_by.rpartition(".")[2]
+            raise BadInput(f"adapter.target_modules: Mamba's kernels would pass by an adapter on {layer}. Remove it.")
+    if not chosen and not experts:
+        raise BadInput("adapter.target_modules: the model has no linear layer. Name layers, or set adapter.type: none.")
+    parameters = sorted({".".join(name.split(".")[-2:]) for name in experts})
+    return {"target_modules": _as_peft_matches_them(chosen, model), "target_parameters": parameters or None}
+
+
+def whole_layers(model: Any, adapter: AdapterSettings) -> list[str]:
+    """Return the full names of the layers that `adapter.modules_to_save` names."""
+    layers = text_layers(model)
+    for target in adapter.modules_to_save:
+        _require("adapter.modules_to_save", target, layers)
+    return [name for name in layers if any(_is_named(name, target) for target in adapter.modules_to_save)]
+
+
+def stacked_experts(model: Any) -> list[str]:
+    """Return the parameters that hold one matrix for each expert of a mixture."""
+    return [
+        f"{name}.{kind}"
+        for name, layer in text_layers(model).items()
+        if "Experts" in type(layer).__name__
+        for kind, weight in layer.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
+def _require(key: str, target: str, layers: dict[str, nn.Module]) -> None:
+    """Refuse a name that matches no layer. peft is content if one name of several matches."""
+    if "," in target:
+        raise BadInput(f"{key}: write a list in brackets, as [{target}].")
+    if not any(_is_named(name, target) for name in layers):
+        with_weights = (
+            name for name, layer in layers.items() if any(each.ndim == 2 for each in layer.parameters(False))
+        )
+        known = sorted({name.rpartition(".")[2] for name in with_weights})
+        raise BadInput(
+            f"{key}: the model has no layer {target}.{did_you_mean(target, known)} It has: {', '.join(known)}."
+        )
+
+
+def _is_named(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | transformers.Conv1D)
+
+
+def _is_passed_by(name: str, model: nn.Module) -> bool:
+    parent, _, last = name.rpartition(".")
+    return last in _READ_BY_MAMBAS_KERNELS and bool(
+        re.search("[MZ]amba.*Mixer|MambaLayer", type(model.get_submodule(parent)).__name__)
+    )
+
+
+def _is_a_router(name: str, model: nn.Module) -> bool:
+    """A router is left alone, since a small change to it sends tokens to experts that have not learned them."""
+    parent, _, last = name.rpartition(".")
+    return "router" in name or (last == "gate" and hasattr(model.get_submodule(parent), "experts"))
+
+
+def _as_peft_matches_them(chosen: list[str], model: nn.Module) -> list[str] | str:
+    """Return the shortest of peft's forms that means just these layers: last names, a pattern, or full names."""
+    every, last_names = [name for name, _ in model.named_modules()], {name.rpartition(".")[2] for name in chosen}
+    if not chosen or (
+        not has_towers(model) and [name for name in every if name.rpartition(".")[2] in last_names] == chosen
+    ):
+        return sorted(last_names)
+    pattern = "|".join(dict.fromkeys(re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in chosen))
+    return pattern if list(filter(re.compile(pattern).fullmatch, every)) == chosen else chosen
