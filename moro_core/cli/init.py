@@ -17,9 +17,9 @@ from moro_core.config.convert import convert
 from moro_core.config.convert.conversion import Conversion
 from moro_core.config.enough import settings_for
 from moro_core.config.limits import MAX_CONFIG_BYTES
-from moro_core.config.resolve import resolve
+from moro_core.config.resolve import resolve, validate
 from moro_core.config.settings import HUB_PREFIXES, Columns, DatasetSettings, Settings
-from moro_core.config.sources import from_mapping
+from moro_core.config.sources import Given, from_mapping
 from moro_core.config.template import comment, config_text
 from moro_core.data.examples import UnknownColumns
 from moro_core.data.folders import in_folder
@@ -107,7 +107,11 @@ def _converted(options: TrainOptions, file: Path) -> "_Draft":
             _require_data_here(draft.settings.dataset)
             draft.fit_to_the_data(data := draft.read(printer.progress()))
             not_fitted = "Not fitted to the card"
-            _require_model_in_reach(draft.settings)
+            check_model(draft.settings)
+            _require_in_reach(draft.settings.model.name, "config.json", draft.settings.model.revision)
+            if start := draft.settings.adapter.start_from:
+                _require_in_reach(start, "adapter_config.json")
+                draft.settings.adapter = resolve(_values_of(conversion, options).values()).adapter
             draft.fit_to_the_card(data, printer.progress())
         except BadInput as problem:
             draft.summary.append(f"{not_fitted}: {problem}")
@@ -115,15 +119,24 @@ def _converted(options: TrainOptions, file: Path) -> "_Draft":
 
 
 def _draft_of(conversion: Conversion, options: TrainOptions) -> "_Draft":
-    latest = {item.key: item for item in (*conversion.given.values(), *options.flags)}
-    given = {key for key, item in latest.items() if item.value is not None}
+    values = _values_of(conversion, options)
+    given = {item.key for item in (*conversion.given.values(), *options.flags) if values[item.key].value is not None}
     if "model.name" not in given:
         raise BadInput(f"{conversion.file}: it names no model that moro can take. Name one with --model.")
-    settings = resolve([*from_mapping({"dataset.source": _PLACEHOLDER}, "moro init"), *latest.values()])
+    flagged, checked = {item.key for item in options.flags}, validate(values)
+    if "adapter.start_from" in flagged:
+        settings = resolve(values.values())
+    else:  # `resolve` would read the file's adapter, which need not be on this machine
+        settings = resolve(item for item in values.values() if item.key != "adapter.start_from")
+        settings.adapter = checked.adapter
     draft = _Draft(settings, given, conversion.report())
-    flagged = {item.key for item in options.flags}
     draft.comments = {key: text for key, text in conversion.comments.items() if key in given - flagged}
     return draft
+
+
+def _values_of(conversion: Conversion, options: TrainOptions) -> dict[str, Given]:
+    placeholder = from_mapping({"dataset.source": _PLACEHOLDER}, "moro init")
+    return {item.key: item for item in (*placeholder, *conversion.given.values(), *options.flags)}
 
 
 def _require_data_here(dataset: DatasetSettings) -> None:
@@ -133,21 +146,19 @@ def _require_data_here(dataset: DatasetSettings) -> None:
             raise BadInput(f"{source} is on the Hub. `moro plan` fetches it, and shows what fits.")
 
 
-def _require_model_in_reach(settings: Settings) -> None:
-    """Ask the Hub once, since transformers would try again for minutes."""
+def _require_in_reach(name: str, file: str, revision: str | None = None) -> None:
+    """Refuse a model or an adapter that the Hub does not give at once. transformers would try again for minutes."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-    check_model(settings)
-    name, revision = settings.model.name, settings.model.revision
     if Path(name).is_absolute():
         return
     if constants.HF_HUB_OFFLINE:
         with suppress(ValueError):  # a name that the Hub does not allow
-            if try_to_load_from_cache(name, "config.json", revision=revision):
+            if try_to_load_from_cache(name, file, revision=revision):
                 return
         raise BadInput(f"{name} is not in the cache, and HF_HUB_OFFLINE is set.")
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=_HUB_SECONDS)
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=_HUB_SECONDS)
     except Exception as error:  # each release of the client has errors of its own
         raise BadInput(f"{name} cannot be fetched from the Hub: {first_line(error)}") from None
 

@@ -3,7 +3,7 @@
 Both `moro init --from` and the suggestions for an unknown key read these tables.
 """
 
-from fnmatch import fnmatchcase
+import re
 
 # transformers' TrainingArguments, as far as Axolotl takes them too.
 _COMMON = {
@@ -134,6 +134,7 @@ _OTHERS = {
 }
 SETTING_OF = AXOLOTL | LLAMA_FACTORY | {name: key for key, names in _OTHERS.items() for name in names.split()}
 
+_LONGEST_NAME = 80
 # For names without a counterpart: the reason, or the moro way. `*` stands for any text, and the first match counts.
 _INSTEAD = {
     "moro sizes the batches of a validation itself": "*eval_batch_size eval_accumulation_steps",
@@ -186,6 +187,6 @@ _INSTEAD = {
 def instead_of(name: str) -> str | None:
     """Return what moro does in place of another tool's setting that it lacks, if that is known."""
     for advice, patterns in _INSTEAD.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+        if re.fullmatch(patterns.replace("*", ".*").replace(" ", "|"), name[:_LONGEST_NAME]):
             return advice
     return None

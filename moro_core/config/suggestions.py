@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from moro_core.config.names import SETTING_OF, instead_of
 from moro_core.config.settings import known_keys
@@ -45,7 +46,7 @@ def not_a_setting(key: str) -> str:
     said = f"{shortened(key)} is not a setting"
     if meant := suggestion(key):
         return f"{said}. Did you mean {meant}?"
-    if advice := instead_of(_plain(name[:_LONGEST_KEY])):
+    if advice := instead_of(_plain(name)):
         return f"{said}: {advice}."
     if section in SECTIONS:
         return f"{said}. {section} takes: {', '.join(_names_in(section))}."
@@ -84,6 +85,7 @@ def _names_in(section: str, keys: Iterable[str] = _KEYS) -> dict[str, str]:
     return {key.rpartition(".")[2]: key for key in keys if key.rpartition(".")[0] == section}
 
 
+@lru_cache
 def _names_from_elsewhere(section: str) -> dict[str, str]:
     """Return the names, of other sections and of other tools, that keep their meaning when written in `section`."""
     settings = [key for key in _KEYS if key.count(".") == 1]
@@ -109,6 +111,8 @@ def _misspelling_of(name: str, known: Iterable[str]) -> str | None:
 
 
 def _is_same_word(typed: str, word: str) -> bool:
+    if len(set(typed) ^ set(word)) > 4:  # most words, and much quicker to tell
+        return False
     # A slip seldom changes the first letter, while lora and dora differ in nothing else.
     return _likeness(typed, word) >= (0.75 if typed[:1] == word[:1] else 0.85) or sorted(typed) == sorted(word)
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from moro_core.config.convert.datasets import USUAL_COLUMNS
-from moro_core.config.resolve import resolve
+from moro_core.config.resolve import resolve, validate
 from moro_core.config.settings import DatasetSettings
 from moro_core.config.sources import from_file
 from moro_core.data.columns import ColumnFinder
@@ -40,7 +40,9 @@ def convert(tmp_path, monkeypatch, moro):
         assert (result.code, result.err) == (0, "")
         text = Path(output).read_text()
         assert text in result.out
-        settings = resolve(from_file(Path(output)))
+        written = {item.key: item for item in from_file(Path(output))}
+        is_on_the_hub = "start_from: orchard/" in text  # `resolve` would fetch it
+        settings = validate(written) if is_on_the_hub else resolve(written.values())
         listing = text.partition("Not carried over")[2].partition("Carried over, with a difference")[0]
         left = set(re.findall(r"^# - (\S+) \(", listing, re.MULTILINE))
         return SimpleNamespace(settings=settings, values=settings.flat(), left=left, text=text)
@@ -59,6 +61,7 @@ def check(result, values, left):
         ({"adapter": None, "lora_r": 4, "wandb_project": None}, {"adapter.type": "none"}, "lora_r"),
         ({"adapter": None, "load_in_8bit": True}, {"model.quantization": "none"}, "load_in_8bit"),
         ({"adapter": "qlora", "load_in_8bit": False}, {"model.quantization": "nf4", "adapter.type": "lora"}, ""),
+        ({"adapter": "QLoRA", "lr_scheduler": "Linear"}, {"model.quantization": "nf4"}, ""),
         ({"load_in_8bit": True, "load_in_4bit": False}, {"model.quantization": "int8"}, ""),
         ({"lora_target_linear": True, "lora_target_modules": ["q_proj"]}, {"adapter.target_modules": "auto"}, ""),
         ({"lora_target_modules": ["q_proj"]}, {"adapter.target_modules": ["q_proj"]}, ""),
@@ -108,6 +111,7 @@ def check(result, values, left):
             {"dataset.validation_source": None},
             "test_datasets[0].path test_datasets[0].split",
         ),
+        ({"datasets": [{"path": "data", "split": "chat"}]}, {"dataset.split": "chat"}, ""),
         ({"datasets": [{"path": "s3://bucket/rows"}]}, {}, "datasets[0].path"),
     ],
 )
@@ -208,6 +212,7 @@ def test_shares_and_counts_are_worked_out_from_the_rows(convert, tmp_path, strat
 def test_paths_lead_to_the_same_files_from_the_written_config(convert, tmp_path, home):
     for folder in ("project/configs", "out", f"{home}/base", f"{home}/earlier"):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    (tmp_path / home / "earlier/adapter_config.json").write_text('{"peft_type": "LORA", "r": 4}')
     for name in ("rows/a.jsonl", "held.jsonl", "chat.jinja"):
         write_rows(tmp_path / home / name, 3)
     keys = {"base_model": "base", "lora_model_dir": "earlier", "chat_template_jinja": "chat.jinja", "output_dir": "o"}
@@ -217,6 +222,13 @@ def test_paths_lead_to_the_same_files_from_the_written_config(convert, tmp_path,
     values = {key: str(home / name) for key, name in (paths | {"training.output_dir": "o"}).items()}
     values |= {"dataset.source": [str(home / "rows/a.jsonl")], "dataset.validation_source": [str(home / "held.jsonl")]}
     check(result, values, "")
+
+
+def test_an_adapter_that_is_not_here_is_written_all_the_same(convert, moro, tmp_path, tiny_model):
+    write_rows(tmp_path / "rows.jsonl", 8)
+    Path("a.yml").write_text(yaml.safe_dump(AXOLOTL | {"base_model": str(tiny_model), "lora_model_dir": "./gone"}))
+    assert "Not fitted to the card: adapter.start_from" in moro("init --from a.yml").out
+    assert yaml.safe_load(Path("moro.yaml").read_text())["adapter"] == {"type": "lora", "start_from": "./gone"}
 
 
 def test_flags_override_the_file_and_another_moro_yaml_is_not_read(convert, tmp_path):

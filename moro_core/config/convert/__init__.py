@@ -13,7 +13,7 @@ def tool_of(keys: Collection[str]) -> str | None:
     """Return the tool that a config with these keys was written for, or None if it is neither of the two."""
     if _is_for_moro(keys):
         return None
-    marks = {tool.NAME: len(tool.MARKS.intersection(keys)) for tool in (axolotl, llama_factory)}
+    marks = {axolotl.NAME: len(axolotl.MARKS & set(keys)), llama_factory.NAME: len(llama_factory.MARKS & set(keys))}
     likeliest = max(marks, key=lambda name: marks[name])
     if marks[likeliest]:
         return likeliest

@@ -54,15 +54,15 @@ def convert(conversion: Conversion, keys: Keys) -> None:
 
 def _carry_adapter(conversion: Conversion, keys: Keys) -> None:
     adapter = keys.pop("adapter", None)
-    if adapter is None or adapter.text.lower() == "none":
+    if adapter is None or adapter.word == "none":
         conversion.default("adapter.type", "none")
         conversion.comments["adapter.type"] = "without an adapter, Axolotl trains all weights"
         leave_lora_keys(conversion, keys, AXOLOTL, "it has no effect without an adapter")
-    elif adapter.text in ("lora", "qlora"):
+    elif adapter.word in ("lora", "qlora"):
         conversion.carry(adapter.meaning("lora"), "adapter.type")
     else:
         conversion.leave(adapter, f"moro has no {shortened(adapter.text, 30)} adapter. This file trains LoRA")
-    _carry_quantization(conversion, keys, adapter if adapter and adapter.text == "qlora" else None)
+    _carry_quantization(conversion, keys, adapter if adapter and adapter.word == "qlora" else None)
     if start := keys.pop("lora_model_dir", None):
         conversion.carry(conversion.folder_or_hub_name(start), "adapter.start_from")
         leave_lora_keys(conversion, keys, AXOLOTL, "the adapter in lora_model_dir has its own")
@@ -210,10 +210,10 @@ def _carry_type(conversion: Conversion, dataset: Dataset, keys: Keys) -> None:
         if system := own.pop("system_prompt", None):
             conversion.leave(system, "dataset.system_prompt gives all sources one")
         conversion.leave_all(own, _OWN_TEMPLATE)
-    elif kind.text == "completion":
+    elif kind.word == "completion":
         dataset.columns["text"] = kind.meaning("text")
-    elif kind.text == "alpaca":
+    elif kind.word == "alpaca":
         conversion.differs(kind, f"{_OWN_TEMPLATE}, and not in Alpaca's prompt")
-    elif kind.text not in ("chat_template", "sharegpt"):
+    elif kind.word not in ("chat_template", "sharegpt"):
         what = f"moro has no {shortened(kind.text, 50)}"
         conversion.leave(kind, f"{what}: it goes by the columns (dataset.columns), and `moro data` shows how")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Entry:
 
     @property
     def line(self) -> int:
-        return self.outline.line_of(self.path) or min(self.outline.lines.values(), default=1)
+        return self.outline.line_of(self.path) or next(iter(self.outline.lines.values()), 1)
 
     @property
     def origin(self) -> str:
@@ -48,6 +49,11 @@ class Entry:
     def text(self) -> str:
         """The value as text. A list or a mapping has none."""
         return "" if isinstance(self.value, list | dict) else str(self.value).strip()
+
+    @property
+    def word(self) -> str:
+        """The value as one of a few choices, such as `qlora`, in which case does not matter."""
+        return self.text.lower()
 
     @property
     def number(self) -> float | None:
@@ -151,9 +157,9 @@ class Conversion:
 
     def is_on(self, entry: Entry | None) -> bool:
         """Return whether a switch is on. One that is neither on nor off is listed."""
-        if entry and entry.text.lower() not in (*_ON, *_OFF):
+        if entry and entry.word not in (*_ON, *_OFF):
             self.leave(entry, "it should be true or false")
-        return entry is not None and entry.text.lower() in _ON
+        return entry is not None and entry.word in _ON
 
     def find(self, path: str) -> Path | None:
         """Return the file or folder that a path of the config names, if it is on this machine.
@@ -212,4 +218,7 @@ def is_a_path(name: str) -> bool:
 
 def _joined(folder: Path, path: str) -> Path:
     # A config that was written on Windows has backslashes.
-    return Path(os.path.normpath(folder / os.path.expanduser(path.replace("\\", "/"))))  # noqa: PTH111 (never raises)
+    path = path.replace("\\", "/")
+    with suppress(ValueError):  # a NUL, which the setting refuses later
+        path = os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return Path(os.path.normpath(folder / path))

@@ -1,6 +1,7 @@
 """From datasets that each have their own columns and split to moro's settings, which hold for all sources."""
 
 import math
+import os
 from dataclasses import dataclass, field
 
 from moro_core.config.convert.conversion import Conversion, Entry, FromRowCounts, Keys
@@ -44,15 +45,18 @@ class Dataset:
     def is_on_the_hub(self) -> bool:
         return self.sources[0].startswith(HUB_PREFIXES)
 
+    @property
+    def has_splits(self) -> bool:
+        return self.is_on_the_hub or os.path.isdir(self.sources[0])  # noqa: PTH112 (never raises)
+
 
 def carry_datasets(conversion: Conversion, training: list[Dataset], validation: list[Dataset]) -> None:
     """Carry over the sources, and the subset, the split and the columns where all datasets agree on them."""
     for dataset in (*training, *validation):
-        if not dataset.is_on_the_hub:
-            _leave_hub_keys(conversion, dataset)
+        _leave_what_files_lack(conversion, dataset)
     on_the_hub = [dataset for dataset in training if dataset.is_on_the_hub]
     _carry_if_shared(conversion, [dataset.subset for dataset in on_the_hub], "dataset.subset", default="")
-    splits = [_without_slice(conversion, dataset.split) for dataset in on_the_hub]
+    splits = [_without_slice(conversion, dataset.split) for dataset in training if dataset.has_splits]
     _carry_if_shared(conversion, splits, "dataset.split", default="train")
     validation = [dataset for dataset in validation if _can_validate_on(conversion, dataset)]
     for key, datasets in (("dataset.source", training), ("dataset.validation_source", validation)):
@@ -89,7 +93,7 @@ def check_message_names(conversion: Conversion, keys: Keys) -> None:
     """List the names of roles and of a message's fields that moro does not read. `keys` go by moro's word for each."""
     for part, entry in keys.items():
         usual = _USUAL_IN_A_MESSAGE.get(part, (part,))
-        if any(name.text.lower() not in usual for name in entry.as_list()):
+        if any(name.word not in usual for name in entry.as_list()):
             conversion.leave(entry, f"moro cannot be told this name. Call it {' or '.join(usual)} in the data")
 
 
@@ -99,12 +103,12 @@ def _share(count: int, rows: float) -> float:
     return next((ratio for ratio in ratios if math.floor(ratio * rows) == count), (count + 0.5) / rows)
 
 
-def _leave_hub_keys(conversion: Conversion, dataset: Dataset) -> None:
-    if dataset.subset:
+def _leave_what_files_lack(conversion: Conversion, dataset: Dataset) -> None:
+    if dataset.subset and not dataset.is_on_the_hub:
         conversion.leave(dataset.subset, "only a dataset on the Hub has subsets in moro; name the files to read")
-    split = _without_slice(conversion, dataset.split)
+    split = None if dataset.has_splits else _without_slice(conversion, dataset.split)
     if split and split.text != "train":  # which is what `datasets` calls a whole file
-        conversion.leave(split, "only a dataset on the Hub has splits in moro; name the files to read")
+        conversion.leave(split, "moro reads a file whole")
 
 
 def _without_slice(conversion: Conversion, split: Entry | None) -> Entry | None:
@@ -126,6 +130,8 @@ def _carry_if_shared(conversion: Conversion, entries: list[Entry | None], key: s
 
 def _can_validate_on(conversion: Conversion, dataset: Dataset) -> bool:
     if not dataset.is_on_the_hub:
+        if dataset.has_splits and dataset.split and dataset.split.text != "validation":
+            conversion.leave(dataset.split, "moro validates on a folder's split `validation`; name the files to read")
         return True
     subset = conversion.given.get("dataset.subset")
     has_the_subset = (dataset.subset and dataset.subset.value) == (subset and subset.value)

@@ -47,19 +47,19 @@ _CATALOGUE = "dataset_info.json"
 def convert(conversion: Conversion, keys: Keys) -> None:
     """Carry over what moro has. The keys that remain in `keys` have no counterpart."""
     stage = keys.pop("stage", None)
-    if stage and stage.text not in ("sft", "pt"):
+    if stage and stage.word not in ("sft", "pt"):
         leave_objective(conversion, stage)
     if (trains := keys.pop("do_train", None)) and not conversion.is_on(trains):
         conversion.leave(trains, "this file is for `moro train`, which always trains")
     for name, values in _AS_IN_MORO.items():
-        if name in keys and keys[name].text in values:
+        if name in keys and keys[name].word in values:
             del keys[name]
-    _carry_data(conversion, keys, is_plain_text=stage is not None and stage.text == "pt")
+    _carry_data(conversion, keys, is_plain_text=stage is not None and stage.word == "pt")
     if model := keys.pop("model_name_or_path", None):
         conversion.carry(conversion.folder_or_hub_name(model), "model.name")
     _carry_adapter(conversion, keys)
     if bits := keys.pop("quantization_bit", None):
-        conversion.carry(bits.meaning(_QUANTIZATIONS.get(bits.text, bits.value)), "model.quantization")
+        conversion.carry(bits.meaning(_QUANTIZATIONS.get(bits.word, bits.value)), "model.quantization")
     if template := keys.pop("template", None):
         what = f"{shortened(template.text, 50)} is one of LLaMA-Factory's templates"
         conversion.leave(template, f"{what}. {instead_of('template')}")
@@ -82,13 +82,13 @@ def _carry_adapter(conversion: Conversion, keys: Keys) -> None:
     kind = keys.pop("finetuning_type", None)
     if kind is None:
         conversion.default("adapter.type", "lora")
-    elif kind.text in ("lora", "full"):
-        conversion.carry(kind.meaning("lora" if kind.text == "lora" else "none"), "adapter.type")
+    elif kind.word in ("lora", "full"):
+        conversion.carry(kind.meaning("lora" if kind.word == "lora" else "none"), "adapter.type")
     else:
         what = f"moro has no {shortened(kind.text, 30)} training"
         conversion.leave(kind, f"{what}. This file trains LoRA, and adapter.type: none trains all weights")
         return leave_lora_keys(conversion, keys, LLAMA_FACTORY, f"it has no effect unless {kind.name} is lora")
-    if kind and kind.text == "full":
+    if kind and kind.word == "full":
         return leave_lora_keys(conversion, keys, LLAMA_FACTORY, "it has no effect without an adapter")
 
     makes_another = conversion.is_on(keys.pop("create_new_adapter", None))

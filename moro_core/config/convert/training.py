@@ -39,6 +39,8 @@ def carry_the_rest(conversion: Conversion, keys: Keys, names: Mapping[str, str],
     named = {names[name] for name in keys if name in names}
     for name in [name for name in keys if name in names]:
         entry, key = keys.pop(name), names[name]
+        if key in _SAME_VALUES and entry.word:
+            entry = entry.meaning(entry.word)
         if same := _SAME_VALUES.get(key, {}).get(entry.text):
             conversion.comments[key] = f"the same mathematics as {entry.text}"
         conversion.carry(entry.meaning(same) if same else entry, key)
@@ -58,9 +60,9 @@ def leave_lora_keys(conversion: Conversion, keys: Keys, names: Mapping[str, str]
 def _carry_precision(conversion: Conversion, keys: Keys, names: Mapping[str, str]) -> None:
     switches = {name: keys.pop(name) for name in list(keys) if names.get(name) == "training.precision"}
     bf16 = switches.get("bf16")
-    if bf16 and bf16.text == "auto":
+    if bf16 and bf16.word == "auto":
         del switches["bf16"]
-    if bf16 and bf16.text == "full":  # Axolotl's word for bf16 in validations too
+    if bf16 and bf16.word == "full":  # Axolotl's word for bf16 in validations too
         switches["bf16"] = bf16.meaning("true")
     chosen = [
         entry.meaning("bf16" if "bf" in name else "fp16") for name, entry in switches.items() if conversion.is_on(entry)
@@ -72,13 +74,13 @@ def _carry_precision(conversion: Conversion, keys: Keys, names: Mapping[str, str
             if entry.value != first.value:
                 conversion.leave(entry, f"{first.name} is on too, and counts")
     elif bf16:
-        conversion.carry(bf16.meaning("auto" if bf16.text == "auto" else "fp32"), "training.precision")
+        conversion.carry(bf16.meaning("auto" if bf16.word == "auto" else "fp32"), "training.precision")
 
 
 def _carry_warm_up(conversion: Conversion, keys: Keys, names: Mapping[str, str]) -> None:
     steps, ratio = keys.pop("warmup_steps", None), keys.pop("warmup_ratio", None)
     scheduler = next((entry for name, entry in keys.items() if names.get(name) == "training.lr_scheduler"), None)
-    if scheduler and scheduler.text == "constant":  # transformers' has no warm-up, and moro's has
+    if scheduler and scheduler.word == "constant":  # transformers' has no warm-up, and moro's has
         conversion.carry(scheduler.meaning(0), "training.warmup_ratio")
         for entry in (steps, ratio):
             if entry and entry.number != 0:
