@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from moro_core.errors import BadInput
 from moro_core.text import counted, did_you_mean
 
 _KEYS = known_keys()
+_MOST_PROBLEMS_TOLD = 20
 # Stand-ins, for whatever can do without.
 UNNAMED_MODEL, UNNAMED_DATA = (Given(key, "unnamed", "", Path("/")) for key in ("model.name", "dataset.source"))
 _REQUIRED = {
@@ -77,8 +79,7 @@ def _starting_from(start: Given, given: dict[str, Given]) -> dict[str, Given]:
 
 
 def validate(given: dict[str, Given]) -> Settings:
-    problems = [problem for item in given.values() if (problem := _misplaced(item))]
-    if problems:
+    if problems := list(islice(filter(None, map(_misplaced, given.values())), _MOST_PROBLEMS_TOLD)):
         raise BadInput("\n".join(problems))
     tree: dict[str, Any] = {"model": {}, "dataset": {}}
     for key, item in given.items():

@@ -11,9 +11,9 @@ from moro_core.errors import BadInput
 from moro_core.text import listed
 
 # A folder gives the first of these kinds that it has, so that a README or an index is not taken for data.
-_ROWS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".xlsx",))
+_ROWS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".xlsx", ".xls", ".ods"))
 _TEXT = (".txt", ".md", ".markdown")
-_UNKNOWN_TO_THE_FIRST_RELEASE = (".xlsx", ".zst")
+_UNKNOWN_TO_THE_FIRST_RELEASE = (".xlsx", ".xls", ".ods", ".zst", ".zstd")
 _DESCRIPTIONS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
