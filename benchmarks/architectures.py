@@ -5,7 +5,7 @@
 moro trains a LoRA adapter for three steps. A plain loop starts from the same adapter, and takes one row at a time with
 a cross-entropy of its own. A model matches if the losses agree, and if the exported adapter and the merged model,
 loaded with plain peft and transformers, give the plain loop's logits. The exit code is 1 unless each model matches, is
-refused by moro with a reason, or cannot be run by transformers itself.
+refused by moro with a reason, or has no tiny form that transformers can build.
 """
 
 import argparse
@@ -37,19 +37,20 @@ from moro_core.text import first_line
 STEPS, LEARNING_RATE, TOLERANCE = 3, 2e-3, 2e-3
 # They differ in length, and two begin alike, so that packing and shared prefixes are used where moro allows them.
 TEXTS = ["A plum.", "Pears ripen off the tree.", *(f"{'Figs like a warm wall. ' * 4}{end}" for end in ("Yes.", "No!"))]
-MATCHES, REFUSED, NOT_RUNNABLE, WRONG = "matches", "refused", "not runnable in transformers", "WRONG"
+MATCHES, REFUSED, NOT_BUILT, WRONG = "matches", "refused", "no tiny form", "WRONG"
 
 
 def compare(model_type: str, folder: Path, assigned: list[Given]) -> tuple[str, str]:
     """Return a model's outcome, and its reason."""
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=ByteTokens().backend_tokenizer, eos_token="<|end|>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=ByteTokens().backend_tokenizer, eos_token="<|end|>"
+    )
     try:
         kind = type(model := tiny_model(model_type))
         model.save_pretrained(folder / "base")
         tokenizer.save_pretrained(folder / "base")
-        loss_of(kind.from_pretrained(folder / "base"), list(range(3, 99))).backward()
     except Exception as error:
-        return NOT_RUNNABLE, first_line(error)
+        return NOT_BUILT, first_line(error)
 
     run = train(folder, assigned)
     if (finished := (state := recorded_state(run)).finished) and finished.exit_code:

@@ -34,7 +34,13 @@ _NEEDED = ("num_experts_per_tok", "num_key_value_heads", "head_dim", "n_routed_e
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_rate|jitter")
 
 # What shrinking alone gets wrong, and what a default config leaves unset. A dot leads into a nested config.
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16, "indexer_compress_ratio": 4}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
 _SPECIAL: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_config.hidden_size_global": WIDTH, "decoder_config.hidden_size_global": WIDTH},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},

@@ -1,22 +1,24 @@
 """What moro looks up in a script's model, and what it changes there for a while."""
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from moro_core.checkpoints.tensors import is_finite
-from moro_core.model.layers import LayerCheckpointing, layers_of
+from moro_core.model.layers import LayerCheckpointing, has_towers, layers_of
 from moro_core.run.events import CheckpointingMode
 
 _MOST_OF_A_COUNTER = 4096
+_MIXTRAL = "transformers.models.mixtral.modeling_mixtral"  # TRL takes its balancing loss for every mixture
 _checkpointed = partial(checkpoint, use_reentrant=False)
 
 
@@ -69,6 +71,32 @@ def checkpointing_for(model: nn.Module, device_type: str) -> LayerCheckpointing 
 
 def from_transformers(model: nn.Module) -> nn.Module | None:
     return next((each for each in model.modules() if hasattr(type(each), "supports_gradient_checkpointing")), None)
+
+
+def is_a_language_model(model: nn.Module) -> bool:
+    """Return whether a model predicts the next token, as one with a vision tower does too."""
+    inner: Any = from_transformers(model)
+    if type(inner).__name__.endswith("ForConditionalGeneration"):
+        return has_towers(inner) and not inner.config.is_encoder_decoder
+    return type(inner).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+@contextmanager
+def balancing_loss_times(factor: float, model: nn.Module) -> Iterator[list[Tensor]]:
+    """Scale the loss with which a mixture balances its experts. Yield the list that gets each of its own values."""
+    values: list[Tensor] = []
+
+    def scaled(original: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+        values.append(original(*arguments, **keywords))
+        return factor * values[-1]
+
+    inner = from_transformers(model)
+    homes = {kind.__module__ for kind in type(inner).__mro__} | {_MIXTRAL}
+    with ExitStack() as patches:
+        for home in map(sys.modules.get, homes):
+            if original := getattr(home, "load_balancing_loss_func", None):
+                patches.enter_context(replaced(home, load_balancing_loss_func=partial(scaled, original)))
+        yield values
 
 
 def is_compiled(model: nn.Module) -> bool:

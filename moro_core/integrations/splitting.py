@@ -6,7 +6,7 @@ untrained model has nearly the same for every sample. Their gradients differ.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from moro_core.device.memory import Memory
 from moro_core.gradients import distance, sketch
 from moro_core.integrations.batches import ScriptBatch, Span
-from moro_core.integrations.model import normalises_by_batch, not_training, replaced
+from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training, replaced
 from moro_core.integrations.script import Loss, RunLoss
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
@@ -108,12 +108,18 @@ class Splitting:
     def __init__(self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool) -> None:
         self._model, self._memory, self._journal, self._training = model, memory, journal, training
         self.takes_parts = True  # whether the loss runs on them at all
-        self._obstacle, self._has_run_out = "", False
+        self._obstacle, self._has_run_out, self._balances_experts = "", False, False
         self._last: _Finding | None = None
         self._reductions = WeakKeyDictionary[ScriptBatch, Reduction]()
 
     def reduction_of(self, batch: ScriptBatch) -> Reduction:
         return self._reductions.get(batch) or (self._last and self._last.reduction) or Reduction.TOKENS
+
+    def balancing_loss_of(self, spans: list[Span], batch: ScriptBatch) -> AbstractContextManager[object]:
+        """Keep the weight of a mixture's balancing loss. Parts that are summed would each add all of it."""
+        if not self._balances_experts or self.reduction_of(batch) is not Reduction.SUM:
+            return nullcontext()
+        return balancing_loss_times(Reduction.TOKENS.share(spans, batch.samples), self._model)
 
     def is_exact(self, batch: ScriptBatch, loss: Loss) -> bool:
         """Return whether a batch may be split. Text is tried once. Any other batch is tried by itself."""
@@ -136,7 +142,7 @@ class Splitting:
             self._obstacle = "batch normalisation makes each sample's loss depend on the others"
             return
         try:
-            with self._without_dropout():
+            with self._without_dropout(), balancing_loss_times(0.0, self._model) as balancing_losses:
                 finding = _find_reduction(batch.probes(), partial(self._try, batch, loss.run), guess)
         except _FailsOnAPart as why:
             self._obstacle, self.takes_parts = str(why), False
@@ -148,6 +154,12 @@ class Splitting:
             self._obstacle = "a batch's parts do not add up to it, as when a loss compares, weighs or masks samples"
         else:
             self._last, self._reductions[batch] = finding, finding.reduction
+            if balancing_losses:
+                self._balances_experts = True
+                self._journal.warn_once(
+                    "In a split batch, the loss that balances the experts is taken for each micro-batch, "
+                    "as with gradient accumulation. The rest of the loss stays exact"
+                )
             if not finding.is_checked:
                 self._journal.warn_once(
                     "Two samples do not fit together, so it cannot be checked that a split is exact. "

@@ -22,7 +22,7 @@ from moro_core.integrations.batches import ScriptBatch, Span, TextBatch
 from moro_core.integrations.model import (
     changing_buffers,
     checkpointing_for,
-    from_transformers,
+    is_a_language_model,
     layers_to_watch,
     normalises_by_batch,
     not_training,
@@ -85,7 +85,7 @@ class ScriptTask:
         self.checkpointing = checkpointing_for(nn.Module() if is_compiled else model, guard.memory.device.type)
         self._buffers, self._randomness = changing_buffers(model) if training else {}, Randomness(guard.memory.device)
         self._watched = [] if is_compiled else layers_to_watch(model)
-        self.is_a_language_model = type(from_transformers(model)).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        self.is_a_language_model = is_a_language_model(model)
         self._steps: dict[int, list[Row]] = {}
         self._current: list[Row] = []
         self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
@@ -164,7 +164,7 @@ class ScriptTask:
         norms = []
         if len(spans) == 1 and not is_whole:  # one sample has no statistics
             norms = [each for each in self._model.modules() if each.training and normalises_by_batch(each)]
-        with not_training(norms):
+        with not_training(norms), self._splitting.balancing_loss_of(spans, source):
             loss = rows[0].loss.run(source.micro_batch(spans), weighted_backward).detach().float()
         if not share:
             return loss.new_zeros(())

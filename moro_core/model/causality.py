@@ -9,9 +9,11 @@ from moro_core.errors import BadInput
 from moro_core.model.inputs import IGNORED
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import OwnLoss
+from moro_core.text import first_line
 
 _TOKENS = [[11, 12, 13, 14]]
 _SEEN = 1e-3  # of the gradient that the earlier tokens get
+_NAME_ANOTHER = "Name a model that generates text."
 
 
 def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
@@ -19,27 +21,33 @@ def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
 
     If it `refuses`, a model that sees later tokens is an error: it would learn to copy them, at a loss near zero.
     """
-    embedded: list[Tensor] = []
+    lookups: list[tuple[Tensor, Tensor]] = []
 
-    def note(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
+    def note(_layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        lookups.append((inputs[0], output.detach().requires_grad_()))
+        return lookups[-1][1].clone()
 
     ids = torch.tensor(_TOKENS, device=model.device) % len(model.inner.get_input_embeddings().weight)
     only_the_first = torch.where(ids == ids[0, 0], ids, IGNORED)  # a loss that shifts its labels finds none
     model.use_dropout(False)
-    with model.inner.get_input_embeddings().register_forward_hook(note), model.autocast(), torch.enable_grad():
-        outputs = model.inner(
-            input_ids=ids, attention_mask=torch.ones_like(ids), labels=only_the_first, use_cache=False
-        )
+    try:
+        with model.inner.get_input_embeddings().register_forward_hook(note), model.autocast(), torch.enable_grad():
+            mask = torch.ones_like(ids)
+            outputs = model.inner(input_ids=ids, attention_mask=mask, labels=only_the_first, use_cache=False)
+    except (ValueError, TypeError, AttributeError, LookupError) as error:  # for want of an image, or of sound
+        raise BadInput(f"model.name: {name} fails on text alone ({first_line(error)}). {_NAME_ANOTHER}") from None
     first_loss = torch.nn.functional.cross_entropy(outputs.logits[0, 0].float(), ids[0, 0])
     if outputs.loss is not None and torch.isclose(outputs.loss.float(), first_loss, rtol=0.02):
         model.criterion = OwnLoss(model.inner, shifts_labels=False)
-    if not refuses or not embedded or embedded[0].shape[:2] != ids.shape:
-        return
-    [gradient] = torch.autograd.grad(outputs.logits[0, 1, ids[0, 2]], embedded[0])
-    if gradient[0, 2:].float().norm() > _SEEN * gradient[0, :2].float().norm():
+    if refuses and lookups and _sees_later_tokens(ids[0], outputs.logits[0], *lookups[0]):
         raise BadInput(
             f"model.name: {name} lets each token see the later ones, so it cannot learn to predict them. "
-            "Name a model that generates text."
+            f"{_NAME_ANOTHER}"
         )
+
+
+def _sees_later_tokens(ids: Tensor, logits: Tensor, looked_up: Tensor, embeddings: Tensor) -> bool:
+    """Return whether the second position's logits depend on later tokens. A model may transpose or extend its input."""
+    [gradient] = torch.autograd.grad(logits[1, ids[2]], embeddings)
+    earlier, later = (gradient[torch.isin(looked_up, part)].float().norm() for part in ids.split(2))
+    return bool(later > _SEEN * earlier)

@@ -82,14 +82,14 @@ def _is_named(name: str, target: str) -> bool:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | transformers.Conv1D)
+    """DeepSeek V4's grouped layers are subclasses of `Linear`, but multiply block by block."""
+    return isinstance(layer, nn.Linear | transformers.Conv1D) and not hasattr(layer, "n_groups")
 
 
 def _is_passed_by(name: str, model: nn.Module) -> bool:
     parent, _, last = name.rpartition(".")
-    return last in _READ_BY_MAMBAS_KERNELS and bool(
-        re.search("[MZ]amba.*Mixer|MambaLayer", type(model.get_submodule(parent)).__name__)
-    )
+    is_in_a_mamba_layer = all(hasattr(model.get_submodule(parent), weight) for weight in ("A_log", "D"))
+    return is_in_a_mamba_layer and last in _READ_BY_MAMBAS_KERNELS
 
 
 def _is_a_router(name: str, model: nn.Module) -> bool:
