@@ -14,6 +14,7 @@ from moro_core.text import did_you_mean
 EVERY_LINEAR_LAYER = ("auto", ["all-linear"])
 # Mamba's kernels read these weights and never call their layers, so an adapter on them would be passed by.
 _READ_BY_MAMBAS_KERNELS = ("out_proj", "conv1d", "dt_proj", "x_proj")
+_RENAMED_ON_LOADING = "sconv.weight_proj"  # in Inkling 2, so that peft would not find its adapter again
 _STACKED_TOGETHER = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
@@ -26,7 +27,8 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
         chosen = [
             name
             for name in linear
-            if not (_is_passed_by(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
+            if not (_is_passed_by(name, model) or _is_a_router(name, model))
+            and not (name.endswith(_RENAMED_ON_LOADING) or f"{name}.".startswith(saved))
         ]
     else:
         stacked = [_STACKED_TOGETHER.get(target, target) for target in adapter.target_modules]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tiny_architectures import tiny_model
 
 from moro_core.healing.ladder import Ladder
 from moro_core.integrations import splitting
@@ -44,6 +45,10 @@ def classifier():
     return transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=259, **shape, **dropout))
 
 
+def briefly(kind):
+    return {"args": {"max_steps": 3}} | ({"peft_config": None} if kind is WithSFTTrainer else {})
+
+
 def labelled():
     rows = [{**byte_tokenizer()(text_of(20 + row % 9, row)), "label": row % 2} for row in range(38)]
     return {"train_dataset": rows, "eval_dataset": rows[:10], "data_collator": None}
@@ -58,6 +63,24 @@ def test_packed_and_padding_free_batches_split_exactly_and_trl_counts_each_token
     assert healed.run.levels == {1, 2} and "WARN] Level" not in healed.run.log
     assert healed.logged("num_tokens") == unwrapped.logged("num_tokens")
     assert healed.logged("loss") == pytest.approx(unwrapped.logged("loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [WithTrainer, WithSFTTrainer])
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_5", "nemotron_h", "lfm2"])
+def test_models_with_towers_and_recurrent_layers_split_exactly(pair, kind, model_type):
+    healed, unwrapped = pair(kind, too_large(70), model=lambda: tiny_model(model_type), **briefly(kind))
+    assert_same(healed, unwrapped, 1e-4)
+    assert healed.run.levels == {1, 2} and "WARN] Level" not in healed.run.log
+
+
+@pytest.mark.parametrize("kind", [WithTrainer, WithSFTTrainer])
+def test_a_mixture_splits_with_a_notice_and_its_balancing_loss_keeps_its_weight(pair, kind):
+    def mixture():
+        return build_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
+
+    healed, unwrapped = pair(kind, too_large(70), model=mixture, **briefly(kind))
+    assert healed.run.levels == {1, 2} and "the loss that balances the experts" in healed.run.log
+    assert healed.logged("loss") == pytest.approx(unwrapped.logged("loss"), rel=0.01)
 
 
 def test_a_classifier_splits_exactly_in_training_and_in_evaluation(pair):
