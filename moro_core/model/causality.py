@@ -17,7 +17,7 @@ _NAME_ANOTHER = "Name a model that generates text."
 
 
 def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
-    """Run a few tokens, and give the model the labels that its loss expects.
+    """Run a few tokens, and stop using the model's own loss if that does not shift its labels.
 
     If it `refuses`, a model that sees later tokens is an error: it would learn to copy them, at a loss near zero.
     """
@@ -28,22 +28,24 @@ def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
         return lookups[-1][1].clone()
 
     ids = torch.tensor(_TOKENS, device=model.device) % len(model.inner.get_input_embeddings().weight)
-    only_the_first = torch.where(ids == ids[0, 0], ids, IGNORED)  # a loss that shifts its labels finds none
+    only_the_first = torch.where(ids == ids[0, 0], ids, IGNORED)  # a loss that shifts its labels finds none, and is NaN
     model.use_dropout(False)
     try:
         with model.inner.get_input_embeddings().register_forward_hook(note), model.autocast(), torch.enable_grad():
             mask = torch.ones_like(ids)
             outputs = model.inner(input_ids=ids, attention_mask=mask, labels=only_the_first, use_cache=False)
-    except (ValueError, TypeError, AttributeError, LookupError) as error:  # for want of an image, or of sound
-        raise BadInput(f"model.name: {name} fails on text alone ({first_line(error)}). {_NAME_ANOTHER}") from None
-    first_loss = torch.nn.functional.cross_entropy(outputs.logits[0, 0].float(), ids[0, 0])
-    if outputs.loss is not None and torch.isclose(outputs.loss.float(), first_loss, rtol=0.02):
-        model.criterion = OwnLoss(model.inner, shifts_labels=False)
-    if refuses and lookups and _sees_later_tokens(ids[0], outputs.logits[0], *lookups[0]):
+        sees_later_tokens = refuses and bool(lookups) and _sees_later_tokens(ids[0], outputs.logits[0], *lookups[0])
+    except (ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:  # it may want an image
+        raise BadInput(
+            f"model.name: {name} fails a trial on a few tokens of text ({first_line(error)}). {_NAME_ANOTHER}"
+        ) from None
+    if sees_later_tokens:
         raise BadInput(
             f"model.name: {name} lets each token see the later ones, so it cannot learn to predict them. "
             f"{_NAME_ANOTHER}"
         )
+    if outputs.loss is not None and outputs.loss > 0:
+        model.criterion = OwnLoss(model.inner, shifts_labels=False)
 
 
 def _sees_later_tokens(ids: Tensor, logits: Tensor, looked_up: Tensor, embeddings: Tensor) -> bool:

@@ -31,11 +31,14 @@ class OwnLoss:
     """The loss as the model computes it, with logits for every position."""
 
     model: Any
-    shifts_labels: bool = True  # the decoders of Bart and its kin want each label at the position that predicts it
+    shifts_labels: bool = True  # the decoders of Bart and its kin do not, so only their logits are used
 
     def summed(self, inputs: Inputs) -> Tensor:
+        if not self.shifts_labels:
+            logits = self.model(**inputs.arguments).logits.flatten(0, 1)[inputs.positions]
+            return torch.nn.functional.cross_entropy(logits.float(), inputs.targets, reduction="sum")
         labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
-        labels.view(-1)[inputs.positions + 1 if self.shifts_labels else inputs.positions] = inputs.targets
+        labels.view(-1)[inputs.positions + 1] = inputs.targets
         mean: Tensor = self.model(**inputs.arguments, labels=labels).loss
         return mean.float() * len(inputs.targets)
 

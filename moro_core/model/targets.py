@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
+import peft
+import torch
 import transformers
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import nn
 
 from moro_core.config.settings import AdapterSettings
@@ -14,7 +17,6 @@ from moro_core.text import did_you_mean
 EVERY_LINEAR_LAYER = ("auto", ["all-linear"])
 # Mamba's kernels read these weights and never call their layers, so an adapter on them would be passed by.
 _READ_BY_MAMBAS_KERNELS = ("out_proj", "conv1d", "dt_proj", "x_proj")
-_RENAMED_ON_LOADING = "sconv.weight_proj"  # in Inkling 2, so that peft would not find its adapter again
 _STACKED_TOGETHER = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
@@ -27,9 +29,10 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
         chosen = [
             name
             for name in linear
-            if not (_is_passed_by(name, model) or _is_a_router(name, model))
-            and not (name.endswith(_RENAMED_ON_LOADING) or f"{name}.".startswith(saved))
+            if not (_is_passed_by(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
         ]
+        lost = _lost_on_loading(chosen, model)
+        chosen = [name for name in chosen if name not in lost]
     else:
         stacked = [_STACKED_TOGETHER.get(target, target) for target in adapter.target_modules]
         experts = [name for name in experts if any(_is_named(name, target) for target in stacked)]
@@ -40,6 +43,10 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
         if passed_by := next((name for name in chosen if _is_passed_by(name, model)), None):
             layer = passed_by.rpartition(".")[2]
             raise BadInput(f"adapter.target_modules: Mamba's kernels would pass by an adapter on {layer}. Remove it.")
+        if lost := _lost_on_loading(chosen, model):
+            raise BadInput(
+                f"adapter.target_modules: peft could not load an adapter on {min(lost)} again. Set it to auto."
+            )
     if not chosen and not experts:
         raise BadInput("adapter.target_modules: the model has no linear layer. Name layers, or set adapter.type: none.")
     parameters = sorted({".".join(name.split(".")[-2:]) for name in experts})
@@ -92,6 +99,14 @@ def _is_passed_by(name: str, model: nn.Module) -> bool:
     parent, _, last = name.rpartition(".")
     is_in_a_mamba_layer = all(hasattr(model.get_submodule(parent), weight) for weight in ("A_log", "D"))
     return is_in_a_mamba_layer and last in _READ_BY_MAMBAS_KERNELS
+
+
+def _lost_on_loading(names: list[str], model: nn.Module) -> set[str]:
+    """Return the layers whose saved adapter peft would drop, because it takes their names for those of an old format."""
+    keys = {f"base_model.model.{name}.lora_A.weight": name for name in names}
+    saved = dict.fromkeys(keys, torch.empty(0))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, peft.LoraConfig(), saved)
+    return {name for key, name in keys.items() if key not in loaded}
 
 
 def _is_a_router(name: str, model: nn.Module) -> bool:

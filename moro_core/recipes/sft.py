@@ -65,7 +65,7 @@ def load(
     require_room_for(source, settings, precision, guard.memory)
 
     # Data
-    files = listed([PurePath(file).name for file in survey.fingerprints], at_most=3)
+    files = listed(list(dict.fromkeys(PurePath(file).name for file in survey.fingerprints)), at_most=3)
     progress.begin(f"Tokenizing {counted(survey.rows, 'row')} of {files} ({listed(list(survey.shapes))})")
     corpus = tokenize(survey, source, settings, progress)
     order = corpus.order(settings.training.effective_batch)
