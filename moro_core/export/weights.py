@@ -17,6 +17,7 @@ from moro_core.model import quantization
 from moro_core.model.adapter import load_adapter, options_of, with_adapter
 from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.model.saving import save_model
+from moro_core.model.targets import sharing_weights
 from moro_core.run.progress import Progress
 from moro_core.text import first_line
 
@@ -84,6 +85,9 @@ def _merged(module: Any) -> Any:
     head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
     if any(isinstance(each, LoraLayer) for each in (head, embedding)) and head.weight is embedding.weight:
         getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+    adapted = {name: layer.get_base_layer() for name, layer in base.named_modules() if isinstance(layer, LoraLayer)}
+    if shared := sharing_weights({name: layer for name, layer in adapted.items() if hasattr(layer, "weight")}):
+        raise BadInput(f"Nothing was exported: {min(shared)} shares its weight with another layer. Leave out --merge.")
     dtype = next((each.dtype for each in base.parameters() if not each.requires_grad), base.dtype)
     merged = module.merge_and_unload().to(dtype)  # what was trained whole is in fp32
     head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()

@@ -1,4 +1,4 @@
-"""Two things that transformers' causal language models do not all do: hide the future, and shift their labels."""
+"""What transformers' causal language models do not all do: hide the future, shift labels, take padding on the right."""
 
 from typing import Any
 
@@ -6,18 +6,25 @@ import torch
 from torch import Tensor
 
 from moro_core.errors import BadInput
+from moro_core.gradients import distance
 from moro_core.model.inputs import IGNORED
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import OwnLoss
 from moro_core.text import first_line
 
-_TOKENS = [[11, 12, 13, 14]]
+# The second row is the first half of the first one, and padded. A loss that shifts these labels finds none, and is NaN.
+_TRIAL = {
+    "input_ids": [[11, 12, 13, 14], [11, 12, 12, 12]],
+    "attention_mask": [[1, 1, 1, 1], [1, 1, 0, 0]],
+    "labels": [[11, IGNORED, IGNORED, IGNORED], [IGNORED] * 4],
+}
 _SEEN = 1e-3  # of the gradient that the earlier tokens get
+_ROUNDING = 0.02
 _NAME_ANOTHER = "Name a model that generates text."
 
 
 def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
-    """Run a few tokens, and stop using the model's own loss if that does not shift its labels.
+    """Run a few tokens, and work around a model that does not shift its labels or misreads a mask.
 
     If it `refuses`, a model that sees later tokens is an error: it would learn to copy them, at a loss near zero.
     """
@@ -27,14 +34,13 @@ def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
         lookups.append((inputs[0], output.detach().requires_grad_()))
         return lookups[-1][1].clone()
 
-    ids = torch.tensor(_TOKENS, device=model.device) % len(model.inner.get_input_embeddings().weight)
-    only_the_first = torch.where(ids == ids[0, 0], ids, IGNORED)  # a loss that shifts its labels finds none, and is NaN
+    trial = {key: torch.tensor(rows, device=model.device) for key, rows in _TRIAL.items()}
     model.use_dropout(False)
     try:
         with model.inner.get_input_embeddings().register_forward_hook(note), model.autocast(), torch.enable_grad():
-            mask = torch.ones_like(ids)
-            outputs = model.inner(input_ids=ids, attention_mask=mask, labels=only_the_first, use_cache=False)
-        sees_later_tokens = refuses and bool(lookups) and _sees_later_tokens(ids[0], outputs.logits[0], *lookups[0])
+            outputs = model.inner(**trial, use_cache=False)
+        whole, padded = outputs.logits.float()
+        sees_later_tokens = refuses and bool(lookups) and _sees_later_tokens(trial["input_ids"][0], whole, *lookups[0])
     except (ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:  # it may want an image
         raise BadInput(
             f"model.name: {name} fails a trial on a few tokens of text ({first_line(error)}). {_NAME_ANOTHER}"
@@ -46,6 +52,8 @@ def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
         )
     if outputs.loss is not None and outputs.loss > 0:
         model.criterion = OwnLoss(model.inner, shifts_labels=False)
+    if distance(padded[:2].detach(), whole[:2].detach()) > _ROUNDING:
+        model.masks_padding = False
 
 
 def _sees_later_tokens(ids: Tensor, logits: Tensor, looked_up: Tensor, embeddings: Tensor) -> bool:

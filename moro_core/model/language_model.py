@@ -68,6 +68,7 @@ class LanguageModel:
         self.device, self.dtype, self.check_in = device, dtype, check_in
         self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
         check_in_after(layers_of(self.inner), check_in)
+        self.masks_padding = True  # unless the model takes all padding to be on the left
         # The fast paths change these.
         self.criterion: OwnLoss | ChunkedLoss = OwnLoss(self.inner)
         self.packer: Packer | None = None
@@ -126,7 +127,7 @@ class LanguageModel:
         if not self.packer or max(map(len, rows)) > self.packer.longest_row:
             if self.packer:
                 self.packer.leave()
-            return padded_inputs(rows, self.device, with_mask=not self.has_chunked_loss)
+            return padded_inputs(rows, self.device, with_mask=self.masks_padding and not self.has_chunked_loss)
         self.packer.enter()
         prefix = _prefix_of(rows)
         ends = [end or (row.needed_tokens if self.has_chunked_loss else len(row)) for row in rows]

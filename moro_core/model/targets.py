@@ -1,6 +1,7 @@
 """Which layers of a model get an adapter, in the form that peft takes."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import peft
@@ -31,8 +32,8 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
             for name in linear
             if not (_is_passed_by(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
         ]
-        lost = _lost_on_loading(chosen, model)
-        chosen = [name for name in chosen if name not in lost]
+        unfit = _lost_on_loading(chosen, model) | sharing_weights({name: layers[name] for name in chosen})
+        chosen = [name for name in chosen if name not in unfit]
     else:
         stacked = [_STACKED_TOGETHER.get(target, target) for target in adapter.target_modules]
         experts = [name for name in experts if any(_is_named(name, target) for target in stacked)]
@@ -72,6 +73,12 @@ def stacked_experts(model: Any) -> list[str]:
     ]
 
 
+def sharing_weights(layers: dict[str, Any]) -> set[str]:
+    """Return the layers that have one weight between them, as in Zamba. Their adapters cannot all be merged into it."""
+    uses = Counter(layer.weight for layer in layers.values())
+    return {name for name, layer in layers.items() if uses[layer.weight] > 1}
+
+
 def _require(key: str, target: str, layers: dict[str, nn.Module]) -> None:
     """Refuse a name that matches no layer. peft is content if one name of several matches."""
     if "," in target:
@@ -102,7 +109,7 @@ def _is_passed_by(name: str, model: nn.Module) -> bool:
 
 
 def _lost_on_loading(names: list[str], model: nn.Module) -> set[str]:
-    """Return the layers whose saved adapter peft would drop, because it takes their names for those of an old format."""
+    """Return the layers whose saved adapter peft would drop, since it mistakes their names for an old format's."""
     keys = {f"base_model.model.{name}.lora_A.weight": name for name in names}
     saved = dict.fromkeys(keys, torch.empty(0))
     loaded = convert_peft_adapter_state_dict_for_transformers(model, peft.LoraConfig(), saved)
