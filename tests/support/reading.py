@@ -44,8 +44,9 @@ def chat(*turns, **columns):
 
 class Reading:
     def __init__(self, source, tokenizer=None, **options):
+        sources = list(map(str, source)) if isinstance(source, list) else str(source)
         self.tokenizer = tokenizer or byte_tokenizer()
-        dataset = DatasetSettings(**{"source": str(source), "validation_ratio": 0} | options)
+        dataset = DatasetSettings(**{"source": sources, "validation_ratio": 0} | options)
         self.survey = checked_survey(dataset, Progress(lambda _: None))
         self.corpus = Corpus.read(self.survey, dataset, self.tokenizer, 42, Progress(lambda _: None))
         self.skips = [f"{skip.origin.brief}: {skip.reason}" for skip in self.corpus.skips]
