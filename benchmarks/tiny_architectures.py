@@ -59,6 +59,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "num_hidden_layers": LAYERS, "layer_types": ["sliding_attention", "indexed_attention"] * 2,
         "index_num_heads": 1, "index_layers": [1], "kv_source_layers": [0, 1, 2, 1],
     },
+    "lfm2": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"hidden_size": WIDTH, "num_heads": 8, "head_dim": 16},
@@ -76,6 +77,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 def tiny_model(model_type: str) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
     config = kind(**_shrunk(kind, _SPECIAL.get(model_type, {})))
+    _shrink_rotary_sections(config.get_text_config())
     with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if kind in with_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):
@@ -105,6 +107,14 @@ def _shrunk(kind: Any, special: dict[str, Any], default: Any = None) -> dict[str
         elif isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None) > LAYERS:
             arguments[name] = _one_of_each_kind(value)
     return arguments | {name: value for name, value in special.items() if "." not in name}
+
+
+def _shrink_rotary_sections(config: Any) -> None:
+    """Divide the rotary frequencies among time, height and width, where a model does that."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" in rotary and "mrope_section" in (config.ignore_keys_at_rope_validation or ()):
+        quarter = int(WIDTH // LAYERS * rotary.get("partial_rotary_factor", 1)) // 8
+        rotary["mrope_section"] = [2 * quarter, quarter, quarter]
 
 
 def _one_of_each_kind(layers: list[Any]) -> list[Any]:

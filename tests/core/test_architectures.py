@@ -1,4 +1,4 @@
-"""Architectures that are more than attention and a feed-forward layer. benchmarks/architectures.py takes all of them."""
+"""Architectures that are more than attention and a feed-forward layer. A benchmark takes all the others."""
 
 import json
 
@@ -105,5 +105,5 @@ def test_convolutions_and_recurrent_layers_carry_nothing_from_row_to_row(shop, m
     shop.settings |= {"training.precision": precision, "training.max_steps": 1}
     together = shop.train({"training.batch_size": 8, "training.gradient_accumulation_steps": 1})
     alone = shop.train({"training.batch_size": 1, "training.gradient_accumulation_steps": 8}, "alone")
-    assert "would carry each row into the next" in together.log
+    assert "padded, not packed" in together.log
     assert together.column("step", "grad_norm") == pytest.approx(alone.column("step", "grad_norm"), rel=5e-3)

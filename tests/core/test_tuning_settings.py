@@ -76,7 +76,9 @@ def test_the_plan_counts_the_steps_and_the_weights_of_the_run(shop, moro, settin
     shop.config(settings)
     plan, [ready] = json.loads(moro("plan --json").out), shop.train(settings).events("ready")
     assert not any("rough" in note for note in plan["notes"])
-    assert (plan["total_steps"], plan["trainable"]) == (ready["total_steps"], ready["trainable"])
+    assert (plan["steps"], plan["samples"]) == (ready["total_steps"], ready["samples"])
+    rows_of_new_tokens = 2 * 32 * len(settings.get("model.special_tokens", ()))  # known only with the weights
+    assert plan["trainable_parameters"] == ready["trainable_parameters"] - rows_of_new_tokens
 
 
 def test_each_is_refused_by_name_on_a_resume(shop):
