@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 from jinja2 import TemplateError
+from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils import chat_template_utils
 
 from moro_core.data.examples import Conversation
 from moro_core.data.rendering import Renderer
+from moro_core.data.rendering.marking import Marker
 from moro_core.data.turns import Call, Turn
 from moro_core.run.ledger import Origin
 from tests.support.reading import published_templates, published_tokenizer
@@ -132,3 +134,17 @@ def calls(served):
     assert all(words in "".join(written) for words in ("quince", "cherry", "Done."))
     assert not any(words in "".join(written) for words in ("ripe", "It fell.", "It hung on."))
     assert ("One moment." in written[0]) != ("words beside a tool call" in remarks)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "gptoss"])
+def test_a_template_that_searches_the_whole_conversation_does_linear_work_for_the_same_text(name, monkeypatch):
+    served, lookups, look_up = Served(name), [], SandboxedEnvironment.getattr
+    exchange = QUESTION, answer(calls=CALLS[:1], reasoning="Pick it."), RESULT, answer("Very."), answer("Soft, too.")
+    marker = Marker(served.tokenizer, served.tokenizer.chat_template)
+    assert marker.render(exchange * 3).text == next(served.texts(*exchange * 3))
+
+    monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *given: lookups.append(1) or look_up(*given))
+    marker.render(exchange * 10)
+    for_ten = len(lookups)
+    marker.render(exchange * 40)
+    assert 0 < len(lookups) - for_ten < 4.2 * for_ten

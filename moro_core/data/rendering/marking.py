@@ -23,6 +23,8 @@ Part = tuple[str, int]
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = datetime(2025, 1, 1)  # the tokens must not change at midnight
+# For each message, the templates of Gemma 4 and gpt-oss go through all the others, long after they have their answer.
+_FOUND = re.compile(r"set ((prev_nt|next_nt|future_final_message)\.found|ns_tool_scan\.stopped) = true -?%}")
 _MARK = f"moro{uuid.uuid4().hex[:12]}"
 _MARKS = re.compile(rf"{_MARK}(content|reasoning)(\d+)x")
 
@@ -76,7 +78,7 @@ class Marker:
             marked = self.tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
-                chat_template=_on_a_fixed_day(self.source),
+                chat_template=_prepared(self.source),
                 add_generation_prompt=prompting,
                 tokenize=False,
                 **self.switches,
@@ -106,7 +108,9 @@ class Marker:
 
 
 @lru_cache(maxsize=8)
-def _on_a_fixed_day(source: str) -> str:
+def _prepared(source: str) -> str:
+    """Return a template with a fixed date, and with a `break` in the loops that would make it quadratic."""
+    source = _FOUND.sub(r"\g<0>{% break %}", source)
     return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2]), ensure_ascii=False), source)
 
 
