@@ -22,9 +22,10 @@ _SIZES = {
     "mamba_chunk_size chunk_size mamba_d_state ssm_state_size state_size mamba_d_head mamba_head_dim qk_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_blocks "
-    "num_decoder_layers num_encoder_layers num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
-    "encoder_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads linear_num_heads "
-    "index_n_heads num_experts num_local_experts n_routed_experts moe_num_experts num_decoder_attention_heads",
+    "num_decoder_layers num_encoder_layers num_attention_heads n_head n_heads num_heads attention_heads "
+    "decoder_attention_heads encoder_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads "
+    "linear_num_heads index_n_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "num_decoder_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
@@ -42,36 +43,59 @@ _INDEXER = {
     "indexer_compress_ratio": 4,
 }
 _SPECIAL: dict[str, dict[str, Any]] = {
-    "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_config.hidden_size_global": WIDTH, "decoder_config.hidden_size_global": WIDTH},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
+    "blt": {
+        "encoder_hash_byte_group_vocab": 64,
+        "encoder_config.hidden_size_global": WIDTH,
+        "decoder_config.hidden_size_global": WIDTH,
+    },
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": {
-        "vision_config.adapter_in_dim": WIDTH, "vision_config.adapter_out_dim": WIDTH, "audio_config.adapter_input_size": WIDTH,
-        "audio_config.adapter_out_dim": WIDTH, "audio_config.downsample_hidden_size": 8,
+        "vision_config.adapter_in_dim": WIDTH,
+        "vision_config.adapter_out_dim": WIDTH,
+        "audio_config.adapter_input_size": WIDTH,
+        "audio_config.adapter_out_dim": WIDTH,
+        "audio_config.downsample_hidden_size": 8,
     },
-    "emu3": {"vocabulary_map": {"<|extra_200|>": 300, "<image>": 301}, "vq_config.base_channels": 32, "vq_config.codebook_size": 16},
+    "emu3": {
+        "vocabulary_map": {"<|extra_200|>": 300, "<image>": 301},
+        "vq_config.base_channels": 32,
+        "vq_config.codebook_size": 16,
+    },
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16},
     "gpt_neo": {"num_layers": LAYERS, "attention_types": [[["global", "local"], 2]], "window_size": 16},
     "inkling2_loop_text": {"unpadded_vocab_size": 300},
     "inkling2_text": {"unpadded_vocab_size": 300},
     "kolibri1_1": {
-        "num_hidden_layers": LAYERS, "layer_types": ["sliding_attention", "indexed_attention"] * 2,
-        "index_num_heads": 1, "index_layers": [1], "kv_source_layers": [0, 1, 2, 1],
+        "num_hidden_layers": LAYERS,
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+        "index_num_heads": 1,
+        "index_layers": [1],
+        "kv_source_layers": [0, 1, 2, 1],
     },
     "lfm2": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"hidden_size": WIDTH, "num_heads": 8, "head_dim": 16},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "paddleocr_vl": {
+        "text_config.rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    },
     "qwen4_exp": {f"text_config.{name}": value for name, value in _INDEXER.items()},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * LAYERS, "local_attn_chunk_length": 128},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "num_hidden_layers": LAYERS, "attention_hidden_size": 2 * WIDTH},
+    "zamba": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "num_hidden_layers": LAYERS,
+        "attention_hidden_size": 2 * WIDTH,
+    },
     "zaya": {"num_experts_per_tok": 1},
-}  # fmt: skip
+}
 
 
 def tiny_model(model_type: str) -> Any:
