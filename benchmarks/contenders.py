@@ -128,7 +128,7 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
 
     from moro_core.data.survey import checked_survey
     from moro_core.model.language_data import longest_row, tokenize
-    from moro_core.model.loading import ModelSource
+    from moro_core.model.source import ModelSource
     from moro_core.run.progress import Progress
 
     source, unheard = ModelSource(settings), Progress(lambda _: None)

@@ -34,7 +34,7 @@ from moro_core.errors import BadInput
 from moro_core.launch.job import Job
 from moro_core.launch.session import run_job
 from moro_core.model.language_data import tokenize
-from moro_core.model.loading import ModelSource
+from moro_core.model.source import ModelSource
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.progress import Progress

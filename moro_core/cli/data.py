@@ -49,7 +49,7 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
     if has_model:
         with here_to_stay():
             from moro_core.model.language_data import longest_row, tokenize
-        from moro_core.model.loading import ModelSource
+        from moro_core.model.source import ModelSource
 
         corpus = tokenize(rows, source := ModelSource(settings), settings, progress)
         return profile(rows, corpus, source.tokenizer, settings.model.name, longest_row(settings, source), sample)

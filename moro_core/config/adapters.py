@@ -1,6 +1,7 @@
 """The settings that a saved adapter brings to a run which starts from it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,14 @@ _SHAPE = {
     "target_modules": "target_modules",
     "modules_to_save": "modules_to_save",
 }
-BROUGHT_ALONG = ("model.name", "adapter.r", "adapter.alpha", "adapter.bias", "adapter.use_dora", "adapter.use_rslora")
+INHERITED_SETTINGS = (
+    "model.name",
+    "adapter.r",
+    "adapter.alpha",
+    "adapter.bias",
+    "adapter.use_dora",
+    "adapter.use_rslora",
+)
 
 
 def config_of(adapter: str) -> dict[str, Any]:
@@ -37,11 +45,11 @@ def config_of(adapter: str) -> dict[str, Any]:
 
 
 def settings_of(adapter: str) -> dict[str, Any]:
-    """Return the values that a saved adapter has for `BROUGHT_ALONG`, and its dropout."""
+    """Return the values that a saved adapter has for `INHERITED_SETTINGS`, and its dropout."""
     config = config_of(adapter)
     values = {f"adapter.{ours}": config.get(theirs) for ours, theirs in _SHAPE.items()}
     values |= {"model.name": config.get("base_model_name_or_path")}
-    return {key: values[key] for key in BROUGHT_ALONG} | {"adapter.dropout": config.get("lora_dropout")}
+    return {key: values[key] for key in INHERITED_SETTINGS} | {"adapter.dropout": config.get("lora_dropout")}
 
 
 def refuse_another_shape(adapter: AdapterSettings) -> None:
@@ -69,7 +77,7 @@ def checksum_of(adapter: str) -> str:
 
 def _names_the_same(given: list[str], saved: list[str] | str | None) -> bool:
     if isinstance(saved, str):  # a pattern
-        return all(name in saved for name in given)
+        saved = re.findall(r"\w+(?=[|)]|$)", saved)
     return {name.rpartition(".")[2] for name in given} == {name.rpartition(".")[2] for name in saved or ()}
 
 

@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from moro_core.config.adapters import BROUGHT_ALONG, settings_of
+from moro_core.config.adapters import INHERITED_SETTINGS, settings_of
 from moro_core.config.settings import HUB_PREFIXES, Settings, known_keys
 from moro_core.config.sources import SECTIONS, Given
 from moro_core.config.suggestions import not_a_setting
@@ -73,12 +73,12 @@ def _starting_from(start: Given, given: dict[str, Given]) -> dict[str, Given]:
     if os.path.isdir(final := os.path.join(start.value, "final")) and os.path.isabs(final):  # noqa: PTH112, PTH117, PTH118
         start = replace(start, value=final)
     own = {key: item for key, item in given.items() if item.value is not None and item != UNNAMED_MODEL}
-    brought = {} if own.keys() >= set(BROUGHT_ALONG) else settings_of(start.value)
+    brought = {} if own.keys() >= set(INHERITED_SETTINGS) else settings_of(start.value)
     added = {key: replace(start, key=key, value=value) for key, value in brought.items() if key not in own}
     return given | {key: item for key, item in added.items() if item.value is not None} | {start.key: start}
 
 
-def validate(given: dict[str, Given]) -> Settings:
+def validate(given: dict[str, Given], *, suggests_values: bool = True) -> Settings:
     if problems := list(islice(filter(None, map(_misplaced, given.values())), _MOST_PROBLEMS_TOLD)):
         raise BadInput("\n".join(problems))
     tree: dict[str, Any] = {"model": {}, "dataset": {}}
@@ -96,7 +96,7 @@ def validate(given: dict[str, Given]) -> Settings:
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
-        raise BadInput("\n".join(_wrong_values(error.errors(), given))) from None
+        raise BadInput("\n".join(_wrong_values(error.errors(), given, suggests_values))) from None
     _refuse_contradictions(settings, given)
     return settings
 
@@ -129,9 +129,9 @@ def _refuse_contradictions(settings: Settings, given: dict[str, Given]) -> None:
         )
 
 
-def validate_alone(given: Iterable[Given]) -> Settings:
+def validate_alone(given: Iterable[Given], *, suggests_values: bool = True) -> Settings:
     """Check values that come without a model or data."""
-    return validate({item.key: item for item in (UNNAMED_MODEL, UNNAMED_DATA, *given)})
+    return validate({item.key: item for item in (UNNAMED_MODEL, UNNAMED_DATA, *given)}, suggests_values=suggests_values)
 
 
 def to_toml(settings: Settings, applies: Callable[[str], bool] = lambda _key: True) -> bytes:
@@ -151,7 +151,7 @@ def _misplaced(item: Given) -> str | None:
     return f"{item.origin}: {not_a_setting(item.key)}"
 
 
-def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given]) -> list[str]:
+def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given], suggests: bool) -> list[str]:
     expected: dict[str, list[str]] = {}
     for error in errors:  # a union reports once for each of its members
         location = ".".join(map(str, error["loc"]))
@@ -165,7 +165,9 @@ def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given]) -> list[s
             messages.append(_REQUIRED[key])
             continue
         item, want = given[key], " or ".join(dict.fromkeys(wants)).replace(" or be ", " or ")
-        hint = did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if isinstance(item.value, str) else ""
+        hint = (
+            did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if suggests and isinstance(item.value, str) else ""
+        )
         shown = "not shown here" if key == "notify.urls" else reprlib.repr(item.value)
         messages.append(f"{item.origin}: {key} is {shown}, but should {want}.{hint}")
     return messages

@@ -29,7 +29,7 @@ _HIDDEN = "the model's chat template leaves out the reasoning of earlier answers
 class Corpus:
     def __init__(self, store: TokenStore, survey: Survey, dataset: DatasetSettings, seed: int) -> None:
         self._store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
-        self.largest_id, self.added_ids = store.summary.largest_id, store.summary.added_ids
+        self.largest_id, self.added_tokens = store.summary.largest_id, store.summary.added_tokens
         self.skips, self.remarks = survey.skips + store.summary.skips, survey.remarks + store.summary.remarks
 
         everything = np.arange(len(self.lengths))
@@ -52,7 +52,7 @@ class Corpus:
         self._seed, self._by_weight = seed, self._training_rows_by_weight(survey.weights)
         if dataset.weights:
             parts = (f"{counted(len(rows), 'row')} x {weight:g}" for weight, rows in self._by_weight.items())
-            samples = counted(self.order(1).steps_per_epoch, "sample")
+            samples = counted(self.order(1).samples_per_epoch, "sample")
             self.remarks.append(f"dataset.weights: an epoch trains {samples} ({', '.join(parts)})")
 
     @classmethod
@@ -135,7 +135,8 @@ class SampleOrder:
         """An epoch trains each sample as often as its weight says. With a fraction, the samples take turns."""
         self._by_weight, self._seed, self._batch = by_weight, seed, effective_batch
         self._counts = {weight: max(1, round(weight * len(rows))) for weight, rows in by_weight.items()}
-        self.steps_per_epoch = math.ceil(sum(self._counts.values()) / effective_batch)
+        self.samples_per_epoch = sum(self._counts.values())
+        self.steps_per_epoch = math.ceil(self.samples_per_epoch / effective_batch)
         self._of_epoch = lru_cache(maxsize=2)(self._epoch)
 
     def at(self, step: int) -> list[int]:

@@ -36,6 +36,11 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Gap(Text):
+    """Stands in, with no target, for a skipped row that a run's order of rows still counts."""
+
+
+@dataclass(frozen=True)
 class Conversation:
     origin: Origin
     turns: tuple[Turn, ...]

@@ -54,19 +54,27 @@ def not_read(folder: Path, taken: list[Path]) -> Iterator[str]:
         yield f"Not read from {folder}: {listed(left)}"
 
 
-def split_of(name: Path) -> str | None:
-    """Return train, validation or test if a path within a folder has a word for one. The outermost part decides."""
-    for part in name.parts:
-        named = {_SPLITS.get(word) for word in _words(part)}
-        if split := next((each for each in ("train", "validation", "test") if each in named), None):
-            return split
-    return None
+def splits_of(folder: Path, files: list[Path]) -> dict[Path, str | None]:
+    """Return train, validation or test for each file whose path within a folder has a word for one.
+
+    The outermost word decides, and one that all the files have comes last: `training_data/test.jsonl` is a test split.
+    """
+    named = {path: splits_named(path.relative_to(folder)) for path in files}
+    shared = {split for split in _SPLITS.values() if all(split in each for each in named.values())}
+    return {path: min(splits, key=shared.__contains__, default=None) for path, splits in named.items()}
 
 
-def is_of_split(name: Path, split: str) -> bool:
+def splits_named(name: Path) -> list[str]:
+    """Return the splits that a path has a word for, part by part."""
+    by_part = [{_SPLITS.get(word) for word in _words(part)} for part in name.parts]
+    return [split for named in by_part for split in ("train", "validation", "test") if split in named]
+
+
+def of_split(split: str, folder: Path, files: list[Path]) -> list[Path]:
     if split.lower() in _SPLITS:
-        return split_of(name) == _SPLITS[split.lower()]
-    return bool(re.search(rf"(^|[\W_]){re.escape(split)}([\W_]|$)", str(name), re.IGNORECASE))
+        return [path for path, own in splits_of(folder, files).items() if own == _SPLITS[split.lower()]]
+    word = re.compile(rf"(^|[\W_]){re.escape(split)}([\W_]|$)", re.IGNORECASE)
+    return [path for path in files if word.search(str(path.relative_to(folder)))]
 
 
 def _words(name: str) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moro_core.config.settings import HUB_PREFIXES, DatasetSettings
-from moro_core.data.folders import in_folder, is_of_split, not_read, split_of
+from moro_core.data.folders import in_folder, not_read, of_split, splits_named, splits_of
 from moro_core.errors import BadInput, require
 from moro_core.text import did_you_mean, first_line, listed
 
@@ -76,6 +76,9 @@ def _set_other_splits_aside(source: _Source, chosen: DataFiles, *, holds_out: bo
     def names(paths: list[Path]) -> str:
         return listed(list(dict.fromkeys(path.relative_to(folder).parts[0] for path in paths)))
 
+    doubtful = [path for path in source.named if {"validation", "test"} & {*splits_named(path.relative_to(folder))}]
+    if 0 < len(doubtful) < len(source.named):
+        chosen.notes.append(f"{names(doubtful)} in {folder} is trained like the rest. To leave it out, name the others")
     others = [path for path in (*source.validation, *source.unused) if path not in chosen.weights]
     if holds_out and (validation := [path for path in source.validation if path in others]):
         chosen.held_out += [path for path in validation if path not in chosen.held_out]
@@ -99,8 +102,7 @@ def _source(name: str, split: str, subset: str | None, as_first_released: bool) 
 
 def _by_split(folder: Path, files: list[Path], split: str) -> _Source:
     """Divide a folder's files. One that lacks the split is taken whole, unless it has a train split."""
-    splits = {path: split_of(path.relative_to(folder)) for path in files}
-    named = [path for path in files if is_of_split(path.relative_to(folder), split)]
+    splits, named = splits_of(folder, files), of_split(split, folder, files)
     if not named and "train" in splits.values():
         there = listed(list(dict.fromkeys(path.relative_to(folder).parts[0] for path in files)))
         raise BadInput(f"{folder} has no split {split}. It holds: {there}. Name a file, or change dataset.split.")

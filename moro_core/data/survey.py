@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
@@ -13,12 +13,13 @@ import msgspec
 from moro_core.config.settings import DatasetSettings
 from moro_core.data import cache
 from moro_core.data.containers import DataFile
-from moro_core.data.examples import Conversation, Example, read_examples
+from moro_core.data.examples import Conversation, Example, Gap, read_examples
 from moro_core.data.rows import Remarks, Skip
 from moro_core.data.sources import DataFiles, data_files
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
 from moro_core.files import sha256
+from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
 from moro_core.text import counted, printable
 
@@ -32,7 +33,8 @@ _CHOOSING = {"source", "split", "validation_source", "max_samples", "weights"}
 class FirstRelease:
     """How the first release read the data of a run that it began. The run keeps those files and rows."""
 
-    skipped: list[Skip]  # one of them that could be read now would shuffle all the rows anew
+    # By the checksum of each file, its skipped rows. One row more or less would shuffle all the others anew.
+    skipped: dict[str, list[Skip]]
 
 
 class Survey(msgspec.Struct):
@@ -44,20 +46,29 @@ class Survey(msgspec.Struct):
     remarks: list[str] = []
     held_out: list[str] = []  # the files to validate on, which are read last
     weights: dict[str, float] = {}  # of the other files
+    gaps: list[Origin] = []  # skipped rows that keep their place, and so also count as usable
     usable_by_file: dict[str, int] = {}  # as far as dataset.max_samples lets it be read
 
     @property
     def rows(self) -> int:
-        return self.usable + len(self.skips)
+        return self.usable + len(self.skips) - len(self.gaps)
 
     def key(self, dataset: DatasetSettings) -> object:
         """Return all that decides which examples are read."""
-        return self.fingerprints, self.usable_by_file, reading_settings(dataset), dataset.system_prompt
+        return (
+            self.fingerprints,
+            self.usable_by_file,
+            self.gaps,
+            self.skips,
+            reading_settings(dataset),
+            dataset.system_prompt,
+        )
 
     def examples(self, dataset: DatasetSettings) -> Iterator[Example]:
-        skipped = {skip.origin for skip in self.skips}
+        gaps = set(self.gaps)
+        skipped = {skip.origin for skip in self.skips} - gaps
         for file, usable in self.usable_by_file.items():
-            examples = (each for each in _examples_in(Path(file), dataset) if each.origin not in skipped)
+            examples = (each for each in _examples_in(Path(file), dataset, gaps) if each.origin not in skipped)
             yield from (_with_system_prompt(each, dataset.system_prompt) for each in islice(examples, usable))
             if _checksum(Path(file)) != self.fingerprints[file]:
                 raise BadInput(f"{file} has changed while it was being read. Start again when it is complete.")
@@ -94,9 +105,12 @@ def _entry(dataset: DatasetSettings, fingerprints: dict[str, str], first_release
     return cache.entry("survey", fingerprints, dataset.model_dump(include=_READING | _CHOOSING), first_release)
 
 
-def _examples_in(path: Path, dataset: DatasetSettings) -> Iterator[Example]:
-    rows = read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks())
-    return (row for row in rows if not isinstance(row, Skip))
+def _examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] = ()) -> Iterator[Example]:
+    for row in read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks()):
+        if not isinstance(row, Skip):
+            yield row
+        elif row.origin in gaps:
+            yield Gap(row.origin, row.origin.brief)  # a text of its own, since it is no duplicate of another
 
 
 def _with_system_prompt(example: Example, prompt: str | None) -> Example:
@@ -118,11 +132,11 @@ class _Surveyor:
     def __init__(self, dataset: DatasetSettings, progress: Progress, first_release: FirstRelease | None) -> None:
         self._dataset, self._progress, self._found = dataset, progress, Survey({})
         self._remarks, self._containers, self._shapes = Remarks(), Counter[str](), Counter[str]()
-        skipped = first_release.skipped if first_release else []
-        self._skipped_before = {skip.origin: skip.reason for skip in skipped}
+        self._skipped_before = first_release.skipped if first_release else {}
 
     def read(self, files: DataFiles, fingerprints: dict[str, str]) -> Survey:
         found, limit = self._found, self._dataset.max_samples
+        found.fingerprints = fingerprints
         for paths, share in zip(files.by_source, self._shares(files.by_source), strict=True):
             end = found.usable + share
             for path in paths:
@@ -131,7 +145,7 @@ class _Surveyor:
             found.remarks.append(f"dataset.max_samples: only the first {counted(limit, 'row')} are used")
         for path in files.held_out:
             self._read(path, math.inf)
-        found.fingerprints, found.held_out = fingerprints, list(map(str, files.held_out))
+        found.held_out = list(map(str, files.held_out))
         found.weights = {str(path): weight for path, weight in files.weights.items()}
         found.containers, found.shapes = dict(self._containers), dict(self._shapes)
         found.remarks += map(printable, self._remarks)
@@ -154,10 +168,15 @@ class _Surveyor:
         if found.usable >= end:
             return
         rows_before, usable_before = found.rows, found.usable
+        earlier = self._skipped_before.get(found.fingerprints[str(path)])
+        reasons = {Origin(str(path), each.origin.line, each.origin.row): each.reason for each in earlier or ()}
         for row in read_examples(file.records(), self._dataset, self._remarks):
             if isinstance(row, Skip):
                 found.skips.append(Skip(row.origin, printable(row.reason), row.broken))
-            elif reason := self._skipped_before.get(row.origin):
+                if earlier is not None and row.origin not in reasons:
+                    found.gaps.append(row.origin)
+                    found.usable += 1
+            elif reason := reasons.get(row.origin):
                 found.skips.append(Skip(row.origin, reason, broken=False))
             else:
                 found.usable += 1

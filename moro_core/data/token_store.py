@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from moro_core.data import cache
 from moro_core.data.rows import Remarks, Skip
-from moro_core.data.tokens import Encoded
+from moro_core.data.tokens import AddedTokens, Encoded
 from moro_core.files import sha256
 from moro_core.run.ledger import Origin
 from moro_core.text import printable
@@ -34,7 +34,7 @@ Encoding = Callable[[Remarks], Iterable[Encoded | Skip]]
 class Summary(msgspec.Struct):
     files: list[str] = []
     largest_id: int = 0
-    added_ids: set[int] = set()  # of the tokenizer's added tokens, those that occur
+    added_tokens: AddedTokens = msgspec.field(default_factory=AddedTokens)
     skips: list[Skip] = []
     remarks: list[str] = []
     checksums: dict[str, str] = {}
@@ -104,7 +104,8 @@ def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
         rows.write(
             _pack_row(end, digest, np.count_nonzero(row.targets), row.targets.argmax(), row.hidden_tokens, *place)
         )
-        summary.added_ids |= row.added_ids
+        summary.added_tokens.inputs |= row.added_tokens.inputs
+        summary.added_tokens.targets |= row.added_tokens.targets
         summary.largest_id = max(summary.largest_id, int(row.ids.max()))
     summary.files, summary.remarks = list(files), list(map(printable, remarks))
     return summary

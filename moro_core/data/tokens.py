@@ -4,14 +4,14 @@ import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moro_core.data.examples import Conversation, Example
+from moro_core.data.examples import Conversation, Example, Gap
 from moro_core.data.rendering import Renderer
 from moro_core.data.rendering.reasoning import split_off_reasoning
 from moro_core.data.rendering.search import Rendering
@@ -23,12 +23,20 @@ _CHARACTERS_AT_ONCE = 1 << 17
 Spans = list[tuple[int, int]]
 
 
+@dataclass
+class AddedTokens:
+    """Those of a tokenizer's added tokens, such as a chat template's tags, that occur in some rows."""
+
+    inputs: set[int] = field(default_factory=set)
+    targets: set[int] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class Encoded:
     origin: Origin
     ids: NDArray[np.int32]
     targets: NDArray[np.bool_]
-    added_ids: set[int]  # the tokenizer's added tokens among them
+    added_tokens: AddedTokens
     hidden_tokens: int  # of text that the chat template does not show
 
 
@@ -52,7 +60,7 @@ class Encoder:
 
     def encode(self, examples: Iterable[Example], remarks: Remarks) -> Iterator[Encoded | Skip]:
         """Tokenize examples a batch at a time, which the tokenizer spreads over the cores."""
-        batch: list[tuple[Origin, Rendering]] = []
+        batch: list[tuple[Example, Rendering]] = []
         characters = 0
         for example in examples:
             try:
@@ -63,7 +71,7 @@ class Encoder:
             if batch and (characters > _CHARACTERS_AT_ONCE or rendering.templated != batch[0][1].templated):
                 yield from self._encode(batch)
                 batch, characters = [], 0
-            batch.append((example.origin, rendering))
+            batch.append((example, rendering))
             characters += len(rendering.text)
         if batch:
             yield from self._encode(batch)
@@ -78,18 +86,21 @@ class Encoder:
             remarks.add(example.origin, f"a message holds {token[0]}, which the model reads as its special token")
         return rendering
 
-    def _encode(self, batch: list[tuple[Origin, Rendering]]) -> Iterator[Encoded | Skip]:
+    def _encode(self, batch: list[tuple[Example, Rendering]]) -> Iterator[Encoded | Skip]:
         backend = self._tokenizer.backend_tokenizer
         encodings = backend.encode_batch([each.text for _, each in batch], add_special_tokens=not batch[0][1].templated)
-        for (origin, rendering), encoding in zip(batch, encodings, strict=True):
+        for (example, rendering), encoding in zip(batch, encodings, strict=True):
             try:
                 ids, targets = self._mark(rendering, encoding.ids, encoding.offsets)
             except Unusable as reason:
-                yield reason.at(origin)
+                yield reason.at(example.origin)
                 continue
             dropped = "".join(rendering.dropped)
             hidden_tokens = len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
-            yield Encoded(origin, ids, targets, self._added_ids.intersection(ids.tolist()), hidden_tokens)
+            if isinstance(example, Gap):
+                targets[:] = False
+            added = AddedTokens(*(self._added_ids.intersection(each.tolist()) for each in (ids[:-1], ids[targets])))
+            yield Encoded(example.origin, ids, targets, added, hidden_tokens)
 
     def _mark(self, rendering: Rendering, ids: list[int], spans: Spans) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         if len(ids) > 1 and ids[0] == ids[1] == self._begin:

@@ -26,7 +26,8 @@ from moro_core.launch.job import Job
 from moro_core.launch.session import run_job
 from moro_core.model import fast
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.loading import ModelSource
+from moro_core.model.loading import load_model
+from moro_core.model.source import ModelSource
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.progress import Progress
@@ -118,7 +119,7 @@ class _Bench:
     def fast_paths(self, changes: dict[str, Any], name: str) -> Iterator[Trial]:
         settings = self._settings("small", changes)
         dtype, is_quantized = DTYPES[settings.training.precision], settings.model.quantization != "none"
-        module = ModelSource(settings).load(settings, dtype, self._device, Progress(lambda _: None)).module
+        module = load_model(ModelSource(settings), settings, dtype, self._device, Progress(lambda _: None)).module
         model = LanguageModel(module, self._device, dtype, lambda: None)
         paths = fast.check(model, settings, lambda _: False, is_quantized=is_quantized)
         if sound := ", ".join(path.name for path in paths.sound):

@@ -15,8 +15,8 @@ from moro_core.device.choice import DTYPES
 from moro_core.errors import BadInput
 from moro_core.model import quantization
 from moro_core.model.adapter import load_adapter, options_of, with_adapter
-from moro_core.model.loading import ModelSource, frozen_dtype
 from moro_core.model.saving import save_model
+from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.model.targets import sharing_weights
 from moro_core.run.progress import Progress
 from moro_core.text import first_line
@@ -42,7 +42,7 @@ def rebuild(
         raise BadInput(f"{settings.model.name} does not have the weights that the run began with. Name them: --model.")
     if merge and quantization.stored_as(source.config):
         base = base.dequantize()
-    base = source.fitted_to_the_run(base)
+    base = source.prepare(base)
     try:
         if isinstance(weights, Checkpoint):
             lora = identity.lora if identity and identity.lora else source.lora_options(base, settings)
@@ -58,7 +58,8 @@ def _source(settings: Settings, weights: Checkpoint | Path, identity: Identity |
     """Open the base model, with the very tokenizer and chat template that the run has trained with."""
     as_first_released = bool(identity and identity.is_of_the_first_release)
     if not isinstance(weights, Checkpoint):
-        settings.model.chat_template = None  # the saved tokenizer has it, wherever the template has gone since
+        # The saved tokenizer has the template, wherever that has gone since.
+        settings = settings.model_copy(update={"model": settings.model.model_copy(update={"chat_template": None})})
         return ModelSource(settings, as_first_released=as_first_released, tokenizer_in=str(weights))
     source = ModelSource(settings, as_first_released=as_first_released)
     if settings.model.chat_template and identity and identity.tokenizer != source.vocabulary.fingerprint:

@@ -105,7 +105,7 @@ def is_compiled(model: nn.Module) -> bool:
 
 def layers_to_watch(model: nn.Module) -> list[nn.Module]:
     """Return the layers after which memory is checked."""
-    if from_transformers(model) and (layers := list(layers_of(model))):
+    if (inner := from_transformers(model)) and (layers := list(layers_of(inner))):
         return layers
     with_weights = (each for each in model.modules() if next(each.parameters(recurse=False), None) is not None)
     return [each for each in with_weights if not isinstance(each, torch.jit.ScriptModule)]

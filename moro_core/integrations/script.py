@@ -113,7 +113,9 @@ class Script:
         }
         settings = {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}
         samples = _fingerprint_of(self.dataset, self.device)
-        return Identity(settings, [], self.model_name, digest.hexdigest(), samples=samples)
+        return Identity(
+            settings, [], self.model_name, digest.hexdigest(), samples=samples, is_of_the_first_release=False
+        )
 
 
 def _is_a_choice(value: object) -> bool:

@@ -7,9 +7,11 @@ import fcntl
 import os
 import socket
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ from moro_core.run.journal import Journal, Listener
 from moro_core.run.ledger import Origin
 from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
-from moro_core.run.reader import recorded_state
+from moro_core.run.reader import RunReader, recorded_state
 from moro_core.run.state import RunState
 from moro_core.run.tensorboard import TensorBoard
 from moro_core.text import first_line
@@ -89,15 +91,14 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
             if listener:
                 listener(event, None)
 
-    identity = Identity(mathematics(settings), [], settings.model.name, is_of_the_first_release=False)
-    earlier, reading = earlier_identity(job), None
-    if earlier:
-        identity.is_of_the_first_release = earlier.is_of_the_first_release
-        identity.lora = None if differences(earlier, identity) else earlier.lora
-    if identity.is_of_the_first_release:
-        reading = FirstRelease(_skipped_from_the_start(job))
+    earlier = earlier_identity(job)
+    is_old = bool(earlier and earlier.is_of_the_first_release)
+    reading = _as_the_first_release_read_it(job.run) if is_old else None
     survey = _survey_that_the_run_began_with(job, reading) or checked_survey(settings.dataset, Progress(tell), reading)
-    identity.data = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
+    files = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
+    identity = Identity(mathematics(settings), files, settings.model.name, is_of_the_first_release=is_old)
+    if earlier and not differences(earlier, identity):
+        identity.lora = earlier.lora
     return survey, identity
 
 
@@ -262,10 +263,15 @@ class Session:
             raise BadInput(f"Cannot write to {error.filename or self.job.run.path}: {error.strerror}.") from None
 
 
-def _skipped_from_the_start(job: Job) -> list[Skip]:
-    entries = recorded_state(job.run).data_loss.entries
-    skips = (each for each in entries if each.step == 0 and each.action == "skip" and not each.tokens)  # no duplicates
-    return [Skip(Origin(each.file, each.line, each.row), each.reason) for each in skips]
+def _as_the_first_release_read_it(run: RunDirectory) -> FirstRelease:
+    """Return the rows that a run's record says were skipped before its first step."""
+    checksums, skips = dict[str, str](), defaultdict[str, list[Skip]](list)
+    for event in takewhile(lambda each: not isinstance(each, events.Step), RunReader(run).new_events()):
+        if isinstance(event, events.Ready):
+            checksums |= event.fingerprints
+        elif isinstance(event, events.SampleTouched) and event.action == "skip" and not event.tokens:  # no duplicate
+            skips[event.file].append(Skip(Origin(event.file, event.line, event.row), event.reason))
+    return FirstRelease({checksum: skips[file] for file, checksum in checksums.items()})
 
 
 def _survey_that_the_run_began_with(job: Job, reading: FirstRelease | None) -> Survey | None:

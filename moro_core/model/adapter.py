@@ -15,8 +15,9 @@ from torch import nn
 from moro_core.config.adapters import config_of, refuse_another_shape
 from moro_core.config.settings import AdapterSettings, Settings
 from moro_core.errors import BadInput
+from moro_core.model.layers import decoder_of, has_towers
 from moro_core.model.quantization import no_import_by_peft
-from moro_core.model.targets import EVERY_LINEAR_LAYER, lora_targets, stacked_experts, whole_layers
+from moro_core.model.targets import EVERY_LINEAR_LAYER, lora_targets, modules_to_save, stacked_experts
 from moro_core.text import first_line
 
 LoraOptions = dict[str, Any]
@@ -34,7 +35,7 @@ def lora_options(model: Any, adapter: AdapterSettings) -> LoraOptions:
         return options_of(adapter.start_from)
     options = _shape(model, adapter) | lora_targets(model, adapter)
     options |= {"use_dora": adapter.use_dora, "use_rslora": adapter.use_rslora}
-    if saved := whole_layers(model, adapter):
+    if saved := modules_to_save(model, adapter):
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         is_tied = head is not None and head.weight is embedding.weight
         keeps_tied = is_tied and any(model.get_submodule(name) in (embedding, head) for name in saved)
@@ -77,7 +78,7 @@ def load_adapter(module: Any, saved_adapter: str) -> None:
     """Load a saved adapter's weights, and refuse them unless they are exactly those of `module`'s adapter."""
     try:
         with no_import_by_peft():
-            saved = peft.load_peft_weights(saved_adapter, device="cpu")
+            saved = _for_the_published_class(peft.load_peft_weights(saved_adapter, device="cpu"), module)
             for name in [name for name in saved if _is_a_copy_of_the_base(module, name, saved[name])]:
                 del saved[name]
             report = peft.set_peft_model_state_dict(module, saved)
@@ -108,9 +109,20 @@ def _add_dropout(adapted: Any, dropout: float) -> None:
     layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)]
     for layer in layers:
         if dropout and not isinstance(layer, ParamWrapper):
-            layer.lora_dropout[adapted.active_adapter] = nn.Dropout(dropout)
+            layer.lora_dropout[adapted.active_adapter] = nn.Dropout(dropout).train(layer.training)
     if not any(isinstance(layer, ParamWrapper) for layer in layers):
         adapted.active_peft_config.lora_dropout = dropout
+
+
+def _for_the_published_class(saved: dict[str, torch.Tensor], module: Any) -> dict[str, torch.Tensor]:
+    """Rename the weights of an adapter that was trained on a language model without its tower."""
+    if not has_towers(base := module.get_base_model()):
+        return saved
+    decoder = decoder_of(base)
+    prefix = next(f"{name}." for name, layer in module.named_modules() if layer is decoder)
+    if any(name.startswith(prefix) for name in saved):
+        return saved
+    return {name.replace("base_model.model.model.", prefix, 1): weight for name, weight in saved.items()}
 
 
 def _is_a_copy_of_the_base(module: Any, name: str, saved: torch.Tensor) -> bool:

@@ -4,20 +4,32 @@ An adapter cannot teach a model to write such a token, since the head does not t
 their rows in the embedding and the head are trained beside the adapter, as peft's trainable tokens.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 
+from moro_core.data.tokens import AddedTokens
+from moro_core.errors import BadInput
 from moro_core.model.adapter import LoraOptions
 from moro_core.model.vocabulary import Vocabulary
+from moro_core.text import listed
 
 # Unused rows shrink to zero or drift together. In SmolLM2 and Pythia they are within 0.03 of each other, as a share of
 # the usual distance between rows, and trained ones at least 0.13 apart.
 _INDISTINCT = 0.06
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 2048, 24
+
+
+class Untrained(NamedTuple):
+    """The tokens that a model has yet to learn."""
+
+    to_train: list[int]  # the blank ones, and those of a borrowed chat template
+    blank_in_the_embedding: set[int]
+    blank_in_the_head: set[int]
 
 
 def make_room_for(vocabulary: Vocabulary, model: Any) -> None:
@@ -26,13 +38,16 @@ def make_room_for(vocabulary: Vocabulary, model: Any) -> None:
         model.resize_token_embeddings(len(vocabulary.tokenizer), mean_resizing=False)
 
 
-def untrained_tokens(model: Any, vocabulary: Vocabulary, used: Iterable[int]) -> tuple[list[int], list[int]]:
-    """Return the tokens whose rows have to be trained, and those of them whose rows hold nothing yet."""
-    tokens = sorted({*used, *vocabulary.new_ids})
-    blank = set(vocabulary.new_ids)
-    for layer in _matrices(model).values():
-        blank |= _indistinct(layer.weight.detach(), tokens) if tokens else set()
-    return sorted(blank.union(filter(vocabulary.is_new_to_the_model, tokens))), sorted(blank)
+def untrained_tokens(model: Any, vocabulary: Vocabulary, used: AddedTokens) -> Untrained:
+    """Find the data's untrained tokens. The head matters only for targets, and the embedding only for inputs."""
+    embedding, head, new = model.get_input_embeddings(), model.get_output_embeddings(), set(vocabulary.new_ids)
+    if head is None or head.weight is embedding.weight:
+        in_the_embedding = in_the_head = new | _indistinct(embedding.weight, (used.inputs | used.targets) - new)
+    else:
+        in_the_embedding = new | _indistinct(embedding.weight, used.inputs - new)
+        in_the_head = new | _indistinct(head.weight, used.targets - new)
+    borrowed = filter(vocabulary.is_new_to_the_model, used.inputs | used.targets)
+    return Untrained(sorted({*in_the_embedding, *in_the_head, *borrowed}), in_the_embedding, in_the_head)
 
 
 def with_token_rows(options: LoraOptions, model: Any, tokens: Sequence[int]) -> LoraOptions:
@@ -47,25 +62,42 @@ def with_token_rows(options: LoraOptions, model: Any, tokens: Sequence[int]) -> 
 
 
 @torch.no_grad()
-def start_rows(model: Any, vocabulary: Vocabulary, tokens: Sequence[int]) -> None:
+def initialize_rows(model: Any, vocabulary: Vocabulary, untrained: Untrained) -> None:
     """Give blank rows that are trained a start: a stop token that of the end of a text, and others the average."""
-    for layer in _trained_layers(model):
+    for layer, blank in (
+        (model.get_input_embeddings(), untrained.blank_in_the_embedding),
+        (model.get_output_embeddings(), untrained.blank_in_the_head),
+    ):
+        if layer is None or not blank:
+            continue
         matrix, end_of_text = layer.weight.detach(), vocabulary.stop_ids[0]
         known = matrix[: min([len(matrix), *vocabulary.new_ids])]
         average = torch.stack([rows.float().sum(0) for rows in known.split(_ROWS_AT_ONCE)]).sum(0) / len(known)
-        for token in tokens:
-            is_a_stop = token in vocabulary.stop_ids and end_of_text not in tokens
+        for token in blank:
+            is_a_stop = token in vocabulary.stop_ids and end_of_text not in blank
             if (row := _trained_row(layer, token)) is not None:
                 row.copy_(matrix[end_of_text] if is_a_stop else average)
 
 
-def left_frozen(model: Any, tokens: Sequence[int]) -> list[int]:
-    """Return those of the tokens whose row in the head is not trained."""
-    return [token for token in tokens if _trained_row(model.get_output_embeddings(), token) is None]
+def report_on(untrained: Untrained, model: Any, vocabulary: Vocabulary) -> tuple[list[str], list[str]]:
+    """Return notices and warnings on the untrained tokens. An added token that stays frozen is an error."""
 
+    def names(tokens: list[int]) -> str:
+        return listed(vocabulary.tokenizer.convert_ids_to_tokens(tokens))
 
-def _trained_layers(model: Any) -> list[Any]:
-    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    frozen = [token for token in untrained.to_train if _trained_row(model.get_output_embeddings(), token) is None]
+    fix = "start a new adapter that has neither the embedding nor the head among adapter.target_modules"
+    notices, warnings = [], []
+    if new := [token for token in frozen if token in vocabulary.new_ids]:
+        raise BadInput(f"This adapter cannot train the embeddings of the added tokens {names(new)}: {fix}.")
+    if stuck := [token for token in frozen if token in untrained.blank_in_the_embedding | untrained.blank_in_the_head]:
+        warnings.append(
+            f"{names(stuck)}: the model has untrained embeddings for these, so it may never learn to write them, "
+            f"or to stop. To train them, {fix}"
+        )
+    if trained := sorted(set(untrained.to_train) - set(frozen)):
+        notices.append(f"The untrained embeddings of {names(trained)} are trained too")
+    return notices, warnings
 
 
 def _trained_row(layer: Any, token: int) -> Tensor | None:
@@ -82,10 +114,13 @@ def _matrices(model: Any) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if layer in layers}
 
 
-def _indistinct(matrix: Tensor, tokens: list[int]) -> set[int]:
+@torch.no_grad()
+def _indistinct(matrix: Tensor, tokens: set[int]) -> set[int]:
     """Return the tokens whose row is next to zero, or next to another row."""
-    rows = matrix[tokens].float()
-    distances = torch.cat([torch.cdist(rows, others.float()) for others in matrix.split(_ROWS_AT_ONCE)], dim=1)
-    nearest = torch.minimum(distances.kthvalue(2).values, rows.norm(dim=1))  # the very nearest is the row itself
-    are_indistinct = nearest <= _INDISTINCT * distances.median(dim=1).values
-    return {token for token, is_indistinct in zip(tokens, are_indistinct.tolist(), strict=True) if is_indistinct}
+    found, ordered = set[int](), sorted(tokens)
+    for start in range(0, len(ordered), _TOKENS_AT_ONCE):
+        rows = matrix[some := ordered[start : start + _TOKENS_AT_ONCE]].float()
+        distances = torch.cat([torch.cdist(rows, others.float()) for others in matrix.split(_ROWS_AT_ONCE)], dim=1)
+        nearest = torch.minimum(distances.kthvalue(2).values, rows.norm(dim=1))  # the very nearest is the row itself
+        found.update(compress(some, (nearest <= _INDISTINCT * distances.median(dim=1).values).tolist()))
+    return found

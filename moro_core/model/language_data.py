@@ -4,7 +4,7 @@ from moro_core.config.settings import Settings
 from moro_core.data.corpus import Corpus
 from moro_core.data.survey import Survey, require_enough
 from moro_core.errors import BadInput
-from moro_core.model.loading import ModelSource
+from moro_core.model.source import ModelSource
 from moro_core.run.progress import Progress
 
 

@@ -12,6 +12,9 @@ from moro_core.model.attention import KeysAndValues
 from moro_core.model.inputs import Inputs, Packer, padded_inputs
 from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
 from moro_core.model.loss import ChunkedLoss, OwnLoss
+from moro_core.model.quirks import Quirks
+
+_NO_QUIRKS = Quirks()
 
 
 class ComputedPrefix:
@@ -62,15 +65,16 @@ class LanguageModel:
         check_in: Callable[[], None],
         *,
         always_checkpoints: bool = False,
+        quirks: Quirks = _NO_QUIRKS,
     ) -> None:
         """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
         self.device, self.dtype, self.check_in = device, dtype, check_in
         self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
         check_in_after(layers_of(self.inner), check_in)
-        self.masks_padding = True  # unless the model takes all padding to be on the left
+        self._takes_a_mask = not quirks.misreads_masks
         # The fast paths change these.
-        self.criterion: OwnLoss | ChunkedLoss = OwnLoss(self.inner)
+        self.criterion: OwnLoss | ChunkedLoss = OwnLoss(self.inner, shifts_labels=not quirks.has_unshifted_labels)
         self.packer: Packer | None = None
         self.shares_prefixes = False
 
@@ -127,7 +131,7 @@ class LanguageModel:
         if not self.packer or max(map(len, rows)) > self.packer.longest_row:
             if self.packer:
                 self.packer.leave()
-            return padded_inputs(rows, self.device, with_mask=self.masks_padding and not self.has_chunked_loss)
+            return padded_inputs(rows, self.device, with_mask=self._takes_a_mask and not self.has_chunked_loss)
         self.packer.enter()
         prefix = _prefix_of(rows)
         ends = [end or (row.needed_tokens if self.has_chunked_loss else len(row)) for row in rows]

@@ -1,42 +1,18 @@
-"""From a model's name to a module that is ready to train."""
+"""From a model's source to a module that is ready to train."""
 
-import copy
-import hashlib
-import os
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-import transformers
-from torch import nn
 
 from moro_core.config.settings import Settings
-from moro_core.errors import BadInput, require
+from moro_core.data.tokens import AddedTokens
+from moro_core.errors import require
 from moro_core.model import embeddings, quantization
-from moro_core.model.adapter import (
-    LoraOptions,
-    first_releases_options,
-    load_adapter,
-    lora_options,
-    notices_on,
-    with_adapter,
-)
+from moro_core.model.adapter import LoraOptions, load_adapter, notices_on, with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
-from moro_core.model.diagnosis import explained
-from moro_core.model.download import fetch_weights
-from moro_core.model.layers import has_towers, text_layers
-from moro_core.model.meters import bars_reporting_to
-from moro_core.model.vocabulary import PROCESSORS_TEMPLATE, Vocabulary, file_of
+from moro_core.model.source import ModelSource, frozen_dtype
+from moro_core.model.token_rows import avoid_copies_of_the_embedding
 from moro_core.run.progress import Progress
-from moro_core.text import listed
-
-_SIGNS_PER_TENSOR = 4096
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-)
 
 
 class Loaded(NamedTuple):
@@ -49,166 +25,53 @@ class Loaded(NamedTuple):
     warnings: list[str]
 
 
-class ModelSource:
-    """What can be known of a model before its weights are fetched."""
+def load_model(
+    source: ModelSource,
+    settings: Settings,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Progress,
+    *,
+    used_tokens: AddedTokens | None = None,
+    lora: LoraOptions | None = None,
+) -> Loaded:
+    """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
 
-    def __init__(self, settings: Settings, *, as_first_released: bool = False, tokenizer_in: str | None = None) -> None:
-        """A run that the first release began keeps that release's class of model, and its choice of weights."""
-        transformers.logging.set_verbosity_error()
-        self._model = model = settings.model
-        self._as_first_released = as_first_released
-        self._options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-        with explained(model):
-            self.config = transformers.AutoConfig.from_pretrained(model.name, **self._options)
-            if model.quantization != "none" or quantization.stored_as(self.config):
-                quantization.import_bitsandbytes()
-            self._auto = transformers.AutoModelForCausalLM if as_first_released else _auto_class_for(self.config)
-            self.vocabulary = Vocabulary(model, tokenizer_in or settings.adapter.start_from)
-            self.tokenizer = self.vocabulary.tokenizer
-            with torch.device("meta"):
-                self.outline = self.build(torch.float32)
-            self.processor_files = self._read_processor_files()
-        if has_towers(self.outline) and not self.outline.can_generate():
-            raise BadInput(
-                f"model.name: {model.name} is not a causal language model. Name a model that generates text."
-            )
+    `used_tokens` are those that the data has. `lora` is that of a run which goes on.
+    """
+    adapter, vocabulary = settings.adapter, source.vocabulary
+    base = _load_base(source, settings, dtype, device, progress)
+    fingerprint = source.fingerprint(base, settings)
+    torch.manual_seed(settings.project.seed)
+    base = source.prepare(base)
+    untrained = embeddings.untrained_tokens(base, vocabulary, used_tokens or AddedTokens())
+    if lora is None:
+        lora = source.lora_options(base, settings)
+        if lora and not adapter.start_from and not source.as_first_released:
+            lora = embeddings.with_token_rows(lora, base, untrained.to_train)
 
-    @property
-    def context_length(self) -> int | None:
-        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return length if length and length > 0 else None
-
-    @property
-    def vocabulary_size(self) -> int:
-        return len(self.outline.get_input_embeddings().weight)
-
-    def quantization(self, settings: Settings) -> str:
-        return quantization.stored_as(self.config) or settings.model.quantization
-
-    def build(self, dtype: torch.dtype) -> Any:
-        """Build the architecture, with new weights."""
-        model = self._auto.from_config(
-            copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self._model.trust_remote_code
-        )
-        return self.fitted_to_the_run(model)
-
-    def fitted_to_the_run(self, model: Any) -> Any:
-        """Give a base model rows for the added tokens, and freeze its towers, which text never reaches."""
-        embeddings.make_room_for(self.vocabulary, model)
-        if has_towers(model) and not self._as_first_released:
-            reached = {weight for layer in text_layers(model).values() for weight in layer.parameters(recurse=False)}
-            for weight in set(model.parameters()) - reached:
-                weight.requires_grad_(False)
-        return model
-
-    def lora_options(self, model: Any, settings: Settings) -> LoraOptions:
-        return (first_releases_options if self._as_first_released else lora_options)(model, settings.adapter)
-
-    def load(
-        self,
-        settings: Settings,
-        dtype: torch.dtype,
-        device: torch.device,
-        progress: Progress,
-        *,
-        used_tokens: Collection[int] = (),
-        lora: LoraOptions | None = None,
-    ) -> Loaded:
-        """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
-
-        `used_tokens` are the tokenizer's added tokens that the data has. `lora` is that of a run which goes on.
-        """
-        kind, options = self.quantization(settings), dict[str, Any]()
-        if kind != "none":
-            require("bitsandbytes", "quantize", self._model.name)
-        if kind != "none" or device.type != "cpu":
-            options["device_map"] = {"": device}  # RAM may not hold all weights, so each is converted and moved alone
-        if kind != "none" and not quantization.stored_as(self.config):
-            options["quantization_config"] = quantization.loading_config(kind, dtype)
-        if device.type == "cuda":
-            keep_sdpa_off_its_quadratic_kernel()
-        base = self.load_base(frozen_dtype(settings, dtype), progress, **options)
-        fingerprint = self.fingerprint(base, settings)
-        torch.manual_seed(settings.project.seed)
-        base, adapter = self.fitted_to_the_run(base), settings.adapter
-        untrained, blank = embeddings.untrained_tokens(base, self.vocabulary, used_tokens)
-        if lora is None:
-            lora = self.lora_options(base, settings)
-            if lora and not adapter.start_from and not self._as_first_released:
-                lora = embeddings.with_token_rows(lora, base, untrained)
-        module = with_adapter(base, settings, lora)
-        embeddings.start_rows(base, self.vocabulary, blank)
-        if adapter.start_from:
-            load_adapter(module, adapter.start_from)
-        quantization.ready_for_training(module)
-        loaded = Loaded(module.to(device) if kind == "none" else module, fingerprint, lora, [], [])
-        if lora:
-            loaded.notices.extend(notices_on(module, adapter))
-            self._tell_of_untrained_tokens(loaded, untrained, blank)
-        return loaded
-
-    def load_base(self, dtype: torch.dtype, progress: Progress, **options: Any) -> Any:
-        name = self._model.name
-        with explained(self._model):
-            fetch_weights(self._model, progress)
-        progress.begin(f"Loading {name}")
-        options = quantization.unpacking(self.config) | options
-        with explained(self._model), bars_reporting_to(progress.report):
-            # Kernels from the Hub would be swapped in unchecked, and over the fast paths, at each change of mode.
-            module, report = self._auto.from_pretrained(
-                name, dtype=dtype, use_kernels=False, output_loading_info=True, **self._options, **options
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise BadInput(
-                f"model.name: {name} lacks {len(missing)} of the weights of a causal language model, "
-                f"such as {missing[0]}. Name a model that generates text."
-            )
-        return module
-
-    def fingerprint(self, module: nn.Module, settings: Settings) -> str:
-        """Return a checksum of the signs of some weights: quick for any size, and the same in every precision."""
-        digest = hashlib.sha256()
-        without_signs = quantization.quantizable(self.outline) if self.quantization(settings) != "none" else set()
-        for name, weight in module.named_parameters():
-            if name not in without_signs:
-                values = weight.detach().flatten()
-                digest.update(values[:: max(1, len(values) // _SIGNS_PER_TENSOR)].signbit().cpu().numpy().tobytes())
-        return digest.hexdigest()
-
-    def _tell_of_untrained_tokens(self, loaded: Loaded, untrained: list[int], blank: list[int]) -> None:
-        def names(tokens: list[int]) -> str:
-            return listed(self.tokenizer.convert_ids_to_tokens(tokens))
-
-        frozen = embeddings.left_frozen(loaded.module.get_base_model(), untrained)
-        fix = "start a new adapter that has neither the embedding nor the head among adapter.target_modules"
-        if new := [token for token in frozen if token in self.vocabulary.new_ids]:
-            raise BadInput(f"This adapter cannot train the embeddings of the added tokens {names(new)}: {fix}.")
-        if stuck := [token for token in frozen if token in blank]:
-            loaded.warnings.append(
-                f"{names(stuck)}: the model has untrained embeddings for these, so it may never learn to write them, "
-                f"or to stop. To train them, {fix}"
-            )
-        if trained := [token for token in untrained if token not in frozen]:
-            loaded.notices.append(f"The untrained embeddings of {names(trained)} are trained along with the adapter")
-
-    def _read_processor_files(self) -> dict[str, bytes]:
-        """Return the files that tell how to prepare images and sound, which an export has to carry."""
-        if not has_towers(self.outline) and not os.path.isdir(self._model.name):  # noqa: PTH112 (never raises)
-            return {}
-        names = (*_PROCESSOR_FILES, PROCESSORS_TEMPLATE) if self.vocabulary.has_own_template else _PROCESSOR_FILES
-        return {name: path.read_bytes() for name in names if (path := file_of(self._model, name))}
+    module = with_adapter(base, settings, lora)
+    embeddings.initialize_rows(base, vocabulary, untrained)
+    if adapter.start_from:
+        load_adapter(module, adapter.start_from)
+    quantization.ready_for_training(module)
+    if source.quantization(settings) == "none":
+        module.to(device)
+    avoid_copies_of_the_embedding(module)
+    notices, warnings = embeddings.report_on(untrained, base, vocabulary)
+    return Loaded(module, fingerprint, lora, [*notices_on(module, adapter), *notices] if lora else notices, warnings)
 
 
-def _auto_class_for(config: Any) -> Any:
-    """Return the class that loads a checkpoint as it was published, with its vision tower if it has one."""
-    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if type(config) not in with_images or config.is_encoder_decoder:
-        return transformers.AutoModelForCausalLM
-    is_saved_without_its_tower = (config.architectures or [""])[0].endswith("ForCausalLM")
-    if is_saved_without_its_tower and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForImageTextToText
-
-
-def frozen_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
-    return dtype if settings.adapter.type == "lora" else torch.float32
+def _load_base(
+    source: ModelSource, settings: Settings, dtype: torch.dtype, device: torch.device, progress: Progress
+) -> Any:
+    kind, options = source.quantization(settings), dict[str, Any]()
+    if kind != "none":
+        require("bitsandbytes", "quantize", settings.model.name)
+    if kind != "none" or device.type != "cpu":
+        options["device_map"] = {"": device}  # RAM may not hold all weights, so each is converted and moved alone
+    if kind != "none" and not quantization.stored_as(source.config):
+        options["quantization_config"] = quantization.loading_config(kind, dtype)
+    if device.type == "cuda":
+        keep_sdpa_off_its_quadratic_kernel()
+    return source.load_base(frozen_dtype(settings, dtype), progress, **options)

@@ -31,7 +31,7 @@ class OwnLoss:
     """The loss as the model computes it, with logits for every position."""
 
     model: Any
-    shifts_labels: bool = True  # the decoders of Bart and its kin do not, so only their logits are used
+    shifts_labels: bool = True  # if it does not, only its logits are used
 
     def summed(self, inputs: Inputs) -> Tensor:
         if not self.shifts_labels:

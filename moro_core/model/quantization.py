@@ -25,7 +25,7 @@ def stored_as(config: Any) -> str | None:
     return "nf4" if stored.get("load_in_4bit") else "int8" if stored.get("load_in_8bit") else None
 
 
-def unpacking(config: Any) -> dict[str, Any]:
+def dequantize_options(config: Any) -> dict[str, Any]:
     """Return the options that load a model in full which was published in a format without a backward pass."""
     method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
     kinds = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}

@@ -8,8 +8,8 @@ import transformers
 
 from moro_core.files import atomic_folder, follow_the_umask
 from moro_core.model.layers import has_towers
-from moro_core.model.loading import ModelSource
 from moro_core.model.meters import bars_reporting_to
+from moro_core.model.source import ModelSource
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 

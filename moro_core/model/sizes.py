@@ -10,7 +10,7 @@ from moro_core.device.budget import MB
 from moro_core.errors import BadInput
 from moro_core.model import quantization
 from moro_core.model.adapter import with_adapter
-from moro_core.model.loading import ModelSource
+from moro_core.model.source import ModelSource
 
 _SMALLEST_IN_8_BITS = 4096  # bitsandbytes keeps the moments of a smaller tensor in fp32
 
@@ -54,8 +54,8 @@ def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> 
     )
 
 
-def _refuse_to_train_quantized(base: Any, whole_layers: list[str]) -> None:
-    prefixes = tuple(f"{name}." for name in whole_layers)
+def _refuse_to_train_quantized(base: Any, modules_to_save: list[str]) -> None:
+    prefixes = tuple(f"{name}." for name in modules_to_save)
     if weight := min((name for name in quantization.quantizable(base) if name.startswith(prefixes)), default=None):
         raise BadInput(
             f"adapter.modules_to_save: {weight} is quantized, and so cannot be trained. "

@@ -25,12 +25,12 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
     """Return `target_modules` and `target_parameters`. The experts of a mixture are parameters, and not layers."""
     layers, experts = text_layers(model), [] if adapter.use_dora else stacked_experts(model)
     if adapter.target_modules in EVERY_LINEAR_LAYER:
-        head, saved = model.get_output_embeddings(), tuple(f"{name}." for name in whole_layers(model, adapter))
+        head, saved = model.get_output_embeddings(), tuple(f"{name}." for name in modules_to_save(model, adapter))
         linear = (name for name, layer in layers.items() if _is_linear(layer) and layer is not head)
         chosen = [
             name
             for name in linear
-            if not (_is_passed_by(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
+            if not (_is_bypassed_by_mamba(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
         ]
         unfit = _lost_on_loading(chosen, model) | sharing_weights({name: layers[name] for name in chosen})
         chosen = [name for name in chosen if name not in unfit]
@@ -41,7 +41,7 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
         for target, as_stacked in zip(adapter.target_modules, stacked, strict=True):
             if not any(_is_named(name, as_stacked) for name in experts):
                 _require("adapter.target_modules", target, layers)
-        if passed_by := next((name for name in chosen if _is_passed_by(name, model)), None):
+        if passed_by := next((name for name in chosen if _is_bypassed_by_mamba(name, model)), None):
             layer = passed_by.rpartition(".")[2]
             raise BadInput(f"adapter.target_modules: Mamba's kernels would pass by an adapter on {layer}. Remove it.")
         if lost := _lost_on_loading(chosen, model):
@@ -54,7 +54,7 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
     return {"target_modules": _as_peft_matches_them(chosen, model), "target_parameters": parameters or None}
 
 
-def whole_layers(model: Any, adapter: AdapterSettings) -> list[str]:
+def modules_to_save(model: Any, adapter: AdapterSettings) -> list[str]:
     """Return the full names of the layers that `adapter.modules_to_save` names."""
     layers = text_layers(model)
     for target in adapter.modules_to_save:
@@ -98,11 +98,11 @@ def _is_named(name: str, target: str) -> bool:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """DeepSeek V4's grouped layers are subclasses of `Linear`, but multiply block by block."""
+    """Return whether a layer is one product. DeepSeek V4's grouped ones subclass `Linear`, and are several."""
     return isinstance(layer, nn.Linear | transformers.Conv1D) and not hasattr(layer, "n_groups")
 
 
-def _is_passed_by(name: str, model: nn.Module) -> bool:
+def _is_bypassed_by_mamba(name: str, model: nn.Module) -> bool:
     parent, _, last = name.rpartition(".")
     is_in_a_mamba_layer = all(hasattr(model.get_submodule(parent), weight) for weight in ("A_log", "D"))
     return is_in_a_mamba_layer and last in _READ_BY_MAMBAS_KERNELS
@@ -117,7 +117,7 @@ def _lost_on_loading(names: list[str], model: nn.Module) -> set[str]:
 
 
 def _is_a_router(name: str, model: nn.Module) -> bool:
-    """A router is left alone, since a small change to it sends tokens to experts that have not learned them."""
+    """Return whether a layer chooses experts. A small change to it sends tokens to ones that never learned them."""
     parent, _, last = name.rpartition(".")
     return "router" in name or (last == "gate" and hasattr(model.get_submodule(parent), "experts"))
 

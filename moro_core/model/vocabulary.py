@@ -33,8 +33,11 @@ class Vocabulary:
             if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):  # transformers makes up an empty one
                 raise BadInput(f"model.name: {model.name} has no tokenizer. Save one beside its weights.")
             own_size, own_template = len(self.tokenizer), self.tokenizer.chat_template
-            if saved_in and file_of(ModelSettings(name=saved_in), "tokenizer_config.json"):
-                self.tokenizer = _load(model.model_copy(update={"name": saved_in, "revision": None}))
+        if saved_in:
+            adapter = model.model_copy(update={"name": saved_in, "revision": None})
+            with explained(adapter, "adapter.start_from"):
+                if file_of(adapter, "tokenizer_config.json"):
+                    self.tokenizer = _load(adapter)
         if model.chat_template:
             self._take_template(model)
         self._add([AddedToken(each, special=True, normalized=False) for each in model.special_tokens])

@@ -10,8 +10,8 @@ from moro_core.device.budget import MB
 from moro_core.device.choice import DTYPES
 from moro_core.model import quantization
 from moro_core.model.layers import checkpointing_modes, layers_of
-from moro_core.model.loading import ModelSource
 from moro_core.model.sizes import count_sizes
+from moro_core.model.source import ModelSource
 from moro_core.planning.card import Card
 from moro_core.planning.memory_plan import Parts
 from moro_core.planning.steps import RowSizes

@@ -7,7 +7,7 @@ from moro_core.config.settings import Settings
 from moro_core.data.survey import Survey
 from moro_core.device.host import resident_mb, trim_heap
 from moro_core.model.language_data import longest_row, tokenize
-from moro_core.model.loading import ModelSource
+from moro_core.model.source import ModelSource
 from moro_core.planning.advice import advise
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.forecast import forecast, longest_that_fits

@@ -23,7 +23,7 @@ from moro_core.model.fast import switch_on
 from moro_core.model.fast.paths import candidates
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
-from moro_core.model.loading import ModelSource, frozen_dtype
+from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.planning.steps import RowSizes
 from moro_core.recipes.sft import planner_for
 from moro_core.run.events import CheckpointingMode

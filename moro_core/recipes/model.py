@@ -1,7 +1,7 @@
 """What every recipe does with its language model: load it within the budget, and give it an optimizer."""
 
 import gc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,17 +11,19 @@ from torch import Tensor, nn
 
 from moro_core.checkpoints.identity import Identity
 from moro_core.config.settings import Settings, TrainingSettings
+from moro_core.data.tokens import AddedTokens
 from moro_core.device.choice import DTYPES
 from moro_core.device.memory import Memory
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.errors import BadInput
 from moro_core.model import fast
-from moro_core.model.causality import check_forward
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.loading import ModelSource
+from moro_core.model.loading import load_model
 from moro_core.model.quantization import import_bitsandbytes
+from moro_core.model.quirks import find_quirks
 from moro_core.model.sizes import count_sizes
+from moro_core.model.source import ModelSource
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
 from moro_core.text import size
@@ -39,7 +41,7 @@ def loaded(
     source: ModelSource,
     settings: Settings,
     identity: Identity,
-    used_tokens: Collection[int],
+    used_tokens: AddedTokens,
     precision: str,
     guard: MemoryGuard,
     journal: Journal,
@@ -48,10 +50,19 @@ def loaded(
     """Load a model with its adapter and fast paths. Yield it, its state, and the identity completed by both."""
     memory, dtype, training = guard.memory, DTYPES[precision], settings.training
     try:
-        ready = source.load(settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora)
+        ready = load_model(
+            source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora
+        )
         always = training.gradient_checkpointing
-        model = LanguageModel(ready.module, memory.device, dtype, guard.between_layers, always_checkpoints=always)
-        check_forward(model, settings.model.name, refuses=not identity.is_of_the_first_release)
+        quirks = find_quirks(ready.module, memory.device, dtype, settings.model.name)
+        if quirks.sees_later_tokens and not identity.is_of_the_first_release:
+            raise BadInput(
+                f"model.name: {settings.model.name} lets each token see the later ones, so it cannot learn to predict "
+                "them. Name a model that generates text."
+            )
+        model = LanguageModel(
+            ready.module, memory.device, dtype, guard.between_layers, always_checkpoints=always, quirks=quirks
+        )
         is_quantized, paths = source.quantization(settings) != "none", fast.Checked([], [], [])
         if training.fast_paths:
             paths = fast.check(model, settings, memory.ran_out, is_quantized=is_quantized)

@@ -32,8 +32,8 @@ from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.language_model import ComputedPrefix, LanguageModel
-from moro_core.model.loading import ModelSource
 from moro_core.model.saving import write_model
+from moro_core.model.source import ModelSource
 from moro_core.recipes import DataSummary, Recipe
 from moro_core.recipes.model import loaded, require_room_for
 from moro_core.run.journal import Journal
@@ -77,7 +77,7 @@ def load(
         _compare_with_the_checkpoint(resumed, identity, corpus, order, journal)
 
     # Model and task
-    loading = loaded(source, settings, identity, corpus.added_ids, precision, guard, journal, progress)
+    loading = loaded(source, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
     with (
         loading as (model, state, identity),
         closing(SftTask(model, corpus, order, settings, longest_row(settings, source))) as task,

@@ -41,7 +41,30 @@ _SETTINGS_LISTED = (
     "training.weight_decay",
     "training.optimizer",
 )
-_FOLDER = 'folder = "path/to/this/folder"'
+_MODEL = """\
+from transformers import {loader}
+
+folder = "path/to/this/folder"
+model = {loader}.from_pretrained(folder)
+"""
+_ADAPTER = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import GenerationConfig
+
+folder = "path/to/this/folder"
+model = AutoPeftModelForCausalLM.from_pretrained(folder)
+"""
+_ADAPTER_WITH_A_TOWER = """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+
+folder = "path/to/this/folder"
+base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path)
+if (tokens := len(AutoTokenizer.from_pretrained(folder))) > len(base.get_input_embeddings().weight):
+    base.resize_token_embeddings(tokens)
+model = PeftModel.from_pretrained(base, folder)
+"""
+_STOP_TOKENS = "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)  # stop tokens\n"
 _FATES = {"skip": "Skipped", "truncate": "Cut", "window": "Trained in windows"}
 
 
@@ -93,32 +116,13 @@ def _use(folder: Path, state: RunState, is_adapter: bool) -> Iterator[str]:
     """Yield the code that loads the folder as it was trained, and stops where the model has learned to."""
     config = json.loads((folder / ("adapter_config.json" if is_adapter else "config.json")).read_bytes())
     with_tower = (config.get("auto_mapping") or {}).get("base_model_class") if is_adapter else "vision_config" in config
-    loader = "AutoModelForImageTextToText" if with_tower else "AutoModelForCausalLM"
-    code = [f"from transformers import {loader}", "", _FOLDER, f"model = {loader}.from_pretrained(folder)"]
-    if is_adapter and not with_tower:
-        code = [
-            "from peft import AutoPeftModelForCausalLM",
-            "",
-            _FOLDER,
-            "model = AutoPeftModelForCausalLM.from_pretrained(folder)",
-        ]
-    elif is_adapter:
-        code = [
-            "from peft import PeftConfig, PeftModel",
-            f"from transformers import {loader}, AutoTokenizer",
-            "",
-            _FOLDER,
-            f"base = {loader}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path)",
-            "if (tokens := len(AutoTokenizer.from_pretrained(folder))) > len(base.get_input_embeddings().weight):",
-            "    base.resize_token_embeddings(tokens)",
-            "model = PeftModel.from_pretrained(base, folder)",
-        ]
+    if is_adapter:
+        code = _ADAPTER_WITH_A_TOWER if with_tower else _ADAPTER
+    else:
+        code = _MODEL.format(loader="AutoModelForImageTextToText" if with_tower else "AutoModelForCausalLM")
     if is_adapter and (folder / "generation_config.json").is_file():
-        code.insert(code.index(""), "from transformers import GenerationConfig")
-        code.append(
-            "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)  # its stop tokens"
-        )
-    yield from ("```python", *code, "```")
+        code += _STOP_TOKENS
+    yield f"```python\n{code}```"
     if state.settings.get("dataset.system_prompt"):
         yield "\nIt was trained with a system prompt, the run's `dataset.system_prompt`. Give it the same one."
 

@@ -2,14 +2,17 @@
 
 import json
 
+import peft
 import pytest
+import torch
 import transformers
 from architectures import MATCHES, REFUSED, compare
 from safetensors.torch import load_file
 from tiny_architectures import tiny_model
 
 from moro_core.config.sources import from_assignment
-from tests.support.models import write_model
+from tests.support.models import loaded_as_its_card_says, write_model
+from tests.support.plain_loop import text_rows
 from tests.support.workshop import texts
 
 KINDS = {
@@ -68,6 +71,23 @@ def test_a_tower_is_not_adapted_and_a_merge_keeps_it_with_its_processor(shop, mo
     assert before.keys() == after.keys() and tower and all(before[name].equal(after[name]) for name in tower)
     for folder in (run.run.final, shop.folder / "merged"):
         assert json.loads((folder / "preprocessor_config.json").read_text()) == {"processor_class": "Gemma4Processor"}
+        assert loaded_as_its_card_says(folder).config.vision_config
+
+
+def test_an_adapter_that_was_trained_without_the_tower_goes_on_with_it(shop):
+    text_only = transformers.AutoModelForCausalLM.from_pretrained(use(shop, "qwen3_5"))
+    adapted = peft.get_peft_model(text_only, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    adapted.save_pretrained("earlier")
+    shop.write(rows := texts(1))
+    ids, run = torch.tensor([text_rows(rows)[0][0]]), shop.train({"adapter.start_from": "earlier"})
+    assert run.losses[0] == pytest.approx(adapted(ids, labels=ids).loss.item(), abs=1e-5)
+    assert all(".language_model." in name for name in run.weights)
+
+
+def test_a_model_in_fp8_is_not_quantized_again(shop):
+    config = json.loads((path := use(shop, "llama") / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    assert "cannot be quantized again" in shop.train({"model.quantization": "nf4"}).finished["message"]
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_moe"])

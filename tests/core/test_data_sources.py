@@ -65,6 +65,8 @@ def test_a_missing_split_or_shard_is_named(saved):
         ("train.jsonl", "valid.jsonl", "test.jsonl"),
         ("Bot_TRAIN.jsonl", "Bot_Dev.jsonl", "Bot_Test.jsonl"),
         ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("training_data/train.jsonl", "training_data/val.jsonl", "training_data/test.jsonl"),
+        ("sft_train.jsonl", "sft_train_eval.jsonl", "sft_train_test.jsonl"),
         ("training/a.jsonl", "eval/a.jsonl", "testing/a.jsonl"),
     ],
 )
@@ -79,6 +81,7 @@ def test_splits_are_known_by_the_names_that_people_give_them(tmp_path, names):
 def test_a_folder_without_a_train_split_is_read_whole(tmp_path):
     reading = Reading(write(tmp_path, {"test.jsonl": rows("plum", 2), "constraints.jsonl": rows("fig", 3)}))
     assert kinds(reading, reading.corpus.training) == {"plum": 2, "fig": 3}
+    assert f"test.jsonl in {tmp_path} is trained like the rest" in reading.remarks
 
 
 def test_a_file_that_is_named_twice_is_read_once_with_a_pointer_to_the_weights(tmp_path):

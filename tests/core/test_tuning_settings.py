@@ -104,6 +104,13 @@ def test_a_run_starts_with_the_loss_and_the_shape_of_its_adapter(shop, earlier):
     assert run.weights.keys() == before.keys() and not any(run.weights[name].equal(before[name]) for name in before)
 
 
+def test_an_adapters_dropout_is_off_in_the_first_validation(shop):
+    shop.settings |= FROM_AN_ADAPTER | {"dataset.validation_ratio": 0.2, "training.fast_paths": False}
+    with_it, without = shop.train({"adapter.dropout": 0.5}), shop.train(name="without")
+    assert with_it.column("validation", "loss")[0] == without.column("validation", "loss")[0]
+    assert with_it.losses[0] != without.losses[0]
+
+
 def test_a_run_starts_from_another_with_its_added_tokens_and_its_template(shop):
     shop.settings |= {"dataset.source": "few.jsonl", "training.lr_scheduler": "constant"}
     own = {key: FROM_SCRATCH[key] for key in ("model.chat_template", "model.special_tokens")}

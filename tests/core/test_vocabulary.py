@@ -3,13 +3,14 @@
 import json
 from base64 import b64encode
 
-import peft
 import pytest
 import torch
 import transformers
 
-from tests.support.models import CHATML, build_model, byte_tokenizer, write_model
+from moro_core.model import loading
+from tests.support.models import CHATML, build_model, byte_tokenizer, loaded_as_its_card_says, write_model
 from tests.support.reading import chat
+from tests.support.workshop import assert_same_gradients
 
 TURNS = (
     "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|over|>{% endfor %}"
@@ -47,12 +48,10 @@ def lender(shop):
 
 
 def answer_of(folder):
-    is_adapter = (folder / "adapter_config.json").exists()
-    model = (peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM).from_pretrained(folder)
+    model = loaded_as_its_card_says(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    own = {"generation_config": transformers.GenerationConfig.from_pretrained(folder)} if is_adapter else {}
-    return tokenizer.decode(model.generate(**prompt, max_new_tokens=12, **own)[0, prompt["input_ids"].shape[1] :])
+    return tokenizer.decode(model.generate(**prompt, max_new_tokens=12)[0, prompt["input_ids"].shape[1] :])
 
 
 def answers(shop, moro, run):
@@ -65,14 +64,35 @@ def answers(shop, moro, run):
 def test_untrained_rows_are_trained_and_the_model_stops_at_the_token_that_it_learned(shop, moro, is_tied):
     base_model(shop, CHATML, is_tied=is_tied, blank=[256, 257])
     run = shop.train(UNTIL_IT_KNOWS)
-    assert "The untrained embeddings of <|im_start|>, <|im_end|> are trained" in run.log
+    assert "The untrained embeddings of <|im_start|>, <|im_end|> are trained too" in run.log
     assert answers(shop, moro, run) == {"Yes.<|im_end|>"}
     assert transformers.GenerationConfig.from_pretrained(shop.folder / "merged").eos_token_id == [258, 257]
 
 
-def test_rows_that_are_trained_already_are_left_alone(shop):
-    base_model(shop, CHATML)
+def test_the_unused_head_row_of_a_token_that_is_only_read_is_no_reason_to_train_or_reset_it(shop):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder := base_model(shop, CHATML))
+    model.lm_head.weight.data[256] = 0
+    model.save_pretrained(folder)
     assert all("lora_" in name for name in shop.train().weights)
+    written = shop.train({"dataset.train_on_prompt": True, "adapter.type": "none"}, "written")
+    assert "embeddings of <|im_start|> are trained" in written.log
+    before = model.model.embed_tokens.weight[256]
+    torch.testing.assert_close(written.weights["model.embed_tokens.weight"][256], before, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
+def test_trained_rows_get_the_gradient_that_peft_gives_them(shop, monkeypatch, is_tied):
+    base_model(shop, CHATML, is_tied=is_tied, blank=[256, 257])
+    lean = shop.train({"training.max_steps": 4})
+    monkeypatch.setattr(loading, "avoid_copies_of_the_embedding", lambda _: None)
+    assert_same_gradients(lean, shop.train({"training.max_steps": 4}, "peft"))
+
+
+@pytest.mark.parametrize("saved", [[], ["lm_head"], ["embed_tokens"], ["norm"]], ids=str)
+def test_rows_and_layers_that_are_trained_beside_the_adapter_work_in_half_precision(shop, saved):
+    base_model(shop, CHATML, blank=[256, 257])
+    half = shop.train({"adapter.modules_to_save": saved, "training.precision": "bf16"})
+    assert half.losses == pytest.approx(shop.train({"adapter.modules_to_save": saved}, "full").losses, abs=0.03)
 
 
 def test_untrained_rows_that_the_adapter_cannot_train_are_named_before_the_first_step(shop):

@@ -22,7 +22,7 @@ from moro_core.model import fast, quantization
 from moro_core.model.adapter import with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.loading import frozen_dtype
+from moro_core.model.source import frozen_dtype
 from moro_core.recipes.model import AdamWState
 from moro_core.recipes.sft import SftTask
 from tests.cuda.card import DEVICE, Card

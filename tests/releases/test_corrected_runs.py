@@ -15,7 +15,12 @@ from safetensors.torch import load_file
 
 from tests.support.workshop import Record
 
-CASES = ["gemma4", "gpt_oss", "saved_splits"]  # a tower is adapted; experts are not; test rows are trained
+CASES = [
+    "gemma4",  # its tower is adapted
+    "gpt_oss",  # its experts are not adapted, and the header of an answer is not trained
+    "saved_splits",  # its test rows are trained
+    "other_rows",  # one row that it skips can be read now, and one that it trains is skipped
+]
 
 
 @pytest.fixture(params=CASES)
@@ -30,6 +35,7 @@ def stored_weights(run):
     return {name[7:].replace(".default", ""): each for name, each in saved.items() if name.startswith("weight/")}
 
 
+@pytest.mark.parametrize("run", CASES[:3], indirect=True)
 def test_it_goes_on_with_its_own_rows_and_layers_and_says_if_its_targets_have_changed(run, moro):
     adapted, has_other_targets = stored_weights(run).keys(), run.path.parent.name == "gpt_oss"
     for steps in (6, 7):  # the second time from a checkpoint of this release
@@ -39,6 +45,16 @@ def test_it_goes_on_with_its_own_rows_and_layers_and_says_if_its_targets_have_ch
     assert run.log.count("reads the data differently") == has_other_targets
     then = json.loads((run.path / "ending.json").read_text())["losses"]
     assert (run.losses[:6] == pytest.approx(then, abs=1e-5)) != has_other_targets
+
+
+@pytest.mark.parametrize("run", CASES[3:], indirect=True)
+def test_a_row_that_is_read_differently_now_moves_no_other_row(run, moro):
+    for steps in (6, 7):
+        assert moro(f"train --config moro.yaml --run-dir run --set training.max_steps={steps}").code == 0
+    then = json.loads((run.path / "ending.json").read_text())["target_tokens"]
+    missing = [was - now for was, now in zip(then, run.column("step", "target_tokens"), strict=False)]
+    assert sorted(missing) == [0, 0, 0, 0, 0, len("Not this.") + 1]
+    assert set(run.column("ready", "validation_samples")) == {4} and run.finished["samples_skipped"] == 2
 
 
 def test_its_adapter_is_exported_as_it_was_stored_and_merges(run, moro):

@@ -53,6 +53,12 @@ def write_model(folder, model=None, **options):
     return folder
 
 
+def loaded_as_its_card_says(folder):
+    code, names = (folder / "README.md").read_text().split("```python")[1].split("```")[0], {}
+    exec(code.replace("path/to/this/folder", str(folder)), names)
+    return names["model"]
+
+
 def trained_model(texts):
     """A model that has learned `texts`, and so has something to lose."""
     model, tokenizer = build_model(), byte_tokenizer()

@@ -129,10 +129,10 @@ class Conversion:
             return False
         item = Given(key, entry.value, entry.origin, Path.cwd())
         try:
-            validate_alone([*self.given.values(), item])
-        except BadInput as problem:
             # The nearest spelling of an optimizer's name is another optimizer.
-            self.leave(entry, str(problem).removeprefix(f"{item.origin}: ").partition(" Did you mean")[0])
+            validate_alone([*self.given.values(), item], suggests_values=False)
+        except BadInput as problem:
+            self.leave(entry, str(problem).removeprefix(f"{item.origin}: "))
             return False
         self.given[key] = item
         return True

@@ -4,13 +4,13 @@ A conversation goes through the model's own chat template, and no part of it is 
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from moro_core.data.examples import Conversation, Example, Text
 from moro_core.data.rendering import rewrites
 from moro_core.data.rendering.marking import Refused
 from moro_core.data.rendering.reasoning import THINK_TAGS
-from moro_core.data.rendering.search import WORDS_DROPPED, Rendering, Search
+from moro_core.data.rendering.search import WORDS_DROPPED, AnswerFinder, Rendering
 from moro_core.data.rendering.template import PROBE_TOOL, Template
 from moro_core.errors import BadInput
 
@@ -22,6 +22,14 @@ _NO_STOP = (
     "the chat template ends an answer with no special token, so only a row's last answer learns to stop. "
     "model.special_tokens can make tokens of the template's tags"
 )
+
+
+class _Form(NamedTuple):
+    """A conversation as it is given to the template, and what had to be changed for that."""
+
+    conversation: Conversation
+    remarks: list[str]
+    dropped: tuple[str, ...] = ()
 
 
 class Renderer:
@@ -75,33 +83,30 @@ def _transcript(conversation: Conversation, end_token: str) -> Rendering:
 def _in_the_template(conversation: Conversation, template: Template) -> Rendering:
     if template.shows_reasoning or template.reasoning_tags:
         conversation = rewrites.reasoning_apart(conversation, template.reasoning_tags)
-    for form, remarks in _forms(conversation, template):
+    for form, remarks, dropped in _forms(conversation, template):
         try:
-            rendering = Search(template, form).rendering()
+            rendering = AnswerFinder(template, form).rendering()
         except Refused as refusal:
             last = refusal
             continue
         rendering.remarks += remarks if template.endings else [*remarks, _NO_STOP]
-        if WORDS_DROPPED in remarks:
-            rendering.dropped += [turn.content for turn in conversation.turns if turn.calls and turn.content]
+        rendering.dropped += dropped
         return rendering
     raise last
 
 
-def _forms(conversation: Conversation, template: Template) -> Iterator[tuple[Conversation, list[str]]]:
+def _forms(conversation: Conversation, template: Template) -> Iterator[_Form]:
     """Yield forms of a conversation to try, from the template's own way to the plainest, each with its remarks."""
     has_calls, remarks = any(turn.calls or turn.answers for turn in conversation.turns), list[str]()
     if has_calls or conversation.tools:
         if template.stop_after_calls or not has_calls:
             yield from _with_the_templates_own_calls(conversation, template)
         conversation, remarks = rewrites.tools_as_text(conversation), [_AS_TEXT]
-    yield conversation, remarks
-    yield rewrites.roles_alternating(conversation), [*remarks, _ALTERNATED]
+    yield _Form(conversation, remarks)
+    yield _Form(rewrites.roles_alternating(conversation), [*remarks, _ALTERNATED])
 
 
-def _with_the_templates_own_calls(
-    conversation: Conversation, template: Template
-) -> Iterator[tuple[Conversation, list[str]]]:
+def _with_the_templates_own_calls(conversation: Conversation, template: Template) -> Iterator[_Form]:
     remarks = []
     if conversation.tools and not template.shows_tools:
         conversation, remarks = rewrites.tools_in_the_system_message(conversation), [_LISTED]
@@ -111,6 +116,6 @@ def _with_the_templates_own_calls(
     for afresh in (False, True):
         form = rewrites.calls_numbered(conversation, afresh=afresh)
         form = rewrites.one_call_at_a_time(form) if is_serial else form
-        yield form, remarks
-    if any(turn.calls and turn.content for turn in form.turns):
-        yield rewrites.without_words_beside_calls(form), [*remarks, WORDS_DROPPED]
+        yield _Form(form, remarks)
+    if words := tuple(turn.content for turn in form.turns if turn.calls and turn.content):
+        yield _Form(rewrites.without_words_beside_calls(form), [*remarks, WORDS_DROPPED], words)

@@ -40,7 +40,7 @@ class _Opening(NamedTuple):
     reasoning: str = ""  # as the model writes it
 
 
-class Search:
+class AnswerFinder:
     """One conversation in one template. Its last turn is an answer."""
 
     def __init__(self, template: Template, conversation: Conversation) -> None:
@@ -91,8 +91,8 @@ class Search:
         """Return where an answer begins, given where the text before it ends and whose that is."""
         tags, reasoning = self._template.reasoning_tags or THINK_TAGS, self._reasoning_to_put_in(index)
         follows_a_result = index > 0 and self._turns[index - 1].role == "tool"
-        lead_in = self._mode.lead_ins.get(role if follows_a_result else "user", "").lstrip()
-        header = tags.without_trailing_ones(lead_in)
+        generation_prompt = self._mode.generation_prompts.get(role if follows_a_result else "user", "").lstrip()
+        header = tags.without_trailing_ones(generation_prompt)
         first_words = min(self._starts(index) or self._starts(index + 1), default=after)
         found = self._text.find(header, after, first_words)
         if found < 0 or not index:
@@ -101,17 +101,17 @@ class Search:
             return _Opening(first_words, first_words, "", tags.around(reasoning))
 
         # A prompt may end in reasoning tags that the template changes or leaves out once the answer is there.
-        shared = shared_start(self._text[found : min(first_words, found + len(lead_in))], lead_in)
-        if shared != lead_in:
+        shared = shared_start(self._text[found : min(first_words, found + len(generation_prompt))], generation_prompt)
+        if shared != generation_prompt:
             shared = header + _UNFINISHED_TAG.sub("", shared.removeprefix(header))
-        end, rest = found + len(shared), lead_in.removeprefix(shared)
+        end, rest = found + len(shared), generation_prompt.removeprefix(shared)
         if self._shows_reasoning(index):
             return _Opening(end, first_words, rest) if tags.opening.strip() in rest else _Opening(end, end)
         if not reasoning and not rest:
             return _Opening(end, end)
         start = tags.past_empty_ones(self._text, end, first_words)
         if reasoning or index == self._last:
-            return _Opening(end, start, rest, tags.written_after(lead_in, reasoning))
+            return _Opening(end, start, rest, tags.written_after(generation_prompt, reasoning))
         return _Opening(start, start)
 
     def _reasoning_to_put_in(self, index: int) -> str:

@@ -36,7 +36,7 @@ class Mode:
     """A template with thinking switched on, or as it is served without."""
 
     marker: Marker
-    lead_ins: dict[str, str]  # what ends a prompt, from the end of its last message on, by that message's role
+    generation_prompts: dict[str, str]  # all that follows a prompt's last message, by that message's role
 
 
 class Template:
@@ -74,10 +74,10 @@ class Template:
 
     def _tokens_within_an_answer(self) -> Iterator[str]:
         """Yield the tokens that the model writes before its answer is over, and that therefore cannot be its stop."""
-        lead_in = self.thinking.lead_ins.get("user", "")
+        generation_prompt = self.thinking.generation_prompts.get("user", "")
         for answer, last_words in ((_REASONED, "moro_answer"), (_TWO_CALLS, "moro_value")):
             written = _after(0, _probe(self.thinking.marker, _QUESTION, answer))
-            written = written.removeprefix(shared_start(written, lead_in))
+            written = written.removeprefix(shared_start(written, generation_prompt))
             yield from self._tokens.findall(written.rpartition(last_words)[0])
 
     def _endings(self) -> list[str]:
@@ -132,15 +132,15 @@ def _without_thinking(marker: Marker) -> Marker:
 
 
 def _mode(marker: Marker) -> Mode:
-    lead_ins: dict[str, str] = {}
+    generation_prompts: dict[str, str] = {}
     with_words = replace(_ONE_CALL, content="moro_words")
     for turns in ([_QUESTION], [_QUESTION, _ONE_CALL, _RESULT], [_QUESTION, with_words, _RESULT]):
         prompt = _probe(marker, *turns, prompting=True)
         # Some templates put the words beside a call after its result.
         if shown := [(end, turn.role) for index, turn in enumerate(turns) if (end := prompt.after(index))]:
             end, role = max(shown)
-            lead_ins.setdefault(role, prompt.text[end:])
-    return Mode(marker, lead_ins)
+            generation_prompts.setdefault(role, prompt.text[end:])
+    return Mode(marker, generation_prompts)
 
 
 def _probe(marker: Marker, *turns: Turn, tools: Sequence[dict[str, Any]] = (), prompting: bool = False) -> Marked:

@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 
 from moro_core.config.settings import Settings
 from moro_core.model.attention import why_no_variable_length_kernel
-from moro_core.model.fast import fused, products, token_rows
+from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Packer, Packing
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import decoder_of, layers_of, mixes_tokens_outside_attention
@@ -48,7 +48,6 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
         _loss(model, device_type, notices, with_liger=with_liger),
         _packing(model, settings, device_type, notices),
         _replacing(model, "oneDNN", "Linear layers use PyTorch's usual products", products.linear_forward, multiply),
-        _replacing(model, "token rows", "The embedding is copied for its trained rows", token_rows.forward),
         *_fused_layers(model, fused.Lora(multiply, model.dtype, {}), with_liger=with_liger),
         _rotary_embeddings(model) if with_liger else None,
     ]
@@ -70,7 +69,9 @@ def _liger() -> Any:
 
 
 def _loss(model: LanguageModel, device_type: str, notices: list[str], *, with_liger: bool) -> FastPath | None:
-    if not has_a_plain_loss(model.inner, model.device):
+    with model.autocast():
+        is_plain = has_a_plain_loss(model.inner, model.device)
+    if not is_plain:
         notices.append(_OWN_LOSS)
         return None
     size = positions_per_chunk(len(model.inner.get_output_embeddings().weight), device_type)

@@ -1,6 +1,6 @@
 """What transformers' causal language models do not all do: hide the future, shift labels, take padding on the right."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,6 @@ from torch import Tensor
 from moro_core.errors import BadInput
 from moro_core.gradients import distance
 from moro_core.model.inputs import IGNORED
-from moro_core.model.language_model import LanguageModel
-from moro_core.model.loss import OwnLoss
 from moro_core.text import first_line
 
 # The second row is the first half of the first one, and padded. A loss that shifts these labels finds none, and is NaN.
@@ -20,40 +18,42 @@ _TRIAL = {
 }
 _SEEN = 1e-3  # of the gradient that the earlier tokens get
 _ROUNDING = 0.02
-_NAME_ANOTHER = "Name a model that generates text."
 
 
-def check_forward(model: LanguageModel, name: str, *, refuses: bool) -> None:
-    """Run a few tokens, and work around a model that does not shift its labels or misreads a mask.
+class Quirks(NamedTuple):
+    """How a model departs from the usual."""
 
-    If it `refuses`, a model that sees later tokens is an error: it would learn to copy them, at a loss near zero.
-    """
+    sees_later_tokens: bool = False  # it would learn to copy them, at a loss near zero
+    has_unshifted_labels: bool = False  # as the decoders of Bart and its kin
+    misreads_masks: bool = False  # it takes all padding to be on the left
+
+
+def find_quirks(module: Any, device: torch.device, dtype: torch.dtype, name: str) -> Quirks:
+    """Find a model's quirks by running a few tokens, and refuse it if that fails."""
     lookups: list[tuple[Tensor, Tensor]] = []
 
     def note(_layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         lookups.append((inputs[0], output.detach().requires_grad_()))
         return lookups[-1][1].clone()
 
-    trial = {key: torch.tensor(rows, device=model.device) for key, rows in _TRIAL.items()}
-    model.use_dropout(False)
+    model = (module.get_base_model() if hasattr(module, "peft_config") else module).eval()
+    trial = {key: torch.tensor(rows, device=device) for key, rows in _TRIAL.items()}
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
     try:
-        with model.inner.get_input_embeddings().register_forward_hook(note), model.autocast(), torch.enable_grad():
-            outputs = model.inner(**trial, use_cache=False)
+        with model.get_input_embeddings().register_forward_hook(note), autocast, torch.enable_grad():
+            outputs = model(**trial, use_cache=False)
         whole, padded = outputs.logits.float()
-        sees_later_tokens = refuses and bool(lookups) and _sees_later_tokens(trial["input_ids"][0], whole, *lookups[0])
+        sees_later_tokens = bool(lookups) and _sees_later_tokens(trial["input_ids"][0], whole, *lookups[0])
     except (ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:  # it may want an image
         raise BadInput(
-            f"model.name: {name} fails a trial on a few tokens of text ({first_line(error)}). {_NAME_ANOTHER}"
+            f"model.name: {name} fails a trial on a few tokens of text ({first_line(error)}). "
+            "Name a model that generates text."
         ) from None
-    if sees_later_tokens:
-        raise BadInput(
-            f"model.name: {name} lets each token see the later ones, so it cannot learn to predict them. "
-            f"{_NAME_ANOTHER}"
-        )
-    if outputs.loss is not None and outputs.loss > 0:
-        model.criterion = OwnLoss(model.inner, shifts_labels=False)
-    if distance(padded[:2].detach(), whole[:2].detach()) > _ROUNDING:
-        model.masks_padding = False
+    return Quirks(
+        sees_later_tokens,
+        has_unshifted_labels=outputs.loss is not None and bool(outputs.loss > 0),
+        misreads_masks=distance(padded[:2].detach(), whole[:2].detach()) > _ROUNDING,
+    )
 
 
 def _sees_later_tokens(ids: Tensor, logits: Tensor, looked_up: Tensor, embeddings: Tensor) -> bool:

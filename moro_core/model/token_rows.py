@@ -7,15 +7,14 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from moro_core.model.fast.fused import Forward
 
-
-def forward(layer: Any) -> Forward | None:
-    if not isinstance(layer, TrainableTokensLayer):
-        return None
-    [tokens], [rows] = layer.token_indices.values(), layer.trainable_tokens_delta.values()
-    compute = _embed if isinstance(layer.base_layer, nn.Embedding) else _logits
-    return partial(compute, layer, torch.tensor(tokens, device=rows.device), rows)
+def avoid_copies_of_the_embedding(model: nn.Module) -> None:
+    """Give peft's layers for trainable tokens a forward that touches only those rows. The model must not move later."""
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensLayer):
+            [tokens], [rows] = layer.token_indices.values(), layer.trainable_tokens_delta.values()
+            compute = _embed if isinstance(layer.base_layer, nn.Embedding) else _logits
+            layer.forward = partial(compute, layer, torch.tensor(tokens, device=rows.device), rows)
 
 
 def _embed(layer: Any, tokens: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
