@@ -66,7 +66,7 @@ def refuse_changes(saved: Identity, now: Identity, checkpoint: Path) -> None:
     if not changes and now.tokens and saved.tokens not in ("", now.tokens) and is_the_users_doing:
         changes.append(
             "the data gives other tokens: dataset.format, dataset.encoding, dataset.ignore_columns, "
-            "model.chat_template, or the model's tokenizer or its own chat template has changed"
+            "model.chat_template, or the model's tokenizer or chat template has changed"
         )
     if changes:
         raise CannotResume(checkpoint, changes)

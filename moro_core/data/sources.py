@@ -54,7 +54,8 @@ def data_files(dataset: DatasetSettings, *, as_first_released: bool = False) -> 
         _set_other_splits_aside(source, chosen, holds_out=not dataset.validation_source)
 
     named = Counter(path for source in sources for path in source.named)
-    if both := [path.name for path in named if path not in chosen.weights]:
+    found = dict.fromkeys(path for source in sources for path in (*source.named, *source.validation, *source.unused))
+    if both := [path.name for path in found if path.resolve() in kept_out]:
         chosen.notes.append(f"{listed(both)} is in dataset.validation_source, and so is not trained")
     if twice := [path.name for path, times in named.items() if times > 1]:
         chosen.notes.append(

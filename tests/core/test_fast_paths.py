@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from moro_core.device.choice import DTYPES
 from moro_core.model import attention
-from moro_core.model.fast import fused, products
+from moro_core.model.fast import fused, paths, products
 from moro_core.model.inputs import Packer
 from moro_core.model.language_model import ComputedPrefix
 from moro_core.recipes.sft import SftTask
@@ -115,8 +115,9 @@ def test_rounding_in_many_layers_is_not_taken_for_a_fault(shop):
 
 
 @pytest.mark.parametrize(("precision", "weights"), [("fp32", 0.2), ("fp32", 0.002), ("bf16", 0.02)])
-def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop, precision, weights):
+def test_a_model_whose_rows_would_leak_into_each_other_is_padded(shop, monkeypatch, precision, weights):
     """Its convolutions look back across the start of a row, which small weights or rounding would hide."""
+    monkeypatch.setattr(paths, "mixes_tokens_outside_attention", lambda _: False)  # as for a layer of a new kind
     options = {"layer_types": ["conv", "full_attention"], "initializer_range": weights}
     shop.settings["model.name"] = str(write_model(shop.folder / "hybrid", kind="lfm2", **options))
     fast = shop.train({"training.precision": precision})

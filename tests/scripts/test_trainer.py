@@ -8,6 +8,7 @@ from tiny_architectures import tiny_model
 
 from moro_core.healing.ladder import Ladder
 from moro_core.integrations import splitting
+from moro_core.integrations.model import layers_to_watch
 from tests.support.models import build_model, byte_tokenizer
 from tests.support.scripts import (
     STEPS,
@@ -81,6 +82,12 @@ def test_a_mixture_splits_with_a_notice_and_its_balancing_loss_keeps_its_weight(
     healed, unwrapped = pair(kind, too_large(70), model=mixture, **briefly(kind))
     assert healed.run.levels == {1, 2} and "the loss that balances the experts" in healed.run.log
     assert healed.logged("loss") == pytest.approx(unwrapped.logged("loss"), rel=0.01)
+
+
+def test_the_layers_of_a_model_with_a_tower_are_found_inside_a_users_own_module():
+    wrapper = torch.nn.ModuleDict({"inner": (inner := tiny_model("mistral3"))})
+    wrapper.config = inner.config
+    assert layers_to_watch(wrapper) == list(inner.model.language_model.layers)
 
 
 def test_a_classifier_splits_exactly_in_training_and_in_evaluation(pair):

@@ -120,6 +120,8 @@ def _become(command, environment, kept_descriptors):
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Popen has reset these, which a new Python would ignore again
+        signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # no finalizer may close a descriptor that has been given out anew
     gc.enable()
     edges = [2, *sorted(kept_descriptors), os.sysconf("SC_OPEN_MAX")]
