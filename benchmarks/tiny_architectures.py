@@ -66,6 +66,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "vq_config.codebook_size": 16,
     },
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16},
+    "gemma4_assistant": {"text_config.hidden_size_per_layer_input": 0, "text_config.vocab_size_per_layer_input": 0},
     "gpt_neo": {"num_layers": LAYERS, "attention_types": [[["global", "local"], 2]], "window_size": 16},
     "inkling2_loop_text": {"unpadded_vocab_size": 300},
     "inkling2_text": {"unpadded_vocab_size": 300},
@@ -96,14 +97,19 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
     "zaya": {"num_experts_per_tok": 1},
 }
+_NO_INPUTS_BY_LAYER = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_NO_VALID_DEFAULT = {"gemma4_assistant": {"text_config": _NO_INPUTS_BY_LAYER}}
 
 
 def tiny_model(model_type: str) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
-    config = kind(**_shrunk(kind, _SPECIAL.get(model_type, {})))
-    _shrink_rotary_sections(config.get_text_config())
+    default = kind(**_NO_VALID_DEFAULT.get(model_type, {}))
+    config = kind(**_shrunk(kind, _SPECIAL.get(model_type, {}), default))
+    _shrink_rotary_sections(config.get_text_config(decoder=True))
     with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if kind in with_images else transformers.AutoModelForCausalLM
+    auto: Any = transformers.AutoModelForImageTextToText if kind in with_images else transformers.AutoModelForCausalLM
+    if model_type.startswith("musicgen"):  # published whole, though only its decoder is a causal model
+        auto = transformers.AutoModelForTextToWaveform
     with torch.device("meta"):
         if (size := sum(each.numel() for each in auto.from_config(config).parameters())) > _MOST_PARAMETERS:
             raise ValueError(f"its config does not shrink below {size:,} parameters")
@@ -111,9 +117,8 @@ def tiny_model(model_type: str) -> Any:
     return auto.from_config(config, dtype=torch.float32)
 
 
-def _shrunk(kind: Any, special: dict[str, Any], default: Any = None) -> dict[str, Any]:
+def _shrunk(kind: Any, special: dict[str, Any], default: Any) -> dict[str, Any]:
     """Return the arguments for a small config. What is left out is derived anew, such as the kind of each layer."""
-    default = kind() if default is None else default
     arguments: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         name, value = field.name, vars(default).get(field.name)

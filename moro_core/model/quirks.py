@@ -10,12 +10,8 @@ from moro_core.gradients import distance
 from moro_core.model.inputs import IGNORED
 from moro_core.text import first_line
 
-# The second row is the first half of the first one, and padded. A loss that shifts these labels finds none, and is NaN.
-_TRIAL = {
-    "input_ids": [[11, 12, 13, 14], [11, 12, 12, 12]],
-    "attention_mask": [[1, 1, 1, 1], [1, 1, 0, 0]],
-    "labels": [[11, IGNORED, IGNORED, IGNORED], [IGNORED] * 4],
-}
+_IDS, _LABELS = [[11, 12, 13, 14]], [[11, IGNORED, IGNORED, IGNORED]]  # a loss that shifts these finds none, and is NaN
+_PADDED_IDS, _MASK = [[11, 12, 13, 14], [11, 12, 12, 12]], [[1, 1, 1, 1], [1, 1, 0, 0]]
 _SEEN = 1e-3  # of the gradient that the earlier tokens get
 _ROUNDING = 0.02
 
@@ -37,13 +33,14 @@ def find_quirks(module: Any, device: torch.device, dtype: torch.dtype, name: str
         return lookups[-1][1].clone()
 
     model = (module.get_base_model() if hasattr(module, "peft_config") else module).eval()
-    trial = {key: torch.tensor(rows, device=device) for key, rows in _TRIAL.items()}
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    ids, labels, padded_ids, mask = (torch.tensor(each, device=device) for each in (_IDS, _LABELS, _PADDED_IDS, _MASK))
     try:
-        with model.get_input_embeddings().register_forward_hook(note), autocast, torch.enable_grad():
-            outputs = model(**trial, use_cache=False)
-        whole, padded = outputs.logits.float()
-        sees_later_tokens = bool(lookups) and _sees_later_tokens(trial["input_ids"][0], whole, *lookups[0])
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            with model.get_input_embeddings().register_forward_hook(note), torch.enable_grad():
+                outputs = model(input_ids=ids, attention_mask=mask[:1], labels=labels, use_cache=False)
+            with torch.no_grad():
+                whole, padded = model(input_ids=padded_ids, attention_mask=mask, use_cache=False).logits.float()
+        sees_later_tokens = bool(lookups) and _sees_later_tokens(ids[0], outputs.logits[0], *lookups[0])
     except (ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:  # it may want an image
         raise BadInput(
             f"model.name: {name} fails a trial on a few tokens of text ({first_line(error)}). "
@@ -52,7 +49,7 @@ def find_quirks(module: Any, device: torch.device, dtype: torch.dtype, name: str
     return Quirks(
         sees_later_tokens,
         has_unshifted_labels=outputs.loss is not None and bool(outputs.loss > 0),
-        misreads_masks=distance(padded[:2].detach(), whole[:2].detach()) > _ROUNDING,
+        misreads_masks=distance(padded[:2], whole[:2]) > _ROUNDING,
     )
 
 

@@ -53,7 +53,7 @@ class ModelSource:
             with torch.device("meta"):
                 self.outline = self.build(torch.float32)
             self.processor_files = self._read_processor_files()
-        if has_towers(self.outline) and not hasattr(self.outline, "generate"):
+        if self._auto is transformers.AutoModelForImageTextToText and not self.outline.can_generate():
             raise BadInput(
                 f"model.name: {model.name} is not a causal language model. Name a model that generates text."
             )

@@ -48,7 +48,10 @@ def test_each_form_of_adapter_matches_a_plain_loop(tmp_path, setting):
     assert compare("llama", tmp_path, list(from_assignment(f"adapter.{setting}"))) == (MATCHES, "")
 
 
-@pytest.mark.parametrize(("model_type", "why"), [("cpmant", "see the later ones"), ("git", "fails a trial")])
+@pytest.mark.parametrize(
+    ("model_type", "why"),
+    [("cpmant", "see the later ones"), ("paligemma", "see the later ones"), ("git", "fails a trial")],
+)
 def test_a_model_that_cannot_predict_the_next_token_is_refused(tmp_path, model_type, why):
     outcome, reason = compare(model_type, tmp_path, [])
     assert outcome == REFUSED and why in reason
