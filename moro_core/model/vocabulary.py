@@ -70,7 +70,8 @@ class Vocabulary:
             self.tokenizer.chat_template = _template_in(Path(name))
         else:
             self._borrow_template(model.model_copy(update={"name": name, "revision": None}))
-        if not all(template.shows_answers for template in Renderer(self.tokenizer).templates):
+        templates = Renderer(self.tokenizer).templates
+        if not templates or not all(template.shows_answers for template in templates):
             raise BadInput(f"model.chat_template: {name} {self._why_it_shows_no_answer()}")
 
     def _borrow_template(self, lender: ModelSettings) -> None:

@@ -135,6 +135,7 @@ def test_a_template_from_a_file_and_added_tokens_are_in_the_export(shop, name, c
         ("turns.jinja", "\n{% for m in messages %}", "is not valid Jinja, in line 2"),
         ("turns.jinja", "Just words.", "does not show a conversation's messages"),
         ("turns.jinja", "{{ raise_exception('No.') }}", "fails on a question and its answer: No."),
+        ("empty.jinja", "", "does not show a conversation's messages"),
         ("config.json", "{}", "is not JSON with a key chat_template"),
     ],
 )
