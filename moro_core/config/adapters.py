@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moro_core.config.settings import AdapterSettings
+from moro_core.config.settings import AdapterSettings, Settings
 from moro_core.errors import BadInput
 from moro_core.files import sha256
 from moro_core.text import first_line
@@ -65,6 +66,16 @@ def refuse_another_shape(adapter: AdapterSettings) -> None:
             raise BadInput(
                 f"adapter.{ours} is {given}, but the adapter of adapter.start_from has {saved}. Remove adapter.{ours}."
             )
+
+
+def warnings_on_its_base(settings: Settings) -> Iterator[str]:
+    """Yield a warning if the adapter that a run starts from was trained on a model of another name."""
+    base = settings.adapter.start_from and config_of(settings.adapter.start_from).get("base_model_name_or_path")
+    if base and Path(base).name != Path(settings.model.name).name:
+        yield (
+            f"The adapter of adapter.start_from was trained on {base}, and model.name is {settings.model.name}. "
+            "Unless those have the same weights, what it has learned is lost"
+        )
 
 
 def checksum_of(adapter: str) -> str:

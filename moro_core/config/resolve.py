@@ -28,6 +28,13 @@ _REQUIRED = {
     "model.name": "No model is named. Set model.name in the config file, or pass --model or --model-size.",
     "dataset.source": "No data is named. Set dataset.source in the config file, or pass --data or --data-dir.",
 }
+_HINTS = {  # for the values that other trainers take
+    "model.special_tokens": ' Write a list, such as ["<|user|>", "<|end|>"]. moro needs no pad token.',
+    "dataset.split": " To take a part of a split, set dataset.max_samples.",
+    "dataset.weights": " Write a list, such as [1, 3].",
+    "adapter.type": " For QLoRA, set model.quantization to nf4. For DoRA, set adapter.use_dora.",
+    "training.warmup_steps": " For a share of the steps, set training.warmup_ratio.",
+}
 
 
 def resolve(given: Iterable[Given]) -> Settings:
@@ -50,7 +57,7 @@ def resolve(given: Iterable[Given]) -> Settings:
         return absolute(key, name) if is_a_path or exists(absolute(key, name)) else name
 
     if (start := latest.get("adapter.start_from")) and isinstance(start.value, str) and start.value:
-        latest = _starting_from(replace(start, value=path_or_name(start.key, start.value)), latest)
+        latest = _starting_from(replace(start, value=path_or_name(start.key, start.value, _is_in_a_folder)), latest)
     settings = validate(latest)
     model, dataset, training = settings.model, settings.dataset, settings.training
     model.name = path_or_name("model.name", model.name)
@@ -66,6 +73,10 @@ def resolve(given: Iterable[Given]) -> Settings:
         name = f"{Path(model.name).name}-{Path(settings.dataset.source[0]).stem}"
         settings.project.name = re.sub(r"[^\w.-]+", "-", name).strip("-.") or "run"
     return settings
+
+
+def _is_in_a_folder(path: str) -> bool:
+    return os.path.isdir(os.path.dirname(path))  # noqa: PTH112, PTH120 (never raises)
 
 
 def _starting_from(start: Given, given: dict[str, Given]) -> dict[str, Given]:
@@ -165,9 +176,9 @@ def _wrong_values(errors: list[ErrorDetails], given: dict[str, Given], suggests:
             messages.append(_REQUIRED[key])
             continue
         item, want = given[key], " or ".join(dict.fromkeys(wants)).replace(" or be ", " or ")
-        hint = (
-            did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if suggests and isinstance(item.value, str) else ""
-        )
+        hint = did_you_mean(item.value, re.findall(r"'(\w+)'", want)) if isinstance(item.value, str) else ""
         shown = "not shown here" if key == "notify.urls" else reprlib.repr(item.value)
-        messages.append(f"{item.origin}: {key} is {shown}, but should {want}.{hint}")
+        messages.append(
+            f"{item.origin}: {key} is {shown}, but should {want}.{_HINTS.get(key, hint) if suggests else ''}"
+        )
     return messages

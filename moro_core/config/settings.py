@@ -26,6 +26,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _one_token_as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) and "," not in value else value  # with commas, several are meant
+
+
 def _one_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
@@ -68,7 +72,7 @@ class ModelSettings(Section):
     quantization: Literal["none", "nf4", "int8"] = "none"
     trust_remote_code: bool = False
     chat_template: Name | None = None
-    special_tokens: AnyNames = []
+    special_tokens: Annotated[list[Name], BeforeValidator(_one_token_as_list)] = []
 
 
 class Columns(Section):

@@ -84,7 +84,8 @@ def from_assignment(assignment: str, origin: str = "--set") -> list[Given]:
             value, _ = _load_yaml(text, origin)
         except (yaml.YAMLError, ValueError, OverflowError):
             raise BadInput(
-                f"{origin} {shortened(assignment)}: a bracket or a quote in the value is not closed."
+                f"{origin} {shortened(assignment)}: a bracket or a quote in the value is not closed. "
+                "Text that begins with one goes in quotes of its own: KEY=\"'TEXT'\"."
             ) from None
     return from_mapping({key: value}, origin)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def data_files(dataset: DatasetSettings, *, as_first_released: bool = False) -> 
         )
     for source in sources:
         _set_other_splits_aside(source, chosen, holds_out=not dataset.validation_source)
+        chosen.notes += _on_trained_splits([path for path in source.named if path in chosen.weights])
 
     named = Counter(path for source in sources for path in source.named)
     found = dict.fromkeys(path for source in sources for path in (*source.named, *source.validation, *source.unused))
@@ -77,15 +79,23 @@ def _set_other_splits_aside(source: _Source, chosen: DataFiles, *, holds_out: bo
     def names(paths: list[Path]) -> str:
         return listed(list(dict.fromkeys(path.relative_to(folder).parts[0] for path in paths)))
 
-    doubtful = [path for path in source.named if {"validation", "test"} & {*splits_named(path.relative_to(folder))}]
-    if 0 < len(doubtful) < len(source.named):
-        chosen.notes.append(f"{names(doubtful)} in {folder} is trained like the rest. To leave it out, name the others")
     others = [path for path in (*source.validation, *source.unused) if path not in chosen.weights]
     if holds_out and (validation := [path for path in source.validation if path in others]):
         chosen.held_out += [path for path in validation if path not in chosen.held_out]
         chosen.notes.append(f"The validation split of {folder} ({names(validation)}) is held out, and not trained")
     if unused := [path for path in others if path not in chosen.held_out]:
         chosen.notes.append(f"Other splits of {folder} are not trained: {names(unused)}. To train one, name it")
+
+
+def _on_trained_splits(files: list[Path]) -> Iterator[str]:
+    """Yield a note if some of the files that a folder or a glob gives look like a test or validation split."""
+    if len(files) < 2:
+        return
+    folder = Path(os.path.commonpath(files))
+    names = [path.relative_to(folder) for path in files]
+    doubtful = [str(name) for name in names if {"validation", "test"} & {*splits_named(name)}]
+    if 0 < len(doubtful) < len(files):
+        yield f"{listed(doubtful)} in {folder} is trained like the rest. To leave it out, name the other files"
 
 
 def _source(name: str, split: str, subset: str | None, as_first_released: bool) -> _Source:

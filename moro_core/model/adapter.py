@@ -17,7 +17,7 @@ from moro_core.config.settings import AdapterSettings, Settings
 from moro_core.errors import BadInput
 from moro_core.model.layers import decoder_of, has_towers
 from moro_core.model.quantization import no_import_by_peft
-from moro_core.model.targets import EVERY_LINEAR_LAYER, lora_targets, modules_to_save, stacked_experts
+from moro_core.model.targets import EVERY_LINEAR_LAYER, lora_targets, modules_to_save, named_in_full, stacked_experts
 from moro_core.text import first_line
 
 LoraOptions = dict[str, Any]
@@ -32,7 +32,7 @@ def lora_options(model: Any, adapter: AdapterSettings) -> LoraOptions:
         return {}
     if adapter.start_from:
         refuse_another_shape(adapter)
-        return options_of(adapter.start_from)
+        return _with_full_names(options_of(adapter.start_from), model)
     options = _shape(model, adapter) | lora_targets(model, adapter)
     options |= {"use_dora": adapter.use_dora, "use_rslora": adapter.use_rslora}
     if saved := modules_to_save(model, adapter):
@@ -97,6 +97,13 @@ def notices_on(module: Any, adapter: AdapterSettings) -> Iterator[str]:
         yield f"The adapters of the experts ({', '.join(experts)}) go without dropout, which peft lacks for them"
     if adapter.use_dora and adapter.target_modules in EVERY_LINEAR_LAYER and stacked_experts(module.get_base_model()):
         yield "The experts are not adapted, since peft has no DoRA for them"
+
+
+def _with_full_names(options: LoraOptions, model: Any) -> LoraOptions:
+    """Name the layers in full if there is a tower. In the class without it, short names match, and no weight does."""
+    if not has_towers(model) or not isinstance(names := options.get("target_modules"), list):
+        return options
+    return options | {"target_modules": named_in_full(names, model)}
 
 
 def _shape(model: nn.Module, adapter: AdapterSettings) -> LoraOptions:

@@ -33,9 +33,17 @@ class Untrained(NamedTuple):
 
 
 def make_room_for(vocabulary: Vocabulary, model: Any) -> None:
-    """Lengthen the embedding and the head, if they have no spare rows for the tokens that were added."""
-    if vocabulary.new_ids and vocabulary.new_ids[-1] >= len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(len(vocabulary.tokenizer), mean_resizing=False)
+    """Lengthen the embedding and the head, if they have no spare rows for the tokens that were added.
+
+    The new rows are the average, as when the adapter is loaded: not all are saved, such as Gemma 4's for each layer.
+    """
+    if not vocabulary.new_ids or vocabulary.new_ids[-1] < len(model.get_input_embeddings().weight):
+        return
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    model.resize_token_embeddings(len(vocabulary.tokenizer), mean_resizing=False)  # or it takes their covariance too
+    for name, weight in model.named_parameters():
+        if (before := shapes.get(name, weight.shape)) != weight.shape:
+            weight.data[before[0] :] = _average(weight.data[: before[0]])
 
 
 def untrained_tokens(model: Any, vocabulary: Vocabulary, used: AddedTokens) -> Untrained:
@@ -71,8 +79,7 @@ def initialize_rows(model: Any, vocabulary: Vocabulary, untrained: Untrained) ->
         if layer is None or not blank:
             continue
         matrix, end_of_text = layer.weight.detach(), vocabulary.stop_ids[0]
-        known = matrix[: min([len(matrix), *vocabulary.new_ids])]
-        average = torch.stack([rows.float().sum(0) for rows in known.split(_ROWS_AT_ONCE)]).sum(0) / len(known)
+        average = _average(matrix[: min([len(matrix), *vocabulary.new_ids])])
         for token in blank:
             is_a_stop = token in vocabulary.stop_ids and end_of_text not in blank
             if (row := _trained_row(layer, token)) is not None:
@@ -86,7 +93,7 @@ def report_on(untrained: Untrained, model: Any, vocabulary: Vocabulary) -> tuple
         return listed(vocabulary.tokenizer.convert_ids_to_tokens(tokens))
 
     frozen = [token for token in untrained.to_train if _trained_row(model.get_output_embeddings(), token) is None]
-    fix = "start a new adapter that has neither the embedding nor the head among adapter.target_modules"
+    fix = "start a new adapter, without adapter.start_from, and with no embedding or head in adapter.target_modules"
     notices, warnings = [], []
     if new := [token for token in frozen if token in vocabulary.new_ids]:
         raise BadInput(f"This adapter cannot train the embeddings of the added tokens {names(new)}: {fix}.")
@@ -98,6 +105,10 @@ def report_on(untrained: Untrained, model: Any, vocabulary: Vocabulary) -> tuple
     if trained := sorted(set(untrained.to_train) - set(frozen)):
         notices.append(f"The untrained embeddings of {names(trained)} are trained too")
     return notices, warnings
+
+
+def _average(matrix: Tensor) -> Tensor:
+    return torch.stack([rows.float().sum(0) for rows in matrix.split(_ROWS_AT_ONCE)]).sum(0) / len(matrix)
 
 
 def _trained_row(layer: Any, token: int) -> Tensor | None:

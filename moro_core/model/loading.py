@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moro_core.config.adapters import warnings_on_its_base
 from moro_core.config.settings import Settings
 from moro_core.data.tokens import AddedTokens
 from moro_core.errors import require
@@ -59,6 +60,7 @@ def load_model(
         module.to(device)
     avoid_copies_of_the_embedding(module)
     notices, warnings = embeddings.report_on(untrained, base, vocabulary)
+    warnings += warnings_on_its_base(settings)
     return Loaded(module, fingerprint, lora, [*notices_on(module, adapter), *notices] if lora else notices, warnings)
 
 

@@ -62,6 +62,12 @@ def modules_to_save(model: Any, adapter: AdapterSettings) -> list[str]:
     return [name for name in layers if any(_is_named(name, target) for target in adapter.modules_to_save)]
 
 
+def named_in_full(targets: list[str], model: Any) -> list[str] | str:
+    """Return `target_modules` for the layers that some short names match, in a tower too."""
+    matched = [name for name, _ in model.named_modules() if any(_is_named(name, target) for target in targets)]
+    return _as_peft_matches_them(matched, model) or targets
+
+
 def stacked_experts(model: Any) -> list[str]:
     """Return the parameters that hold one matrix for each expert of a mixture."""
     return [

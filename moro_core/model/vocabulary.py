@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,14 +34,21 @@ class Vocabulary:
             if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):  # transformers makes up an empty one
                 raise BadInput(f"model.name: {model.name} has no tokenizer. Save one beside its weights.")
             own_size, own_template = len(self.tokenizer), self.tokenizer.chat_template
+        saved_size = math.inf
         if saved_in:
             adapter = model.model_copy(update={"name": saved_in, "revision": None})
             with explained(adapter, "adapter.start_from"):
                 if file_of(adapter, "tokenizer_config.json"):
                     self.tokenizer = _load(adapter)
+                    saved_size = len(self.tokenizer)
         if model.chat_template:
             self._take_template(model)
         self._add([AddedToken(each, special=True, normalized=False) for each in model.special_tokens])
+        if len(self.tokenizer) > saved_size:
+            raise BadInput(
+                "adapter.start_from: its adapter cannot take the new tokens of model.special_tokens or "
+                "model.chat_template. Merge it (`moro export RUN DIR --merge`), and name the result in model.name."
+            )
         self.new_ids = list(range(own_size, len(self.tokenizer)))
         self.has_own_template = self.tokenizer.chat_template == own_template
         self._own_template = str(own_template)
@@ -76,8 +84,11 @@ class Vocabulary:
 
     def _borrow_template(self, lender: ModelSettings) -> None:
         """Take another model's chat template, and those of its tokens that the template writes."""
-        if Path(lender.name).is_absolute() and not Path(lender.name).is_dir():
-            raise BadInput(f"model.chat_template: {lender.name}: no such file or folder.")
+        if not Path(lender.name).is_dir() and (Path(lender.name).is_absolute() or "/" not in lender.name):
+            raise BadInput(
+                f"model.chat_template: {lender.name}: no such file or folder. Name a Jinja file, or a model that has "
+                "the template, as OWNER/NAME. Leave it out for the model's own."
+            )
         with explained(lender, "model.chat_template"):
             theirs = _load(lender)
         if not theirs.chat_template:

@@ -214,8 +214,11 @@ class _LastOfTheFirstEpoch:
 def _warnings(corpus: Corpus, order: SampleOrder, settings: Settings) -> Iterator[str]:
     yield from corpus.remarks
     yield from (f"Skipped {line}" for line in first_few(corpus.skips))
-    if too_little := too_little_training(settings, settings.training.total_steps(order.steps_per_epoch)):
+    steps = settings.training.total_steps(order.steps_per_epoch)
+    if too_little := too_little_training(settings, steps):
         yield too_little
+    if (settings.training.warmup_steps or 0) > steps:
+        yield f"training.warmup_steps outlasts the run's {counted(steps, 'step')}, so the learning rate never peaks"
     if settings.training.early_stopping_patience and not len(corpus.validation):
         yield "training.early_stopping_patience has no effect, since no row is held out"
 

@@ -85,6 +85,19 @@ def test_an_adapter_that_was_trained_without_the_tower_goes_on_with_it(shop):
     ids, run = torch.tensor([text_rows(rows)[0][0]]), shop.train({"adapter.start_from": "earlier"})
     assert run.losses[0] == pytest.approx(adapted(ids, labels=ids).loss.item(), abs=1e-5)
     assert all(".language_model." in name for name in run.weights)
+    assert "language_model" in peft.PeftConfig.from_pretrained(run.run.final).target_modules
+
+
+def test_an_adapter_with_added_tokens_is_the_trained_model_where_each_layer_has_an_embedding_too(shop, moro):
+    model = tiny_model("gemma4")
+    model.resize_token_embeddings(259)
+    use(shop, "gemma4")
+    write_model(shop.folder / "gemma4", model)
+    shop.write([{"text": "A <|fig|> fell."}])
+    run, ids = shop.train({"model.special_tokens": ["<|fig|>"]}), torch.tensor([[40, 259, 41]])
+    assert moro("export run merged --merge").code == 0
+    adapted, merged = (loaded_as_its_card_says(each) for each in (run.run.final, shop.folder / "merged"))
+    torch.testing.assert_close(adapted(input_ids=ids).logits, merged(input_ids=ids).logits, rtol=0, atol=1e-3)
 
 
 def test_a_model_in_fp8_is_not_quantized_again(shop):

@@ -84,6 +84,12 @@ def test_a_folder_without_a_train_split_is_read_whole(tmp_path):
     assert f"test.jsonl in {tmp_path} is trained like the rest" in reading.remarks
 
 
+def test_a_glob_names_its_files_and_gets_a_note_if_one_is_a_test_split(tmp_path):
+    write(tmp_path, {"train/a.jsonl": rows("fig", 3), "test/a.jsonl": rows("plum", 2)})
+    reading = Reading(tmp_path / "*" / "a.jsonl")
+    assert len(reading.corpus.training) == 5 and f"test/a.jsonl in {tmp_path} is trained" in reading.remarks
+
+
 def test_a_file_that_is_named_twice_is_read_once_with_a_pointer_to_the_weights(tmp_path):
     file = str(write(tmp_path, {"figs.jsonl": rows("fig", 3)}) / "figs.jsonl")
     reading = Reading([file, file])

@@ -148,3 +148,9 @@ def test_a_template_that_searches_the_whole_conversation_does_linear_work_for_th
     for_ten = len(lookups)
     marker.render(exchange * 40)
     assert 0 < len(lookups) - for_ten < 4.2 * for_ten
+
+
+def test_thinking_stays_off_where_the_only_reasoning_is_hidden_in_the_history():
+    served, later = Served("gemma4_v10"), (Turn("user", "And now?"), answer("Very."))
+    hidden = served.trained(QUESTION, answer("Not yet.", reasoning="It is hard."), *later)
+    assert hidden == served.trained(QUESTION, answer("Not yet."), *later)

@@ -117,15 +117,28 @@ def test_a_run_starts_from_another_with_its_added_tokens_and_its_template(shop):
     longer = shop.train(own | {"training.max_steps": 9, "training.warmup_steps": 0}, "longer")
     shop.train(own | {"training.warmup_steps": 0}, "first")
     assert shop.train({"adapter.start_from": "runs/first"}).losses[0] == pytest.approx(longer.losses[8], abs=1e-5)
+    more = shop.train({"adapter.start_from": "runs/first", "model.special_tokens": ["<|more|>"]}, "more")
+    assert "cannot take the new tokens of model.special_tokens" in more.finished["message"]
 
 
-def test_an_adapter_that_does_not_belong_is_refused_with_the_cause(shop, moro):
+def test_another_base_than_the_adapters_and_an_endless_warmup_get_warnings(shop):
+    other = write_model(shop.folder / "other", num_hidden_layers=1, seed=1)
+    log = shop.train(FROM_AN_ADAPTER | {"model.name": str(other), "training.warmup_steps": 9}).log
+    assert f"and model.name is {other}" in log and "outlasts the run's 8 steps" in log
+
+
+def test_a_mistake_in_a_setting_is_refused_with_the_cause(shop, moro):
     deeper = write_model(shop.folder / "deeper")
     for name, (flags, why) in enumerate(
         [
             ("--set adapter.r=8", "adapter.r is 8, but the adapter of adapter.start_from has 3"),
             ("--model deeper", "was not made for this model"),
             (f"--set adapter.start_from={deeper}", "is a whole model. Name it in model.name"),
+            ("--set adapter.start_from=earlier/adapter_model.safetensors", "is no folder. Name the one that holds"),
+            ("--model ./moved", "If the base of adapter.start_from has moved"),
+            ("--set model.chat_template=chatml", "chatml: no such file or folder. Name a Jinja file"),
+            ("--set model.special_tokens=<a>,<b>", "Write a list"),
+            ("--set adapter.type=qlora", "set model.quantization to nf4"),
             ("--model earlier", "adapter.start_from"),
         ]
     ):

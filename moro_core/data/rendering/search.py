@@ -48,6 +48,9 @@ class AnswerFinder:
         self._mode = template.thinking if any(turn.reasoning for turn in self._turns) else template.plain
         self._last, self._remarks, self._dropped = len(self._turns) - 1, list[str](), list[str]()
         self._marked = self._rendered()
+        if self._mode is not template.plain and not self._trains_reasoning():
+            self._mode = template.plain  # or the model would learn to skip its thinking
+            self._marked = self._rendered()
         self._text = self._marked.text
         for index, turn in enumerate(self._turns):
             shown = len(self._marked.ends.get(("content", index), ()))
@@ -165,6 +168,10 @@ class AnswerFinder:
     def _past_space(self, at: int) -> int:
         found = _NOT_A_SPACE.search(self._text, at)
         return found.start() if found else len(self._text)
+
+    def _trains_reasoning(self) -> bool:
+        is_shown = any(part == "reasoning" for part, _ in self._marked.ends)
+        return is_shown or bool(self._turns[-1].reasoning) or not self._template.hides_earlier_reasoning
 
     def _shows_reasoning(self, index: int) -> bool:
         return ("reasoning", index) in self._marked.ends
