@@ -89,10 +89,9 @@ def test_an_adapter_that_was_trained_without_the_tower_goes_on_with_it(shop):
 
 
 def test_an_adapter_with_added_tokens_is_the_trained_model_where_each_layer_has_an_embedding_too(shop, moro):
-    model = tiny_model("gemma4")
-    model.resize_token_embeddings(259)
-    use(shop, "gemma4")
-    write_model(shop.folder / "gemma4", model)
+    config = transformers.AutoConfig.from_pretrained(base := use(shop, "gemma4"))
+    config.text_config.update({"vocab_size": 259, "vocab_size_per_layer_input": 259, "pad_token_id": 0})
+    write_model(base, transformers.AutoModelForImageTextToText.from_config(config))
     shop.write([{"text": "A <|fig|> fell."}])
     run, ids = shop.train({"model.special_tokens": ["<|fig|>"]}), torch.tensor([[40, 259, 41]])
     assert moro("export run merged --merge").code == 0
