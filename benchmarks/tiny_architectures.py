@@ -143,7 +143,7 @@ def _shrink_rotary_sections(config: Any) -> None:
     rotary = getattr(config, "rope_parameters", None) or {}
     if "rope_type" in rotary and "mrope_section" in (config.ignore_keys_at_rope_validation or ()):
         quarter = int(WIDTH // LAYERS * rotary.get("partial_rotary_factor", 1)) // 8
-        rotary["mrope_section"] = [2 * quarter, quarter, quarter]
+        rotary["mrope_section"] = [quarter, quarter, 2 * quarter]
 
 
 def _one_of_each_kind(layers: list[Any]) -> list[Any]:

@@ -33,6 +33,8 @@ def lora_targets(model: Any, adapter: AdapterSettings) -> dict[str, Any]:
             if not (_is_bypassed_by_mamba(name, model) or _is_a_router(name, model) or f"{name}.".startswith(saved))
         ]
         unfit = _lost_on_loading(chosen, model) | sharing_weights({name: layers[name] for name in chosen})
+        if chosen and unfit.issuperset(chosen):
+            raise BadInput("adapter.type: peft could not load an adapter of this model again. Set it to none.")
         chosen = [name for name in chosen if name not in unfit]
     else:
         stacked = [_STACKED_TOGETHER.get(target, target) for target in adapter.target_modules]
