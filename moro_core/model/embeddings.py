@@ -22,6 +22,7 @@ from moro_core.text import listed
 # the usual distance between rows, and trained ones at least 0.13 apart.
 _INDISTINCT = 0.06
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 2048, 24
+_WIDTH_WITHOUT_A_FACTOR, _LARGEST_FACTOR = 2**14, 30.0
 
 
 class Untrained(NamedTuple):
@@ -84,6 +85,16 @@ def initialize_rows(model: Any, vocabulary: Vocabulary, untrained: Untrained) ->
             is_a_stop = token in vocabulary.stop_ids and end_of_text not in blank
             if (row := _trained_row(layer, token)) is not None:
                 row.copy_(matrix[end_of_text] if is_a_stop else average)
+
+
+def learning_rate_factor(name: str, weight: Tensor) -> float:
+    """Return by how much a weight's learning rate is raised, which is only for the rows of untrained tokens.
+
+    At LoRA's rate they would hardly move in a short run. A step changes a logit in proportion to the row's width.
+    """
+    if "trainable_tokens_delta" not in name:
+        return 1.0
+    return min(max(1.0, _WIDTH_WITHOUT_A_FACTOR / weight.shape[1]), _LARGEST_FACTOR)
 
 
 def report_on(untrained: Untrained, model: Any, vocabulary: Vocabulary) -> tuple[list[str], list[str]]:

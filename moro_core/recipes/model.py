@@ -1,6 +1,7 @@
 """What every recipe does with its language model: load it within the budget, and give it an optimizer."""
 
 import gc
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.errors import BadInput
 from moro_core.model import fast
+from moro_core.model.embeddings import learning_rate_factor
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import load_model
 from moro_core.model.quantization import import_bitsandbytes
@@ -97,11 +99,12 @@ class AdamWState(TrainState):
     def __init__(self, weights: dict[str, nn.Parameter], settings: TrainingSettings, *, scales_loss: bool) -> None:
         scaler = torch.amp.GradScaler(next(iter(weights.values())).device.type, enabled=scales_loss)
         super().__init__(weights, scaler, settings.max_grad_norm)
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in weights.values() if each.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [each for each in weights.values() if each.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._optimizer = self._new_optimizer([group for group in groups if group["params"]], settings)
+        alike = defaultdict[tuple[float, float], list[nn.Parameter]](list)
+        for name, weight in weights.items():
+            decay = settings.weight_decay if weight.ndim > 1 else 0.0
+            alike[decay, learning_rate_factor(name, weight)].append(weight)
+        groups = [{"params": each, "weight_decay": decay, "factor": factor} for (decay, factor), each in alike.items()]
+        self._optimizer = self._new_optimizer(groups, settings)
 
     def gradient_norm(self) -> float:
         if not (gradients := self.gradients()):
@@ -113,7 +116,7 @@ class AdamWState(TrainState):
     def update(self, learning_rate: float, gradient_norm: float) -> None:
         self._clip(gradient_norm)
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["factor"]
         self.mark_dirty()
         self._step()
         self.mark_clean()

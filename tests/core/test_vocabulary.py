@@ -69,6 +69,16 @@ def test_untrained_rows_are_trained_and_the_model_stops_at_the_token_that_it_lea
     assert transformers.GenerationConfig.from_pretrained(shop.folder / "merged").eos_token_id == [258, 257]
 
 
+def test_the_rows_learn_faster_than_the_adapter(shop):
+    head = transformers.AutoModelForCausalLM.from_pretrained(base_model(shop, CHATML, blank=[257])).lm_head.weight
+    weights = shop.train(
+        {"training.max_steps": 1, "training.warmup_steps": 0, "training.lr_scheduler": "constant"}
+    ).weights
+    [row] = next(each for name, each in weights.items() if "lm_head" in name)
+    lora = next(each for name, each in weights.items() if "lora_B" in name)
+    assert [(row - head[258]).abs().max().item(), lora.abs().max().item()] == pytest.approx([0.03, 0.001], rel=0.01)
+
+
 def test_the_unused_head_row_of_a_token_that_is_only_read_is_no_reason_to_train_or_reset_it(shop):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder := base_model(shop, CHATML))
     model.lm_head.weight.data[256] = 0
