@@ -52,6 +52,15 @@ def listed(names: Sequence[str], at_most: int = 8) -> str:
     return f"{shown} and {len(names) - at_most:,} more" if len(names) > at_most else shown
 
 
+def ending(text: str, characters: int = 300) -> str:
+    return text if len(text) <= characters else f"...{text[-characters:]}"
+
+
+def labelled(label: str, text: str) -> str:
+    """Return text as an indented block, with a label before its first line."""
+    return f"  {label:<15} " + text.strip().replace("\n", "\n" + " " * 18)
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds:.1f}s"

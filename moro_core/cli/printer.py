@@ -15,7 +15,9 @@ _BAR_WIDTH, _CLEAR_LINE = 24, "\x1b[K"
 
 
 class Printer:
-    def __init__(self) -> None:
+    def __init__(self, log: TextIO | None = None) -> None:
+        """Log lines go to `log`, or else to stdout."""
+        self._log = log or sys.stdout
         self._texts: queue.SimpleQueue[tuple[TextIO, str] | None] = queue.SimpleQueue()
         self._dropped, self._shows_bar = 0, False
         self._thread = threading.Thread(target=self._write, name="moro-printer", daemon=True)
@@ -32,10 +34,14 @@ class Printer:
             self._dropped += 1
             return
         if self._dropped:
-            self._texts.put((sys.stdout, f"[INFO] {self._dropped:,} lines were not read in time; see train.log\n"))
+            self._texts.put((self._log, f"[INFO] {self._dropped:,} lines were not read in time; see train.log\n"))
             self._dropped = 0
         failed = isinstance(event, events.Finished) and event.status in {"crashed", "gave_up"}
-        self._texts.put((sys.stderr if failed else sys.stdout, f"{line}\n"))
+        self._texts.put((sys.stderr if failed else self._log, f"{line}\n"))
+
+    def say(self, line: str) -> None:
+        self._clear_bar()
+        self._texts.put((self._log, f"{line}\n"))
 
     def progress(self) -> Progress:
         """Print the progress of a command that has no journal."""

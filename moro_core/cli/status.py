@@ -1,9 +1,12 @@
 """`moro status`"""
 
 import time
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from moro_core.cli.shell import AsJson, Run, print_json
+from moro_core.run.answers import answer_lines, read_answers
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Finding
 from moro_core.run.reader import RunReader
@@ -15,12 +18,20 @@ from moro_core.text import counted, date_and_time, duration, printable, size
 _INCIDENTS_TOLD = 30
 
 
-def status(run: Run, as_json: AsJson = False) -> None:
+def status(
+    run: Run,
+    answers: Annotated[
+        bool, typer.Option("--answers", help="Show how the answers to held-out prompts changed.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Say where a run stands, and tell its story. That is each fault, its remedy and its cost."""
     directory = RunDirectory.find(run)
     state = RunReader(directory).catch_up()
     if as_json:
-        print_json(_facts(state, directory))
+        print_json(_facts(state, directory) | ({"answers": list(read_answers(directory, state))} if answers else {}))
+    elif answers:
+        print(printable("\n".join(answer_lines(list(read_answers(directory, state))))))
     else:
         lines = [f"{label:<12} {text}" for label, text in _lines(state, directory) if text]
         print(printable("\n".join(lines + _worker_lines(state) + _story(state))))

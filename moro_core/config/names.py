@@ -58,6 +58,9 @@ AXOLOTL = _COMMON | {
     "float16": "training.precision",
     "early_stopping_patience": "training.early_stopping_patience",
     "use_tensorboard": "training.report_to",
+    "use_wandb": "training.report_to",
+    "use_mlflow": "training.report_to",
+    "eval_max_new_tokens": "evaluation.max_new_tokens",
 }
 LLAMA_FACTORY = _COMMON | {
     "run_name": "project.name",
@@ -161,8 +164,9 @@ _INSTEAD = {
     "for several GPUs, use `moro launch --nproc-per-node N`": "deepspeed fsdp* ddp_* local_rank",
     "moro prepares and caches the data by itself": "dataset_prepared_path dataset_processes dataset_num_proc "
     "overwrite_cache preprocessing_* dataloader_* tokenized_path streaming",
-    "moro reports to the trackers that training.report_to takes": "wandb_* use_wandb mlflow_* use_mlflow comet_* "
-    "use_comet *swanlab* trackio_*",
+    "with training.report_to, W&B and MLflow take their options from the environment, such as WANDB_PROJECT": "wandb_* "
+    "mlflow_*",
+    "moro reports to the trackers that training.report_to takes": "comet_* use_comet *swanlab* trackio_*",
     "`moro-tui` draws the loss": "plot_loss",
     "log in with `hf auth login`": "*hub_token hf_use_auth_token",
     "`moro export` writes the model, and `hf upload` publishes it": "hub_* push_to_hub",

@@ -11,6 +11,7 @@ Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
 AUTOMATIC_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
 AUTOMATIC_BATCH_SIZE = 4
+DEFAULT_NEW_TOKENS = 128
 DEVICES = ("auto", "cpu", "mps", "cuda")
 HUB_PREFIXES = ("hf://datasets/", "hf:")
 _FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _LONGEST_VALIDATION_INTERVAL = 4, 10, 100
@@ -156,7 +157,7 @@ class TrainingSettings(Section):
     eval_steps: Count | Auto = "auto"
     early_stopping_patience: Count | None = None
     keep_checkpoints: Count = 3
-    report_to: Annotated[list[Literal["tensorboard"]], BeforeValidator(_none_as_empty)] = []
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_none_as_empty)] = []
 
     @field_validator("device")
     @classmethod
@@ -188,6 +189,11 @@ class TrainingSettings(Section):
         affordable = total_steps * self.effective_batch // (2 * max(1, held_out_rows))
         validations = min(_MOST_VALIDATIONS, max(_FEWEST_VALIDATIONS, affordable))
         return min(_LONGEST_VALIDATION_INTERVAL, math.ceil(total_steps / validations))
+
+
+class EvaluationSettings(Section):
+    prompts: Annotated[Whole, Field(le=64)] = 3
+    max_new_tokens: Count = DEFAULT_NEW_TOKENS
 
 
 class MemorySettings(Section):
@@ -233,6 +239,7 @@ class Settings(Section):
     dataset: DatasetSettings
     adapter: AdapterSettings = Field(default_factory=AdapterSettings)
     training: TrainingSettings = Field(default_factory=TrainingSettings)
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     memory: MemorySettings = Field(default_factory=MemorySettings)
     healing: HealingSettings = Field(default_factory=HealingSettings)
     health: HealthSettings = Field(default_factory=HealthSettings)

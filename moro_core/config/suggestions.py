@@ -21,7 +21,14 @@ _OTHER_SECTIONS = {
 }
 # These words mean one thing in one section, and another thing or nothing in the next.
 _AMBIGUOUS = {"name", "type", "source", "format", "weights", "enabled", "urls", "tokens"}
-_ONLY_ALIKE = {"dataset.revision", "dataset.trust_remote_code", "model.dropout", "model.bias", "model.alpha"}
+_ONLY_ALIKE = {
+    "dataset.revision",
+    "dataset.trust_remote_code",
+    "model.dropout",
+    "model.bias",
+    "model.alpha",
+    "evaluation.batch_size",
+}
 _IN_A_SECTION = {
     "path": "dataset.source",
     "source": "dataset.source",

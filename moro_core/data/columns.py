@@ -12,6 +12,11 @@ from moro_core.data.json_values import as_list, parsed_if_json
 from moro_core.text import did_you_mean, listed
 
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_answer", "chosen_messages")
+CHECKS = {  # what `moro eval` holds an answer to
+    "must_contain": ("must_contain", "must_include"),
+    "must_not_contain": ("must_not_contain", "must_not_include"),
+    "must_match": ("must_match",),
+}
 # By preference.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat"),
@@ -38,6 +43,7 @@ _NAMES = {
     "rejected_answer": ("non_preferred_output", "rejected_response", "rejected_answer", "rejected_messages"),
     "candidates": ("completions",),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
+    **CHECKS,
 }
 SHAPES = {"messages": ("messages",), "pair": ("prompt", "completion"), "text": ("text",)}
 _SHAPE_OF_FORMAT = {"messages": "messages", "sharegpt": "messages", "prompt_completion": "pair", "alpaca": "pair"}
@@ -144,7 +150,7 @@ def _is_a_chat(value: Any) -> bool:
 
 def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> list[str]:
     parts = SHAPES[shape] + (() if shape == "text" else (*_PARTS_BESIDE, "input" if shape == "pair" else "completion"))
-    used = {columns.get(part) for part in parts}
+    used = {columns.get(part) for part in (*parts, *CHECKS)}
     return [name for name in names if name not in used and not _IDENTIFIER.fullmatch(plain_name(name))]
 
 

@@ -28,7 +28,7 @@ _HIDDEN = "the model's chat template leaves out the reasoning of earlier answers
 
 class Corpus:
     def __init__(self, store: TokenStore, survey: Survey, dataset: DatasetSettings, seed: int) -> None:
-        self._store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
+        self.store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
         self.largest_id, self.added_tokens = store.summary.largest_id, store.summary.added_tokens
         self.skips, self.remarks = survey.skips + store.summary.skips, survey.remarks + store.summary.remarks
 
@@ -71,14 +71,14 @@ class Corpus:
         return SampleOrder(self._by_weight, self._seed, effective_batch)
 
     def sample(self, index: int) -> Sample:
-        return Sample(int(index), *self._store.tokens(index))
+        return self.store.sample(index)
 
     def origin(self, index: int) -> Origin:
-        return self._store.origin(index)
+        return self.store.origin(index)
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._store.rows["digest"].tobytes()).hexdigest()
+        return hashlib.sha256(self.store.rows["digest"].tobytes()).hexdigest()
 
     def left_out(self) -> Iterator[SampleTouched]:
         """Yield a ledger entry for each row, or part of one, that is missing from the start."""
@@ -88,13 +88,13 @@ class Corpus:
         for skip in self.skips:
             yield skip.origin.touched(0, "skip", skip.reason, tokens=0, dropped=0)
         for index in self._with_hidden_tokens():
-            hidden = int(self._store.rows["hidden"][index])
+            hidden = int(self.store.rows["hidden"][index])
             tokens = int(self.lengths[index]) + hidden
             yield self.origin(index).touched(0, "truncate", _HIDDEN, tokens, dropped=hidden)
 
     def without_target_within(self, length: int) -> int:
         """Return how many training samples have nothing to learn in their first `length` tokens."""
-        return int((self._store.rows["first_target"][self.training] >= length).sum())
+        return int((self.store.rows["first_target"][self.training] >= length).sum())
 
     def length_at(self, percentile: float) -> int:
         """Return the length of a real training sample that this share of them do not exceed."""
@@ -109,8 +109,8 @@ class Corpus:
     def _rows_of(self, files: list[str]) -> NDArray[np.intp]:
         if not files:
             return self.kept[:0]
-        numbers = [number for number, file in enumerate(self._store.summary.files) if file in files]
-        kept = self._store.rows[self.kept]
+        numbers = [number for number, file in enumerate(self.store.summary.files) if file in files]
+        kept = self.store.rows[self.kept]
         is_held_out = np.isin(kept["file"], numbers)
         if leaked := int(np.isin(kept["digest"][is_held_out], kept["digest"][~is_held_out]).sum()):
             self.remarks.append(
@@ -120,12 +120,12 @@ class Corpus:
         return self.kept[is_held_out]
 
     def _training_rows_by_weight(self, weights: dict[str, float]) -> dict[float, NDArray[np.intp]]:
-        of_files = np.array([weights.get(file, 1.0) for file in self._store.summary.files])
-        of_rows = of_files[self._store.rows["file"][self.training]]
+        of_files = np.array([weights.get(file, 1.0) for file in self.store.summary.files])
+        of_rows = of_files[self.store.rows["file"][self.training]]
         return {float(weight): self.training[of_rows == weight] for weight in np.unique(of_rows)}
 
     def _with_hidden_tokens(self) -> NDArray[np.intp]:
-        return self.kept[self._store.rows["hidden"][self.kept] > 0]
+        return self.kept[self.store.rows["hidden"][self.kept] > 0]
 
 
 class SampleOrder:

@@ -48,6 +48,19 @@ class Sample:
         return [(start, end, first) for start, end, first in every if self.targets[first:end].any()]
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A sample up to its last answer, as a row to generate from."""
+
+    index: int  # in its corpus
+    ids: list[int]
+    reference: list[int]  # what follows in the sample
+    target_tokens: int  # the most to generate
+
+    def __len__(self) -> int:
+        return len(self.ids) + self.target_tokens
+
+
 def tokens_outside(tokens: int, spans: list[tuple[int, int]]) -> int:
     """Return how many of a sample's tokens lie in none of `spans`, each a start and an end."""
     is_outside = np.ones(tokens, np.bool_)

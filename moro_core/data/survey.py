@@ -68,8 +68,8 @@ class Survey(msgspec.Struct):
         gaps = set(self.gaps)
         skipped = {skip.origin for skip in self.skips} - gaps
         for file, usable in self.usable_by_file.items():
-            examples = (each for each in _examples_in(Path(file), dataset, gaps) if each.origin not in skipped)
-            yield from (_with_system_prompt(each, dataset.system_prompt) for each in islice(examples, usable))
+            examples = (each for each in examples_in(Path(file), dataset, gaps) if each.origin not in skipped)
+            yield from (with_system_prompt(each, dataset.system_prompt) for each in islice(examples, usable))
             if _checksum(Path(file)) != self.fingerprints[file]:
                 raise BadInput(f"{file} has changed while it was being read. Start again when it is complete.")
 
@@ -105,7 +105,7 @@ def _entry(dataset: DatasetSettings, fingerprints: dict[str, str], first_release
     return cache.entry("survey", fingerprints, dataset.model_dump(include=_READING | _CHOOSING), first_release)
 
 
-def _examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] = ()) -> Iterator[Example]:
+def examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] = ()) -> Iterator[Example]:
     for row in read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks()):
         if not isinstance(row, Skip):
             yield row
@@ -113,7 +113,7 @@ def _examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] =
             yield Gap(row.origin, row.origin.brief)  # a text of its own, since it is no duplicate of another
 
 
-def _with_system_prompt(example: Example, prompt: str | None) -> Example:
+def with_system_prompt(example: Example, prompt: str | None) -> Example:
     if not prompt or not isinstance(example, Conversation) or example.turns[0].role == "system":
         return example
     return replace(example, turns=(Turn("system", prompt), *example.turns))
@@ -155,7 +155,7 @@ class _Surveyor:
         """Divide dataset.max_samples among the sources, in proportion to their rows."""
         if (limit := self._dataset.max_samples) is None or len(sources) == 1:
             return [limit or math.inf] * len(sources)
-        counts = [sum(1 for path in paths for _ in _examples_in(path, self._dataset)) for paths in sources]
+        counts = [sum(1 for path in paths for _ in examples_in(path, self._dataset)) for paths in sources]
         if sum(counts) <= limit:
             return [math.inf] * len(sources)
         return [

@@ -12,18 +12,19 @@ from typing import IO
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from moro_core.data import cache
 from moro_core.data.rows import Remarks, Skip
+from moro_core.data.samples import Prompt, Sample
 from moro_core.data.tokens import AddedTokens, Encoded
 from moro_core.files import sha256
 from moro_core.run.ledger import Origin
 from moro_core.text import printable
 
 _IS_TARGET = np.uint32(1 << 31)
+_PART_OF_A_TEXT = 128  # tokens, to prompt with and to compare with
 _ROW_FIELDS = {"end": "Q", "digest": "Q"} | dict.fromkeys(
-    ("targets", "first_target", "hidden", "file", "line", "row"), "I"
+    ("targets", "first_target", "last_answer", "hidden", "file", "line", "row"), "I"
 )
 _ROW = np.dtype([(name, f"<{code}") for name, code in _ROW_FIELDS.items()])
 _pack_row = struct.Struct("<" + "".join(_ROW_FIELDS.values())).pack
@@ -62,9 +63,14 @@ class TokenStore:
                 return cls._mapped(draft, summary)
         except OSError as error:
             warning = f"The tokens are held in RAM, since {entry.parent} cannot be written: {error.strerror}"
-        summary = _write(encoding, tokens_in_ram := BytesIO(), rows_in_ram := BytesIO())
-        summary.remarks.append(warning)
-        return cls(tokens_in_ram.getvalue(), rows_in_ram.getvalue(), summary)
+        store = cls.in_ram(encoding)
+        store.summary.remarks.append(warning)
+        return store
+
+    @classmethod
+    def in_ram(cls, encoding: Encoding) -> "TokenStore":
+        summary = _write(encoding, tokens := BytesIO(), rows := BytesIO())
+        return cls(tokens.getvalue(), rows.getvalue(), summary)
 
     @classmethod
     def _mapped(cls, folder: Path, summary: Summary) -> "TokenStore":
@@ -72,14 +78,22 @@ class TokenStore:
             tokens = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
             return cls(tokens, (folder / "rows").read_bytes(), summary)
 
-    def tokens(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        """Return a row's token ids, and which of them are targets."""
+    def sample(self, index: int) -> Sample:
         end = int(self.rows["end"][index])
         stored = self._tokens[end - self.lengths[index] : end]
         ids, targets = (stored & ~_IS_TARGET).astype(np.int32), stored >= _IS_TARGET
         if isinstance(self._buffer, mmap.mmap):  # pages that stay mapped would count against a budget of RAM
             self._buffer.madvise(mmap.MADV_DONTNEED)
-        return ids, targets
+        return Sample(int(index), ids, targets)
+
+    def prompt_length(self, index: int) -> int:
+        """Return how many tokens come before a sample's last answer. Of plain text, the first part is the prompt."""
+        return int(self.rows["last_answer"][index] or min(self.lengths[index] // 2, _PART_OF_A_TEXT))
+
+    def prompt(self, index: int, new_tokens: int = 0) -> Prompt:
+        ids, start = self.sample(index).ids, self.prompt_length(index)
+        end = len(ids) if self.rows["last_answer"][index] else start + _PART_OF_A_TEXT
+        return Prompt(int(index), ids[:start].tolist(), ids[start:end].tolist(), new_tokens)
 
     def origin(self, index: int) -> Origin:
         row = self.rows[index]
@@ -101,9 +115,8 @@ def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
         end += len(row.ids)
         place = files.setdefault(row.origin.file, len(files)), row.origin.line, row.origin.row or 0
         tokens.write(stored)
-        rows.write(
-            _pack_row(end, digest, np.count_nonzero(row.targets), row.targets.argmax(), row.hidden_tokens, *place)
-        )
+        of_targets = np.count_nonzero(row.targets), row.targets.argmax(), row.last_answer
+        rows.write(_pack_row(end, digest, *of_targets, row.hidden_tokens, *place))
         summary.added_tokens.inputs |= row.added_tokens.inputs
         summary.added_tokens.targets |= row.added_tokens.targets
         summary.largest_id = max(summary.largest_id, int(row.ids.max()))

@@ -38,6 +38,7 @@ class Encoded:
     targets: NDArray[np.bool_]
     added_tokens: AddedTokens
     hidden_tokens: int  # of text that the chat template does not show
+    last_answer: int  # where it begins; 0 in plain text
 
 
 class Encoder:
@@ -91,7 +92,7 @@ class Encoder:
         encodings = backend.encode_batch([each.text for _, each in batch], add_special_tokens=not batch[0][1].templated)
         for (example, rendering), encoding in zip(batch, encodings, strict=True):
             try:
-                ids, targets = self._mark(rendering, encoding.ids, encoding.offsets)
+                ids, targets, last_answer = self._mark(rendering, encoding.ids, encoding.offsets)
             except Unusable as reason:
                 yield reason.at(example.origin)
                 continue
@@ -100,9 +101,12 @@ class Encoder:
             if isinstance(example, Gap):
                 targets[:] = False
             added = AddedTokens(*(self._added_ids.intersection(each.tolist()) for each in (ids[:-1], ids[targets])))
-            yield Encoded(example.origin, ids, targets, added, hidden_tokens)
+            yield Encoded(example.origin, ids, targets, added, hidden_tokens, last_answer)
 
-    def _mark(self, rendering: Rendering, ids: list[int], spans: Spans) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    def _mark(
+        self, rendering: Rendering, ids: list[int], spans: Spans
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_], int]:
+        """Return the tokens up to the last answer's stop, which of them are targets, and where that answer begins."""
         if len(ids) > 1 and ids[0] == ids[1] == self._begin:
             ids, spans = ids[1:], spans[1:]
         written = len(ids)
@@ -110,7 +114,7 @@ class Encoder:
             written -= 1
 
         targets = np.zeros(len(ids) + 1, dtype=np.bool_)  # one more, for an end token that may be missing
-        end = 0
+        first = end = 0
         for first_character, end_character in rendering.answers:
             first = bisect_right(spans, first_character, hi=written, key=itemgetter(1))
             if first >= (end := bisect_left(spans, end_character, hi=written, key=itemgetter(0))):
@@ -123,4 +127,4 @@ class Encoder:
         ids = ids[:end] if rendering.is_stopped or ids[end - 1] == self._end else [*ids[:end], self._end]
         targets = targets[: len(ids)] | self._train_on_prompt
         targets[0], targets[-1] = False, len(ids) > 1
-        return np.array(ids, dtype=np.int32), targets
+        return np.array(ids, dtype=np.int32), targets, first if first_character else 0

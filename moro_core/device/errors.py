@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 ErrorClass = Literal["oom", "host_oom", "maybe_oom", "restart", "hardware", "disk", "corrupt_checkpoint", "bug"]
+OF_A_BROKEN_DEVICE = {"restart", "hardware", "maybe_oom"}
 
 
 class OverBudget(MemoryError):

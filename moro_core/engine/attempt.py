@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic
+from typing import Generic, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from moro_core.engine.audit import Auditor, Mismatch
 from moro_core.engine.collective import Totals
 from moro_core.engine.drills import Drills
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, R, SharingPrefixes, Task
+from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, Evaluating, R, SharingPrefixes, Task
 from moro_core.healing.ladder import MicroBatch, Plan
 from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
@@ -31,7 +31,7 @@ class Attempt(Generic[R]):
     """One pass over a plan's micro-batches. With a `state` it accumulates their gradient, and else it evaluates."""
 
     step: int
-    task: Task[R]
+    task: Evaluating[R]  # with a state, a whole `Task`
     checkpointing: ActivationCheckpointing
     memory: Memory
     heartbeat: Heartbeat
@@ -114,7 +114,8 @@ class Attempt(Generic[R]):
                 rows = [self._prefixes[prefix].followed_by(row) for row in rows]
             if self.state:
                 self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
-                loss = self.task.forward_backward(rows, target_tokens, partial(self._backward, self.state))
+                backward = partial(self._backward, self.state)
+                loss = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
             else:
                 loss = self.task.evaluate(rows)
         self.memory.check()

@@ -17,7 +17,7 @@ from moro_core.engine.collective import StepResult, Totals, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, Batch, R, Task
+from moro_core.engine.task import ActivationCheckpointing, Batch, Evaluating, R
 from moro_core.healing.climb import Clamp, Climb, Remedy, Split, StopSharing, SwitchCheckpointing, TryAgain
 from moro_core.healing.ladder import Ladder, Plan, lethal_shapes
 from moro_core.run import events
@@ -35,7 +35,7 @@ class RetryOnOom(Generic[R]):
     What the device holds when this is made counts as its memory at rest. Without a `state`, it can only evaluate.
     """
 
-    task: Task[R]
+    task: Evaluating[R]  # with a state, a whole `Task`
     checkpointing: ActivationCheckpointing
     guard: MemoryGuard
     settings: Settings

@@ -51,11 +51,8 @@ class SampleInfo(NamedTuple):
     tokens: int
 
 
-class Task(Protocol[R]):
-    """An objective on a model and its data."""
-
-    def samples_at(self, step: int) -> list[int]:
-        """Return the samples of a step. They must not depend on how, or how often, the step is run."""
+class Evaluating(Protocol[R]):
+    """The part of a `Task` that needs no gradient."""
 
     def describe(self, sample: int) -> SampleInfo:
         """Return a sample's origin and length, without reading it."""
@@ -66,11 +63,18 @@ class Task(Protocol[R]):
     def begin_attempt(self, step: int) -> None:
         """Reset the random state, and whatever else a pass changes, so that all attempts at a step start alike."""
 
-    def forward_backward(self, rows: Sequence[R], step_target_tokens: int, backward: Backward) -> Tensor:
-        """Call `backward` on these rows' share of the step's mean loss, and return their summed loss."""
-
     def evaluate(self, rows: Sequence[R]) -> Tensor:
         """Return each row's loss, summed over its target tokens, without dropout or a gradient."""
+
+
+class Task(Evaluating[R], Protocol[R]):
+    """An objective on a model and its data."""
+
+    def samples_at(self, step: int) -> list[int]:
+        """Return the samples of a step. They must not depend on how, or how often, the step is run."""
+
+    def forward_backward(self, rows: Sequence[R], step_target_tokens: int, backward: Backward) -> Tensor:
+        """Call `backward` on these rows' share of the step's mean loss, and return their summed loss."""
 
 
 @runtime_checkable

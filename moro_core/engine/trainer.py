@@ -1,7 +1,8 @@
 """The training loop."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from moro_core.config.settings import Settings
-from moro_core.device.errors import classify
+from moro_core.device.errors import OF_A_BROKEN_DEVICE, classify
+from moro_core.engine.attempt import Poll
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.collective import Collective
 from moro_core.engine.divergence import Recovery
@@ -24,7 +26,6 @@ from moro_core.run.verdict import best_validation, is_out_of_patience
 from moro_core.text import counted
 
 _FOLDS = 8
-_OF_A_BROKEN_DEVICE = {"restart", "hardware", "maybe_oom"}
 
 
 @dataclass(kw_only=True)
@@ -37,6 +38,7 @@ class Trainer:
 
     task: Task[Any]
     held_out: Sequence[int]
+    write_answers: Callable[[float, Poll], None] | None  # given the seconds that the validation took
     step: HealedStep
     collective: Collective
     recovery: Recovery
@@ -123,7 +125,7 @@ class Trainer:
         try:
             yield
         except Exception as error:
-            if error.weights_intact if isinstance(error, Halt) else classify(error) not in _OF_A_BROKEN_DEVICE:
+            if error.weights_intact if isinstance(error, Halt) else classify(error) not in OF_A_BROKEN_DEVICE:
                 with suppress(RuntimeError):
                     self.checkpointer.save()
             raise
@@ -146,8 +148,12 @@ class Trainer:
         if not self.held_out:
             return
         if not self._run.validations or self._run.validations[-1].step != self._run.step:
-            for event in validate(self.step, self._run.step, self.held_out, self.journal):
-                self.journal.emit(event)
+            began = time.monotonic()
+            record = validate(self.step, self._run.step, self.held_out, self.journal)
+            if self.write_answers:  # first, so that a validation on record has its answers
+                self.write_answers(time.monotonic() - began, self.steering.within_a_step)
+            for event in record:
+                self.journal.emit(replace(event, time=time.time()))
         if (best := best_validation(self._run.validations)) and best.step == self._run.step:
             self.checkpointer.save()
 

@@ -2,17 +2,25 @@
 
 import fcntl
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged, Saved
 from moro_core.checkpoints.identity import WAYS_OUT, Identity, refuse_changes
 from moro_core.config.resolve import to_toml
+from moro_core.data.rows import Skip
+from moro_core.data.survey import FirstRelease
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.files import set_aside, try_lock, write_atomically
 from moro_core.launch.job import Job
+from moro_core.run import events
+from moro_core.run.directory import RunDirectory
+from moro_core.run.ledger import Origin
+from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
 from moro_core.run.verdict import final_verdict, is_out_of_patience
 
@@ -92,6 +100,17 @@ def earlier_identity(job: Job) -> Identity | None:
         return None
     checkpoints = Checkpoint.all_in(job.checkpoint_folder) if job.resume == "auto" else _named_by(job.resume)
     return next(filter(None, map(Checkpoint.identity, reversed(checkpoints))), None)
+
+
+def as_the_first_release_read_it(run: RunDirectory) -> FirstRelease:
+    """Return the rows that a run's record says were skipped before its first step."""
+    checksums, skips = dict[str, str](), defaultdict[str, list[Skip]](list)
+    for event in takewhile(lambda each: not isinstance(each, events.Step), RunReader(run).new_events()):
+        if isinstance(event, events.Ready):
+            checksums |= event.fingerprints
+        elif isinstance(event, events.SampleTouched) and event.action == "skip" and not event.tokens:  # no duplicate
+            skips[event.file].append(Skip(Origin(event.file, event.line, event.row), event.reason))
+    return FirstRelease({checksum: skips[file] for file, checksum in checksums.items()})
 
 
 def newest_trusted(checkpoints: list[Checkpoint], past: RunState) -> Start:

@@ -7,23 +7,26 @@ import fcntl
 import os
 import socket
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from moro_core.checkpoints.identity import Identity, differences
 from moro_core.config.changes import LIVE_KEYS, apply_changes, mathematics
-from moro_core.data.rows import Skip
 from moro_core.data.survey import FirstRelease, Survey, cached_survey, checked_survey
 from moro_core.device.errors import classify
 from moro_core.errors import BadInput, ExitCode, require
 from moro_core.heap import here_to_stay
 from moro_core.launch.job import Job
-from moro_core.launch.resume import Start, claimed_checkpoint_folder, earlier_identity, plan_start
+from moro_core.launch.resume import (
+    Start,
+    as_the_first_release_read_it,
+    claimed_checkpoint_folder,
+    earlier_identity,
+    plan_start,
+)
 from moro_core.model.folder import check_model
 from moro_core.run import events
 from moro_core.run.commands import Inbox, StopFlag
@@ -31,12 +34,11 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import GaveUp, Halt, HardwareFault, Leaving, NeedsRestart, StopRequested
 from moro_core.run.heartbeat import WorkerStatus
 from moro_core.run.journal import Journal, Listener
-from moro_core.run.ledger import Origin
 from moro_core.run.notifier import open_services
 from moro_core.run.progress import Progress
-from moro_core.run.reader import RunReader, recorded_state
+from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
-from moro_core.run.tensorboard import TensorBoard
+from moro_core.run.trackers import report_to
 from moro_core.text import first_line
 from moro_core.version import __version__
 
@@ -83,8 +85,8 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
         require("bitsandbytes", "quantize", f"model.quantization: {settings.model.quantization}")
     if training.optimizer != "adamw_torch":
         require("bitsandbytes", "quantize", f"training.optimizer: {training.optimizer}")
-    if "tensorboard" in training.report_to:
-        require("tensorboard", "tensorboard", "training.report_to")
+    for tracker in training.report_to:
+        require(tracker, tracker, "training.report_to")
 
     def tell(event: events.Loading) -> None:
         with suppress(Exception):  # no failure of a viewer stops the trainer
@@ -93,7 +95,7 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
 
     earlier = earlier_identity(job)
     is_old = bool(earlier and earlier.is_of_the_first_release)
-    reading = _as_the_first_release_read_it(job.run) if is_old else None
+    reading = as_the_first_release_read_it(job.run) if is_old else None
     survey = _survey_that_the_run_began_with(job, reading) or checked_survey(settings.dataset, Progress(tell), reading)
     files = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
     identity = Identity(mathematics(settings), files, settings.model.name, is_of_the_first_release=is_old)
@@ -145,7 +147,7 @@ class Session:
             archives = start.begin(job)
         self._open(RunState() if start.new_record else past)
         self._announce(start, archives)
-        self._report_to_tensorboard()
+        self._report_to_trackers()
         return start
 
     def take_over(self, past: RunState) -> None:
@@ -153,7 +155,7 @@ class Session:
         self._held.enter_context(claimed_checkpoint_folder(self.job))
         self._open(past)
         apply_changes(self.job.settings, past.steered)
-        self._report_to_tensorboard()
+        self._report_to_trackers()
 
     @contextmanager
     def importing_torch(self) -> Iterator[None]:
@@ -246,14 +248,13 @@ class Session:
         if had_trained and not start.saved:
             journal.warn(f"The run had reached step {had_trained}, but has no intact checkpoint. It starts again")
 
-    def _report_to_tensorboard(self) -> None:
-        if "tensorboard" not in self.job.settings.training.report_to:
-            return
-        try:
-            with self.journal.heartbeat.opaque():
-                self.journal.subscribe(self._held.enter_context(closing(TensorBoard(self.job.run.tensorboard))))
-        except Exception as error:  # no failure of a viewer stops the trainer
-            self.journal.warn(f"Nothing is reported to TensorBoard: {first_line(error)}")
+    def _report_to_trackers(self) -> None:
+        for name in dict.fromkeys(self.job.settings.training.report_to):
+            try:
+                with self.journal.heartbeat.opaque():
+                    self._held.enter_context(report_to(name, self.job.run, self.journal))
+            except Exception as error:  # no failure of a viewer stops the trainer
+                self.journal.warn(f"Nothing is reported to {name}: {first_line(error)}")
 
     @contextmanager
     def _refusing_if_unwritable(self) -> Iterator[None]:
@@ -261,17 +262,6 @@ class Session:
             yield
         except OSError as error:
             raise BadInput(f"Cannot write to {error.filename or self.job.run.path}: {error.strerror}.") from None
-
-
-def _as_the_first_release_read_it(run: RunDirectory) -> FirstRelease:
-    """Return the rows that a run's record says were skipped before its first step."""
-    checksums, skips = dict[str, str](), defaultdict[str, list[Skip]](list)
-    for event in takewhile(lambda each: not isinstance(each, events.Step), RunReader(run).new_events()):
-        if isinstance(event, events.Ready):
-            checksums |= event.fingerprints
-        elif isinstance(event, events.SampleTouched) and event.action == "skip" and not event.tokens:  # no duplicate
-            skips[event.file].append(Skip(Origin(event.file, event.line, event.row), event.reason))
-    return FirstRelease({checksum: skips[file] for file, checksum in checksums.items()})
 
 
 def _survey_that_the_run_began_with(job: Job, reading: FirstRelease | None) -> Survey | None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import chain, islice
 from typing import NamedTuple
@@ -221,6 +222,7 @@ class Worker:
         return Trainer(
             task=recipe.task,
             held_out=recipe.data.held_out,
+            write_answers=recipe.write_answers and partial(recipe.write_answers, self._session.job.run),
             step=step,
             collective=collective,
             recovery=recovery,

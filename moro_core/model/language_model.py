@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from moro_core.data.samples import Sample
 from moro_core.model.attention import KeysAndValues
 from moro_core.model.inputs import Inputs, Packer, padded_inputs
 from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
-from moro_core.model.loss import ChunkedLoss, OwnLoss
+from moro_core.model.loss import ChunkedLoss, OwnLoss, losses_of
 from moro_core.model.quirks import Quirks
 
 _NO_QUIRKS = Quirks()
@@ -101,15 +102,19 @@ class LanguageModel:
             loss = self.criterion.summed(self._inputs(rows))
         return loss + len(rows) * prefix.loss if (prefix := _prefix_of(rows)) else loss
 
-    @torch.no_grad()
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
         """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
+        sums = self.sums_by_row(rows, losses_of)
+        return sums + prefix.loss if (prefix := _prefix_of(rows)) else sums
+
+    @torch.no_grad()
+    def sums_by_row(self, rows: Sequence[Sample], score: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Return each row's sum of `score(logits, targets)`, over the targets after its prefix, without dropout."""
         self.use_dropout(False)
         with self.autocast():
-            losses = self.criterion.by_token(self._inputs(rows))
+            scores = torch.cat(list(starmap(score, self.criterion.logits_of_targets(self._inputs(rows)))))
         start = prefix.length if (prefix := _prefix_of(rows)) else 0
-        sums = torch.stack([row.sum() for row in losses.split([int(row.targets[start + 1 :].sum()) for row in rows])])
-        return sums + prefix.loss if prefix else sums
+        return torch.stack([row.sum(0) for row in scores.split([int(row.targets[start + 1 :].sum()) for row in rows])])
 
     def compute_prefix(self, row: Sample, length: int) -> ComputedPrefix:
         """Run the first `length` tokens of a row, which may itself continue a shorter prefix, in the current mode."""

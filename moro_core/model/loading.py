@@ -41,7 +41,7 @@ def load_model(
     `used_tokens` are those that the data has. `lora` is that of a run which goes on.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
-    base = _load_base(source, settings, dtype, device, progress)
+    base = load_base_onto(source, settings, dtype, device, progress)
     fingerprint = source.fingerprint(base, settings)
     torch.manual_seed(settings.project.seed)
     base = source.prepare(base)
@@ -64,9 +64,10 @@ def load_model(
     return Loaded(module, fingerprint, lora, [*notices_on(module, adapter), *notices] if lora else notices, warnings)
 
 
-def _load_base(
+def load_base_onto(
     source: ModelSource, settings: Settings, dtype: torch.dtype, device: torch.device, progress: Progress
 ) -> Any:
+    """Load the base weights as the run trains with them, which may be quantized."""
     kind, options = source.quantization(settings), dict[str, Any]()
     if kind != "none":
         require("bitsandbytes", "quantize", settings.model.name)

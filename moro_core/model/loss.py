@@ -1,7 +1,8 @@
 """The loss of the target tokens: summed for training, and one by one for evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return losses, values.to(logits.dtype)
 
 
+def losses_of(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's cross-entropy. This overwrites `logits`."""
+    return _losses_and_softmax(logits, targets)[0]
+
+
 @dataclass(frozen=True)
 class OwnLoss:
     """The loss as the model computes it, with logits for every position."""
@@ -42,11 +48,12 @@ class OwnLoss:
         mean: Tensor = self.model(**inputs.arguments, labels=labels).loss
         return mean.float() * len(inputs.targets)
 
-    def by_token(self, inputs: Inputs) -> Tensor:
+    def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the logits that predict a target, with those targets, a chunk at a time."""
         logits = self.model(**inputs.arguments).logits.flatten(0, 1)
         size = positions_per_chunk(logits.shape[-1], logits.device.type)
-        chunks = zip(inputs.positions.split(size), inputs.targets.split(size), strict=True)
-        return torch.cat([_losses_and_softmax(logits[positions], targets)[0] for positions, targets in chunks])
+        for positions, targets in zip(inputs.positions.split(size), inputs.targets.split(size), strict=True):
+            yield logits[positions], targets
 
 
 @dataclass(frozen=True)
@@ -78,15 +85,16 @@ class ChunkedLoss:
 
     def summed_if_any(self, inputs: Inputs) -> Tensor:
         """Run the model, and return `summed`. Without a target, or in evaluation, prepare no gradient."""
-        return self.summed(inputs) if len(inputs.targets) and torch.is_grad_enabled() else self.by_token(inputs).sum()
+        if len(inputs.targets) and torch.is_grad_enabled():
+            return self.summed(inputs)
+        return torch.cat(list(starmap(losses_of, self.logits_of_targets(inputs)))).sum()
 
-    def by_token(self, inputs: Inputs) -> Tensor:
-        head, losses = self.model.get_output_embeddings(), []
+    def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the logits that predict a target, with those targets, a chunk at a time and without a gradient."""
+        head = torch.no_grad()(self.model.get_output_embeddings().__call__)
         for chunk, targets in self._chunks(self._hidden_states(inputs).detach(), inputs):
-            with torch.no_grad():
-                losses.append(_losses_and_softmax(head(chunk), targets)[0])
+            yield head(chunk), targets
             self.between_chunks()
-        return torch.cat(losses)
 
     def _hidden_states(self, inputs: Inputs) -> Tensor:
         hidden: Tensor = self.model.base_model(**inputs.arguments).last_hidden_state

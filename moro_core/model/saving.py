@@ -37,7 +37,7 @@ def save_model(module: Any, source: ModelSource, folder: Path) -> None:
             module.save_pretrained(folder, **({"save_embedding_layers": False} if is_adapter else {}))
     finally:
         base.generation_config = own
-    _stopping_at(source.vocabulary.stop_ids, own).to_json_file(folder / "generation_config.json")
+    _stopping_at(source.vocabulary.stop_ids_with(own), own).to_json_file(folder / "generation_config.json")
     source.tokenizer.save_pretrained(folder)
     for name, content in source.processor_files.items():
         (folder / name).write_bytes(content)
@@ -46,8 +46,7 @@ def save_model(module: Any, source: ModelSource, folder: Path) -> None:
 
 
 def _stopping_at(stop_ids: list[int], own: Any) -> Any:
-    config, known = copy.deepcopy(own), own.eos_token_id
-    every = [*(known if isinstance(known, list) else [] if known is None else [known]), *stop_ids]
-    config.eos_token_id = list(dict.fromkeys(every))
+    config = copy.deepcopy(own)
+    config.eos_token_id = stop_ids
     config._from_model_config = False  # or transformers may make these settings anew from config.json
     return config

@@ -66,6 +66,11 @@ class Vocabulary:
         """The tokens with which the model learns to stop, the end of a text first."""
         return list(self.tokenizer.convert_tokens_to_ids(Renderer(self.tokenizer).stop_tokens))
 
+    def stop_ids_with(self, generation_config: Any) -> list[int]:
+        """Return the tokens at which a model's own settings stop, and then those that it learns to stop with."""
+        own = generation_config.eos_token_id if generation_config else None
+        return list(dict.fromkeys([*(own if isinstance(own, list) else [] if own is None else [own]), *self.stop_ids]))
+
     def is_new_to_the_model(self, token: int) -> bool:
         """Return whether a token is added, or is part of a chat template that is not the model's own."""
         text, tokenizer = self.tokenizer.convert_ids_to_tokens(token), self.tokenizer

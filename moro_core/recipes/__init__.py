@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from moro_core.checkpoints.identity import Identity
+from moro_core.engine.attempt import Poll
 from moro_core.engine.state import TrainState
 from moro_core.engine.task import ActivationCheckpointing, ReferenceRows, Task
+from moro_core.run.directory import RunDirectory
 from moro_core.run.events import SampleTouched
 
 
@@ -34,4 +36,5 @@ class Recipe:
     identity: Identity
     precision: str
     write_model: Callable[[Path, int], None] | None = None  # given the step; a script saves its model itself
+    write_answers: Callable[[RunDirectory, float, Poll], None] | None = None  # given a validation's seconds
     first_step: int = 0  # that the weights are at, if no checkpoint is loaded

@@ -35,6 +35,7 @@ from moro_core.model.language_model import ComputedPrefix, LanguageModel
 from moro_core.model.saving import write_model
 from moro_core.model.source import ModelSource
 from moro_core.recipes import DataSummary, Recipe
+from moro_core.recipes.answers import ValidationAnswers
 from moro_core.recipes.model import loaded, require_room_for
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
@@ -94,6 +95,7 @@ def load(
             identity=identity,
             precision=precision,
             write_model=partial(write_model, model.module, source, journal),
+            write_answers=ValidationAnswers(model, source, corpus, guard, settings, journal).write,
         )
 
 

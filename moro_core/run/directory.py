@@ -36,6 +36,9 @@ class RunDirectory:
     output = _Inside("output.log")
     checkpoints = _Inside("checkpoints")
     tensorboard = _Inside("tensorboard")
+    trackers = _Inside("trackers")
+    answers = _Inside("answers")
+    evaluations = _Inside("evaluations")
     final = _Inside("final")
     best = _Inside("best")
     control = _Inside("control")
@@ -154,8 +157,8 @@ class RunDirectory:
         parts = (self.config, self.events, self.log, self.ledger, self.healing_state, self.crash_report)
         if not with_results and not self.events.exists():
             return None
-        results = (self.tensorboard, self.final, self.best) if with_results else ()
-        return set_aside((*parts, self.checkpoints, *results), self.path)
+        results = (self.tensorboard, self.trackers, self.answers, self.evaluations, self.final, self.best)
+        return set_aside((*parts, self.checkpoints, *(results if with_results else ())), self.path)
 
     @contextmanager
     def _refusing_if_unwritable(self) -> Iterator[None]:

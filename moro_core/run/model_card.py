@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
 from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, HUB_PREFIXES
+from moro_core.files import write_atomically
 from moro_core.run import events
+from moro_core.run.evaluations import COLUMNS, Evaluation
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.run.verdict import judge
 from moro_core.text import counted, printable
@@ -77,6 +79,16 @@ def write_card(folder: Path, state: RunState, step: int, *, is_over: bool, merge
     (folder / "README.md").write_text(f"{printable(text)}\n", encoding="utf-8")
 
 
+def add_to_the_card(folder: Path, evaluations: Sequence[Evaluation]) -> None:
+    """Put the figures of `moro eval` into a card, in place of any earlier ones. The rest stays, edited or not."""
+    if not evaluations:
+        return
+    card, section = folder / "README.md", printable("\n".join(_evaluation(evaluations))).encode()
+    text = re.sub(rb"^## Evaluation\r?\n.*?(?=^## |\Z)", b"", card.read_bytes(), flags=re.MULTILINE | re.DOTALL)
+    before, heading, after = text.partition(b"\n## Training")
+    write_atomically(card, before + b"\n" + section + b"\n" + heading + after)
+
+
 def _heading(state: RunState, is_adapter: bool) -> Iterator[str]:
     base, sources = state.settings["model.name"], state.settings["dataset.source"]
     is_local = PurePath(base).is_absolute()
@@ -125,6 +137,15 @@ def _use(folder: Path, state: RunState, is_adapter: bool) -> Iterator[str]:
     yield f"```python\n{code}```"
     if state.settings.get("dataset.system_prompt"):
         yield "\nIt was trained with a system prompt, the run's `dataset.system_prompt`. Give it the same one."
+
+
+def _evaluation(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    yield from ("## Evaluation", "", "By `moro eval`, with greedy answers and 95% intervals from a paired bootstrap.")
+    for each in evaluations:
+        rows = f"{counted(each.rows, 'row')} of {_literal(PurePath(each.data).name)}" if each.data else ""
+        seen = f", of which {len(each.trained_on):,} were trained on" if each.trained_on else ""
+        yield from ("", f"On {rows or counted(each.rows, 'held-out row')}{seen}:", "")
+        yield from (f"| {' | '.join(cells)} |" for cells in (COLUMNS, ["---"] * len(COLUMNS), *each.table()))
 
 
 def _training(state: RunState, step: int) -> Iterator[str]:

@@ -27,7 +27,8 @@ class RunReader:
         self.run = run
         self.state = RunState()
         self._recorded = self.state.state, self.state.step
-        self._offset = self._inode = 0
+        self.offset = 0  # in bytes, of the first event that has not been read
+        self._inode = 0
 
     def new_events(self) -> Iterator[events.Event]:
         """Yield what `fold` does, then note in `state` what no journal can say: that the trainer hangs or is dead."""
@@ -82,7 +83,7 @@ class RunReader:
 
     def skip_history(self) -> None:
         """Pass over the events so far, for a caller that wants only what happens from now on."""
-        self._offset = self.run.events.stat().st_size
+        self.offset = self.run.events.stat().st_size
 
     def _judge_liveness(self, alive: bool, pid: int) -> None:
         if not alive:
@@ -98,11 +99,11 @@ class RunReader:
     def new_chunks(self) -> Iterator[list[events.Event]]:
         try:
             with self.run.events.open("rb") as journal:
-                journal.seek(self._offset)
+                journal.seek(self.offset)
                 while lines := journal.read(_CHUNK_BYTES) + journal.readline():
                     if not (end := lines.rfind(b"\n") + 1):
                         return
-                    self._offset += end
+                    self.offset += end
                     chunk = events.decode_lines(lines[:end])
                     if b'"started"' in lines:
                         self._refuse_newer_format(chunk)

@@ -47,9 +47,19 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     if (checkpointing := keys.get("gradient_checkpointing")) and checkpointing.text.startswith(("offload", "unsloth")):
         keys["gradient_checkpointing"] = checkpointing.meaning("true")
         conversion.differs(checkpointing, "it is plain activation checkpointing")
-    if conversion.is_on(tensorboard := keys.pop("use_tensorboard", None)) and tensorboard:
-        conversion.carry(tensorboard.meaning(["tensorboard"]), "training.report_to")
+    _carry_trackers(conversion, keys)
     carry_the_rest(conversion, keys, AXOLOTL, _DEFAULTS)
+
+
+def _carry_trackers(conversion: Conversion, keys: Keys) -> None:
+    """Switch on each tracker that Axolotl would. A project's or an experiment's name is enough for that."""
+    implied_by = {"wandb": keys.get("wandb_project"), "mlflow": keys.get("mlflow_experiment_name")}
+    names: list[str] = []
+    for name in ("tensorboard", "wandb", "mlflow"):
+        switch = keys.pop(f"use_{name}", None)
+        if entry := switch if conversion.is_on(switch) else implied_by.get(name):
+            names.append(name)
+            conversion.carry(entry.meaning([*names]), "training.report_to")
 
 
 def _carry_adapter(conversion: Conversion, keys: Keys) -> None:

@@ -1,0 +1,132 @@
+"""The rows that a model is evaluated on: the held-out ones or a file's, each with its reference and its checks."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+from moro_core.config.settings import Columns, DatasetSettings
+from moro_core.data.columns import CHECKS, ColumnFinder
+from moro_core.data.containers import DataFile
+from moro_core.data.examples import Conversation, Example, UnknownColumns, read_examples
+from moro_core.data.rows import Record, Remarks, Skip, Unusable
+from moro_core.data.sources import data_files
+from moro_core.data.survey import Survey, checked_survey, first_few, require_enough, with_system_prompt
+from moro_core.data.turns import Turn
+from moro_core.errors import BadInput
+from moro_core.evaluation.judging import Checks
+from moro_core.export.steps import ChosenStep
+from moro_core.launch.resume import as_the_first_release_read_it
+from moro_core.run.ledger import Origin
+from moro_core.run.progress import Progress
+from moro_core.text import listed
+
+GENERAL_ROWS = Path(__file__).with_name("general.jsonl")
+_NO_REFERENCE = "moro_no_reference"  # stands in for the answer of a row that has only checks
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row to evaluate on."""
+
+    example: Example
+    checks: Checks
+
+    @property
+    def last_answer(self) -> Turn | None:
+        """The turn that a model has to write, or None for plain text."""
+        turns = self.example.turns if isinstance(self.example, Conversation) else ()
+        return next((turn for turn in reversed(turns) if turn.learned), None)
+
+    @property
+    def has_reference(self) -> bool:
+        return not self.last_answer or self.last_answer.content != _NO_REFERENCE
+
+
+@dataclass
+class Cases:
+    """Rows to evaluate on, and what a user should know about how they were read."""
+
+    rows: list[Case]
+    notes: list[str] = field(default_factory=list)
+
+
+def training_data(chosen: ChosenStep, progress: Progress) -> Survey:
+    """Read a run's data as the run did, and refuse it if it has changed since."""
+    is_old = chosen.identity and chosen.identity.is_of_the_first_release
+    reading = as_the_first_release_read_it(chosen.run) if is_old else None
+    survey = checked_survey(chosen.settings.dataset, progress, reading)
+    then, now = chosen.state.ready.fingerprints if chosen.state.ready else {}, survey.fingerprints
+    if list(then.values()) != list(now.values()):
+        changed = {Path(file).name for file, _ in then.items() ^ now.items()}
+        raise BadInput(f"The run's data has changed since it was trained: {listed(sorted(changed))}.")
+    return survey
+
+
+def held_out(origins: list[Origin], dataset: DatasetSettings) -> Cases:
+    """Read some rows of the training data again, for their checks and their tool calls."""
+    files, wanted = dict.fromkeys(origin.file for origin in origins), set(origins)
+    rows = chain.from_iterable(_read(Path(file), dataset, Remarks(), wanted) for file in files)
+    return Cases(list(islice((row for row in rows if isinstance(row, Case)), len(wanted))))
+
+
+def in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
+    """Read a file, a folder or a glob as data to train on is read, but for rows that have checks and no answer."""
+    try:
+        return _in_files(dataset, limit)
+    except UnknownColumns:
+        if dataset.columns == Columns():
+            raise
+    return _in_files(dataset.model_copy(update={"columns": Columns()}), limit)  # not those of the training data
+
+
+def _in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
+    files, remarks = data_files(dataset), Remarks()
+    cases, skips = list[Case](), list[Skip]()
+    for row in chain.from_iterable(_read(path, dataset, remarks) for path in files.weights):
+        if isinstance(row, Skip):
+            skips.append(row)
+            continue
+        cases.append(row)
+        if len(cases) == limit:
+            break
+    if not cases:
+        raise BadInput("\n".join([*first_few(skips), f"{dataset.source[0]}: there are no rows to evaluate on."]))
+    require_enough(len(cases) + len(skips), skips, dataset)
+    return Cases(cases, [*files.notes, *remarks, *(f"Skipped {line}" for line in first_few(skips))])
+
+
+def _read(
+    path: Path, dataset: DatasetSettings, remarks: Remarks, wanted: Container[Origin] | None = None
+) -> Iterator[Case | Skip]:
+    finder, checks = ColumnFinder(dataset), dict[Origin, Checks]()
+
+    def noting_checks(rows: Iterable[Record | Skip]) -> Iterator[Record | Skip]:
+        for row in rows:
+            if isinstance(row, Record) and (wanted is None or row.origin in wanted):
+                checks[row.origin] = _checks_of(row, finder)
+                if checks[row.origin] and wanted is None:
+                    _fill_in_a_missing_answer(row, finder)
+            yield row
+
+    for example in read_examples(noting_checks(DataFile(path, dataset, remarks).records()), dataset, remarks):
+        if isinstance(example, Skip):
+            yield example
+        elif example.origin in checks:
+            yield Case(with_system_prompt(example, dataset.system_prompt), checks.pop(example.origin))
+
+
+def _checks_of(row: Record, finder: ColumnFinder) -> Checks:
+    columns = finder.layout_of(row.fields).columns
+    try:
+        return Checks.in_cells({name: row.fields[columns[name]] for name in CHECKS if name in columns})
+    except Unusable as reason:
+        raise BadInput(f"{row.origin}: {reason}") from None
+
+
+def _fill_in_a_missing_answer(row: Record, finder: ColumnFinder) -> None:
+    layout = finder.layout_of(row.fields)
+    column = layout.columns.get("completion") or finder.named.get("completion", "completion")
+    answer = row.fields.get(column)
+    if layout.shapes != ("text",) and (answer is None or not str(answer).strip()):
+        row.fields[column] = _NO_REFERENCE

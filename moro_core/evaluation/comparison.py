@@ -1,0 +1,151 @@
+"""`moro eval`, from a run and some rows to the result."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from moro_core.data.corpus import Corpus
+from moro_core.data.survey import Survey, first_few
+from moro_core.data.token_store import TokenStore
+from moro_core.data.tokens import Encoder
+from moro_core.errors import BadInput
+from moro_core.evaluation.cases import Cases, held_out
+from moro_core.evaluation.measuring import Measuring, Results, Rows
+from moro_core.evaluation.models import loaded
+from moro_core.evaluation.statistics import compare
+from moro_core.export.steps import ChosenStep
+from moro_core.export.weights import source_of
+from moro_core.model.language_data import longest_row, tokenize
+from moro_core.model.source import ModelSource
+from moro_core.run.commands import StopFlag
+from moro_core.run.evaluations import MEASURES, Evaluation, Place, loss_at
+from moro_core.run.faults import StopRequested
+from moro_core.run.journal import Journal
+from moro_core.run.ledger import Origin
+from moro_core.run.progress import Progress
+from moro_core.text import counted, listed
+
+_MOST_NEW_TOKENS, _ROOM_BEYOND_A_REFERENCE = 4096, 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What to evaluate on, as far as that can be read without a tokenizer."""
+
+    training_data: Survey | None  # None: it is gone or has changed, and `cases` are given
+    data: str | None
+    cases: Cases | None  # of `data`; None: the held-out rows
+    general: Cases
+    limit: int | None
+    max_new_tokens: int | None
+    device: str | None
+
+
+def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: Progress) -> Evaluation:
+    """Measure the base and the tuned model. After a signal, the result is that of the rows which both have done."""
+    settings, source = chosen.settings, source_of(chosen)
+    progress.begin("Tokenizing")
+    corpus = tokenize(request.training_data, source, settings, progress) if request.training_data else None
+    cases = request.cases or _held_out(chosen, corpus, request.limit)
+    rows = _in_tokens(cases, source, train_on_prompt=settings.dataset.train_on_prompt)
+    general = _in_tokens(request.general, source, train_on_prompt=False)
+    new_tokens = request.max_new_tokens or _room_for_the_references(rows, settings.evaluation.max_new_tokens)
+
+    stop, total = StopFlag(), len(rows.cases) + len(general.cases)
+
+    def poll(rows_done: float) -> None:
+        progress.report(rows_done, total)
+        if stop.reason:
+            raise StopRequested(stop.reason)
+
+    fast_paths = settings.training.fast_paths
+    with loaded(chosen, source, journal, progress, device=request.device, with_fast_paths=fast_paths) as models:
+        progress.begin(f"Evaluating {counted(len(rows.cases), 'row')} with both models")
+        measuring = Measuring(models, chosen.step, settings, journal, poll)
+        with stop.take_signals(), suppress(StopRequested):
+            measuring.answers_and_losses(rows, longest_row(settings, source), new_tokens)
+            measuring.general_losses(general)
+
+    results = measuring.results
+    figures = {name: compare(name, **results.counts[name]) for name in MEASURES if name in results.counts}
+    seen = _trained_on(rows, results.done, corpus, chosen) if corpus else []
+    return Evaluation(
+        step=chosen.step,
+        step_loss=loss_at(chosen.state, chosen.step),
+        data=request.data,
+        rows=len(results.done),
+        interrupted=stop.reason is not None,
+        max_new_tokens=new_tokens,
+        base=dict.fromkeys(MEASURES) | {name: each[0] for name, each in figures.items()},
+        tuned=dict.fromkeys(MEASURES) | {name: each[1] for name, each in figures.items()},
+        differences={name: each[2] for name, each in figures.items()},
+        trained_on=[Place(file=origin.file, line=origin.line, row=origin.row) for origin in seen],
+        notes=[*cases.notes, *request.general.notes, *_notes(chosen, corpus, rows, results, new_tokens)],
+        answers=results.answers,
+    )
+
+
+def _held_out(chosen: ChosenStep, corpus: Corpus | None, limit: int | None) -> Cases:
+    assert corpus
+    samples = [sample for sample in corpus.validation if corpus.target_tokens[sample]][:limit]
+    return held_out([corpus.origin(sample) for sample in samples], chosen.settings.dataset)
+
+
+def _in_tokens(cases: Cases, source: ModelSource, *, train_on_prompt: bool) -> Rows:
+    """Tokenize rows as in training. What the chat template cannot take is added to their notes."""
+    encoder = Encoder(source.tokenizer, train_on_prompt=train_on_prompt)
+    by_origin = {case.example.origin: case for case in cases.rows}
+    store = TokenStore.in_ram(lambda remarks: encoder.encode((case.example for case in cases.rows), remarks))
+    skipped = first_few(store.summary.skips)
+    if not len(store.rows):
+        raise BadInput("\n".join([*skipped, "There are no rows to evaluate on."]))
+    cases.notes += (f"Skipped {line}" for line in skipped)
+    return Rows([by_origin[store.origin(index)] for index in range(len(store.rows))], store)
+
+
+def _reference_lengths(rows: Rows) -> list[int]:
+    return [len(rows.store.prompt(index).reference) for index, case in enumerate(rows.cases) if case.has_reference]
+
+
+def _room_for_the_references(rows: Rows, at_least: int) -> int:
+    """Return how many tokens an answer may have. One that is cut before its reference ends cannot match it."""
+    usual = np.percentile(_reference_lengths(rows) or [0], 95)
+    return max(at_least, min(_MOST_NEW_TOKENS, math.ceil(_ROOM_BEYOND_A_REFERENCE * usual)))
+
+
+def _trained_on(rows: Rows, samples: Sequence[int], corpus: Corpus, chosen: ChosenStep) -> list[Origin]:
+    """Return the rows that the steps up to the chosen one have trained. Without a reference, the prompt decides."""
+    order, trained = corpus.order(chosen.settings.training.effective_batch), set[int]()
+    for step in range(1, chosen.step + 1):
+        trained.update(order.at(step))
+        if len(trained) == len(corpus.training):
+            break
+    digests = set(corpus.store.rows["digest"][sorted(trained)].tolist())
+    lengths = {rows.store.prompt_length(sample) for sample in samples if not rows.cases[sample].has_reference}
+    prompts = {tuple(corpus.store.prompt(each).ids) for each in trained if corpus.store.prompt_length(each) in lengths}
+
+    def was_trained(sample: int) -> bool:
+        if rows.cases[sample].has_reference:
+            return int(rows.store.rows["digest"][sample]) in digests
+        return tuple(rows.store.prompt(sample).ids) in prompts
+
+    return [rows.store.origin(sample) for sample in samples if was_trained(sample)]
+
+
+def _notes(chosen: ChosenStep, corpus: Corpus | None, rows: Rows, results: Results, new_tokens: int) -> Iterator[str]:
+    def named(origins: list[Origin]) -> str:
+        return f"{counted(len(origins), 'row')} ({listed([origin.brief for origin in origins], at_most=3)})"
+
+    if corpus and chosen.identity and chosen.identity.tokens not in ("", corpus.fingerprint):
+        yield "This version of moro reads the run's data differently, so it may mistake which rows were trained on"
+    if chosen.settings.adapter.start_from:
+        yield "The base is the model alone, without the adapter that the run started from"
+    if results.clamped:
+        yield f"The loss of {named(results.clamped)} is taken in parts, for dataset.max_seq_length, context or memory"
+    if results.unanswered:
+        yield f"No answer fits the model's context or the memory for {named(results.unanswered)}"
+    if too_long := sum(length > new_tokens for length in _reference_lengths(rows)):
+        yield f"--max-new-tokens is {new_tokens:,}, which is too few to match {counted(too_long, 'reference')}"

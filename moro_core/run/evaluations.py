@@ -1,0 +1,129 @@
+"""The results of `moro eval`, as they are kept in a run."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from moro_core.files import write_atomically
+from moro_core.run.directory import RunDirectory
+from moro_core.run.state import RunState
+
+Finding = Literal["better", "worse", "within noise", "too few rows"]
+COLUMNS = ("Measure", "Rows", "Base", "Tuned", "Change (95% interval)", "Finding")
+
+
+class Measure(NamedTuple):
+    title: str
+    topic: str  # in a sentence
+    higher_is_better: bool
+    decimals: int | None = None  # None: a share, which is shown in percent
+
+    def shown(self, value: float | None, sign: str = "") -> str:
+        if value is None:
+            return "not finite"
+        return f"{value:{sign}.1%}" if self.decimals is None else f"{value:{sign}.{self.decimals}f}"
+
+
+MEASURES = {
+    "loss": Measure("Loss", "loss", False, 3),
+    "token_accuracy": Measure("Token accuracy", "token accuracy", True),
+    "exact_match": Measure("Exact match", "exact match", True),
+    "chrf": Measure("chrF", "chrF", True, 1),
+    "stop_rate": Measure("Stops", "stopping", True),
+    "repeat_rate": Measure("Repeats itself", "repetition", False),
+    "valid_json": Measure("Valid JSON", "valid JSON", True),
+    "right_tool_call": Measure("Right tool call", "tool calls", True),
+    "checks_passed": Measure("Passes checks", "your checks", True),
+    "general_text_loss": Measure("General text loss", "loss on general text", False, 3),
+    "general_instruction_loss": Measure("General chat loss", "loss on general instructions", False, 3),
+}
+
+
+class Difference(msgspec.Struct, kw_only=True):
+    """The tuned model's figure less the base's. None is a value that is not finite."""
+
+    rows: int  # that the measure applies to
+    change: float | None
+    low: float | None
+    high: float | None
+    finding: Finding
+
+
+class Place(msgspec.Struct, kw_only=True):
+    file: str
+    line: int
+    row: int | None
+
+
+class Answered(msgspec.Struct, kw_only=True):
+    """One model's answer to one row."""
+
+    text: str
+    stopped: bool
+    failed_checks: list[str]
+
+
+class AnswerPair(Place, kw_only=True):
+    prompt: str
+    reference: str | None
+    base: Answered
+    tuned: Answered
+    gain: float  # the change in chrF, and 100 for each of the tool call and the checks
+
+
+class Evaluation(msgspec.Struct, kw_only=True):
+    """The base and the tuned model, measured on the same rows."""
+
+    step: int
+    step_loss: float | None  # tells these weights from those of the same step after a rollback
+    data: str | None  # None: the held-out rows
+    rows: int
+    interrupted: bool
+    max_new_tokens: int
+    base: dict[str, float | None]
+    tuned: dict[str, float | None]
+    differences: dict[str, Difference]
+    trained_on: list[Place]
+    notes: list[str]
+    answers: list[AnswerPair]
+
+    def table(self) -> Iterator[list[str]]:
+        """Yield the cells under `COLUMNS` for each measure that applies."""
+        for name, measure in MEASURES.items():
+            if each := self.differences.get(name):
+                change, low, high = (measure.shown(value, "+") for value in (each.change, each.low, each.high))
+                interval = "" if each.low is None or each.high is None else f" ({low} to {high})"
+                figures = measure.shown(self.base[name]), measure.shown(self.tuned[name])
+                yield [measure.title, f"{each.rows:,}", *figures, change + interval, each.finding]
+
+
+def loss_at(state: RunState, step: int) -> float | None:
+    """Return the training loss of a step that the run has kept."""
+    place = state.curve.place_of(step)
+    return None if place is None or math.isnan(state.curve.losses[place]) else state.curve.losses[place]
+
+
+def keep(run: RunDirectory, evaluation: Evaluation) -> Path:
+    """Write a result into its run. It replaces only an earlier one of the same step, data and number of rows."""
+    data = hashlib.sha256(ascii(evaluation.data).encode()).hexdigest()[:8] if evaluation.data else "held-out"
+    ending = "-interrupted" if evaluation.interrupted else ""
+    path = run.evaluations / f"step-{evaluation.step:06}-{data}-{evaluation.rows}-rows{ending}.json"
+    run.evaluations.mkdir(exist_ok=True)
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(evaluation)) + b"\n")
+    return path
+
+
+def evaluations_of(run: RunDirectory, state: RunState, step: int) -> list[Evaluation]:
+    """Return the whole results for the weights of a step. For each data, that is the one with the most rows."""
+    found = []
+    for path in run.evaluations.glob(f"step-{step:06}-*.json"):
+        with suppress(OSError, msgspec.DecodeError):
+            found.append(msgspec.json.decode(path.read_bytes(), type=Evaluation))
+    whole = (each for each in found if not each.interrupted and each.step_loss == loss_at(state, step))
+    by_data = {each.data or "": each for each in sorted(whole, key=lambda each: each.rows)}
+    return [by_data[data] for data in sorted(by_data)]
