@@ -73,7 +73,7 @@ def _answers(result: Evaluation) -> Iterator[Iterator[str]]:
 
 def _pair(title: str, pair: AnswerPair) -> Iterator[str]:
     yield f"{title}: {_brief(pair)}"
-    yield labelled("Prompt", ending(pair.prompt, _CHARACTERS_SHOWN))
+    yield labelled("Question", ending(pair.question, _CHARACTERS_SHOWN))
     if pair.reference is not None:
         yield labelled("Reference", _beginning(pair.reference))
     yield from _answer("Base", pair.base)

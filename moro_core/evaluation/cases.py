@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from moro_core.config.settings import Columns, DatasetSettings
@@ -37,6 +37,12 @@ class Case:
         """The turn that a model has to write, or None for plain text."""
         turns = self.example.turns if isinstance(self.example, Conversation) else ()
         return next((turn for turn in reversed(turns) if turn.learned), None)
+
+    @property
+    def question(self) -> str | None:
+        """The message before that turn."""
+        turns = self.example.turns if isinstance(self.example, Conversation) else ()
+        return next((before.content for before, turn in reversed([*pairwise(turns)]) if turn.learned), None)
 
     @property
     def has_reference(self) -> bool:

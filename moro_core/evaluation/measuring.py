@@ -150,6 +150,7 @@ class Measuring:
                 line=origin.line,
                 row=origin.row,
                 prompt=generator.text(prompt.ids),
+                question=case.question or generator.text(prompt.ids),
                 reference=generator.text(reference.ids).strip() if reference else None,
                 base=base_answer,
                 tuned=tuned_answer,

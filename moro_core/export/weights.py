@@ -21,6 +21,7 @@ from moro_core.errors import BadInput
 from moro_core.export.steps import ChosenStep
 from moro_core.model import quantization
 from moro_core.model.adapter import load_adapter, options_of, with_adapter
+from moro_core.model.download import use_the_cache_if_offline
 from moro_core.model.saving import save_model
 from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.model.targets import sharing_weights
@@ -51,6 +52,7 @@ def rebuild(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool
 def source_of(chosen: ChosenStep) -> ModelSource:
     """Open the base model, with the very tokenizer and chat template that the run has trained with."""
     settings, identity = chosen.settings, chosen.identity
+    use_the_cache_if_offline(settings.model)
     as_first_released = bool(identity and identity.is_of_the_first_release)
     if not isinstance(chosen.weights, Checkpoint):
         # The saved tokenizer has the template, wherever that has gone since.

@@ -6,8 +6,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from moro_core.config.settings import ModelSettings
 from moro_core.model.meters import meter
@@ -24,6 +24,18 @@ def fetch_weights(model: ModelSettings, progress: Progress) -> None:
     if not fetch(_WEIGHTS) and (index := fetch(_INDEX)):
         for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
             fetch(shard)
+
+
+def use_the_cache_if_offline(model: ModelSettings) -> None:
+    """Stop asking a Hub that cannot be reached. Its client would try again for half a minute for each file."""
+    if Path(model.name).is_dir() or constants.HF_HUB_OFFLINE:
+        return
+    try:
+        get_hf_file_metadata(hf_hub_url(model.name, "config.json", revision=model.revision))
+    except HfHubHTTPError:  # it has answered
+        return
+    except Exception:  # each version of the client has another library's errors
+        constants.HF_HUB_OFFLINE = True
 
 
 def _fetch(model: ModelSettings, progress: Progress, name: str) -> Path | None:

@@ -33,6 +33,10 @@ _PADDING_WORTH_A_BATCH = 2048  # tokens
 _CANDIDATES = 64
 _SHARE_OF_THE_TIME, _SECONDS_TO_SPARE, _FEWEST_TOKENS = 0.05, 1.0, 16
 _PASSES_IN_A_STEP, _RECENT_STEPS = 2, 50  # a step takes at least twice as long as a validation of its rows
+_TOO_SLOW = (
+    "To stay within 5% of the time, some validations answer no held-out prompt. "
+    f"Any evaluation.max_new_tokens but {DEFAULT_NEW_TOKENS} lifts that limit"
+)
 
 
 class Answering:
@@ -96,7 +100,10 @@ class ValidationAnswers:
         with suppress(OSError):
             remove_answers_from(run, state.step)
         may_get_killed = any(kill.piece and not kill.piece.learning for kill in state.memory_kills)
-        if not self._samples or may_get_killed or not self._time.begin(state, validation_seconds):
+        if not self._samples or may_get_killed:
+            return
+        if not self._time.begin(state, validation_seconds):
+            self._journal.inform_once(_TOO_SLOW)
             return
         self._poll = poll
         try:

@@ -69,7 +69,8 @@ class Answered(msgspec.Struct, kw_only=True):
 
 
 class AnswerPair(Place, kw_only=True):
-    prompt: str
+    prompt: str  # as the model has read it, in its chat template
+    question: str  # the last message in it
     reference: str | None
     base: Answered
     tuned: Answered

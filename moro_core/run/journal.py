@@ -113,10 +113,11 @@ class Journal:
     def warn(self, message: str) -> None:
         self.emit(events.Notice(level="warning", message=message))
 
+    def inform_once(self, message: str) -> None:
+        self._tell_once(events.Notice(level="info", message=message))
+
     def warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self.warn(message)
+        self._tell_once(events.Notice(level="warning", message=message))
 
     def finish(self, status: events.Status, code: ExitCode, message: str = "", *, restartable: bool = False) -> int:
         loss = self.state.data_loss
@@ -167,6 +168,11 @@ class Journal:
     @property
     def _error(self) -> OSError | None:
         return self._files.error if self._files else None
+
+    def _tell_once(self, notice: events.Notice) -> None:
+        if notice.message not in self._said:
+            self._said.add(notice.message)
+            self.emit(notice)
 
     def _follow_the_directory(self) -> None:
         """Say so if the run has moved. If it was deleted, go on in the new folder that takes its place."""
