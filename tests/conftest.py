@@ -12,6 +12,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 from moro_core.cli import main
+from tests.support.by_hand import questions
 from tests.support.cluster import Cluster
 from tests.support.models import trained_model, write_model
 from tests.support.threads import Threads
@@ -91,6 +92,14 @@ def tuning(shop, fluent_model):
     shop.write(orders(200))
     shop.settings |= {"model.name": str(fluent_model), "dataset.validation_ratio": 0.1, "training.max_steps": 30}
     return shop
+
+
+@pytest.fixture
+def asking(tuning):
+    """The same with questions, whose answers the model learns in 30 steps."""
+    tuning.write(questions(80))
+    tuning.settings |= {"training.learning_rate": 1e-2, "training.eval_steps": 15, "evaluation.max_new_tokens": 10}
+    return tuning
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from moro_core.text import first_line
 
 _PADDING_WORTH_A_BATCH = 2048  # tokens
 _CANDIDATES = 64
-_SHARE_OF_THE_TIME, _SECONDS_TO_SPARE, _FEWEST_TOKENS = 0.05, 1.0, 16
+_SHARE_OF_THE_TIME, _SECONDS_TO_SPARE, _FEWEST_TOKENS = 0.05, 1.0, 8
 _PASSES_IN_A_STEP, _RECENT_STEPS = 2, 50  # a step takes at least twice as long as a validation of its rows
 _TOO_SLOW = (
     "To stay within 5% of the time, some validations answer no held-out prompt. "
