@@ -48,10 +48,10 @@ def chat(
             journal, progress = reporting_to(printer, chosen)
             progress.begin("Starting PyTorch")
             with here_to_stay():
-                from moro_core.evaluation.chat import opened
-            talk = _Talk(held.enter_context(opened(chosen, device, journal, progress)), system, max_new_tokens)
+                from moro_core.evaluation.chat import open_chat
+            talk = _Talk(held.enter_context(open_chat(chosen, device, journal, progress)), system, max_new_tokens)
             journal.inform(f"The tuned model is that of step {chosen.step:,} of {chosen.state.total_steps:,}")
-        talk.obey("/base" if base else "/tuned")
+        talk.run_command("/base" if base else "/tuned")
         if prompt:
             talk.say(prompt)
         else:
@@ -64,6 +64,7 @@ class _Talk:
     def __init__(self, chat: "Chat", system: str | None, most_tokens: int | None) -> None:
         self._chat, self._system, self._most_tokens = chat, system, most_tokens or _MOST_TOKENS
         self._turns: list[Turn] = []
+        self._last_asked: tuple[list[Turn], str] | None = None  # the turns before a message, and that message
 
     def until_the_end(self) -> None:
         if sys.stdin.isatty():
@@ -75,7 +76,7 @@ class _Talk:
                 if (line := self._read()).strip() in {"/quit", "/exit", "/bye"}:
                     return
                 if line.startswith("/"):
-                    self.obey(line)
+                    self.run_command(line)
                 elif line.strip():
                     self.say(line.strip())
             except BadInput as problem:
@@ -85,22 +86,22 @@ class _Talk:
             except EOFError:
                 return
 
-    def obey(self, line: str) -> None:
+    def run_command(self, line: str) -> None:
         command, _, text = line.strip().partition(" ")
         match command.lower():
             case "/base":
                 self._chat.models.use("base")
             case "/tuned":
                 self._chat.models.use("tuned")
-            case "/retry" if self._turns:
-                *self._turns, question, _ = self._turns
-                self.say(question.content)
+            case "/retry" if self._last_asked:
+                self._turns, message = self._last_asked
+                self.say(message)
             case "/retry":
                 _tell("There is no message to answer again.")
             case "/system":
                 self._system = text.strip()
             case "/clear":
-                self._turns = []
+                self._turns, self._last_asked = [], None
             case _:
                 _tell(_HELP)
 
@@ -108,6 +109,7 @@ class _Talk:
         if message.encode(errors="ignore").decode() != message:
             raise BadInput("The message has bytes that are not text. Set the terminal to UTF-8.")
         pieces, question = list[str](), Turn("user", message)
+        self._last_asked = [*self._turns], message
 
         def show(piece: str) -> None:
             if piece := piece if pieces else piece.lstrip():

@@ -18,12 +18,12 @@ from moro_core.config.sources import from_assignment, from_mapping
 from moro_core.data.survey import Survey
 from moro_core.errors import BadInput, ExitCode
 from moro_core.evaluation.cases import GENERAL_ROWS, Cases, in_files, training_data
-from moro_core.export.steps import ChosenStep
 from moro_core.heap import here_to_stay
-from moro_core.run.evaluations import Evaluation, evaluations_of, keep
+from moro_core.run.evaluations import Evaluation, evaluations_of, save_evaluation
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import add_to_the_card
 from moro_core.run.progress import Progress
+from moro_core.trained.steps import ChosenStep
 
 _INHERITED = {"columns", "ignore_columns", "system_prompt", "max_broken_ratio"}
 _HOW_TO_READ = tuple(f"dataset.{name}" for name in (*_INHERITED, "format", "encoding", "split", "subset"))
@@ -50,7 +50,8 @@ def evaluate(
         raise BadInput(f"{chosen.run.path} has no held-out rows. Name some that it was not trained on: --data FILE.")
     dataset = _settings_for("--data", data, chosen.settings.dataset, of_the_file) if data else None
     cases = in_files(dataset, limit) if dataset else None
-    general_cases = in_files(_settings_for("--general", general or str(GENERAL_ROWS)), limit if general else None)
+    general_settings = _settings_for("--general", general or str(GENERAL_ROWS))
+    general_cases = in_files(general_settings, limit if general else None)
     with closing(Printer(sys.stderr)) as printer:
         journal, progress = reporting_to(printer, chosen)
         survey = _training_data_if_any(chosen, cases, progress)
@@ -62,7 +63,8 @@ def evaluate(
             training_data=survey,
             data=dataset.source[0] if dataset else None,
             cases=cases,
-            general=general_cases,
+            general=general and general_settings.source[0],
+            general_cases=general_cases,
             limit=limit,
             max_new_tokens=max_new_tokens,
             device=device,
@@ -104,7 +106,7 @@ def _training_data_if_any(chosen: ChosenStep, cases: Cases | None, progress: Pro
 def _keep(result: Evaluation, chosen: ChosenStep, journal: Journal) -> None:
     """Write the result into the run, and its figures into the card of final/ or best/."""
     try:
-        journal.inform(f"The result, with every answer, is in {keep(chosen.run, result)}")
+        journal.inform(f"The result, with every answer, is in {save_evaluation(chosen.run, result)}")
         if isinstance(chosen.weights, Path):
             add_to_the_card(chosen.weights, evaluations_of(chosen.run, chosen.state, chosen.step))
     except OSError as error:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from moro_core.export.steps import ChosenStep
-from moro_core.run.evaluations import COLUMNS, MEASURES, Answered, AnswerPair, Evaluation, Finding, Place
+from moro_core.run.evaluations import COLUMNS, MEASURES, AnswerPair, Evaluation, JudgedAnswer, Place, Significance
 from moro_core.run.ledger import Origin
 from moro_core.run.verdict import FEWEST_ROWS
 from moro_core.text import counted, ending, labelled, listed, printable
+from moro_core.trained.steps import ChosenStep
 
 _ANSWERS_SHOWN, _CHARACTERS_SHOWN, _ROWS_NAMED = 2, 300, 10
 _OF_FORGETTING = ("general_text_loss", "general_instruction_loss")
@@ -37,7 +37,7 @@ def _table(result: Evaluation) -> Iterator[str]:
 
 
 def _in_words(result: Evaluation) -> Iterator[str]:
-    def measures(finding: Finding) -> str:
+    def measures(finding: Significance) -> str:
         own = (name for name, each in result.differences.items() if each.finding == finding)
         return ", ".join(MEASURES[name].topic for name in own if name not in _OF_FORGETTING)
 
@@ -80,7 +80,7 @@ def _pair(title: str, pair: AnswerPair) -> Iterator[str]:
     yield from _answer("Tuned", pair.tuned)
 
 
-def _answer(label: str, answer: Answered) -> Iterator[str]:
+def _answer(label: str, answer: JudgedAnswer) -> Iterator[str]:
     yield labelled(label, _beginning(answer.text) + ("" if answer.stopped else " [does not stop]"))
     yield from (labelled("", f"[{_beginning(check)}]") for check in answer.failed_checks)
 

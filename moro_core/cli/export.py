@@ -13,9 +13,9 @@ from moro_core.cli.shell import Run
 from moro_core.config.sources import from_mapping
 from moro_core.errors import BadInput
 from moro_core.export import export_run, export_to_ollama
-from moro_core.export.steps import choose_step
 from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
+from moro_core.trained.steps import choose_step
 
 _QUANTIZATIONS = ("q8_0", "q4_K_M", "q4_K_S")
 _OLLAMA_NAME = re.compile(r"(\w[\w.:-]*/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)

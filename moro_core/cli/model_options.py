@@ -7,11 +7,11 @@ import typer
 from moro_core.cli.printer import Printer
 from moro_core.config.sources import from_assignment, from_mapping
 from moro_core.errors import BadInput
-from moro_core.export.steps import ChosenStep, choose_step
 from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
+from moro_core.trained.steps import ChosenStep, choose_step
 
 _CHANGEABLE = ("dataset.source", "dataset.validation_source", "training.checkpoint_dir", "memory.")
 

@@ -16,7 +16,7 @@ from moro_core.device.sensors import GpuSensor, all_gpus, find_card, nvml, read_
 from moro_core.device.xid import KernelLog
 from moro_core.healing.health import NEEDS_SERVICE, disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, HardwareFault, NeedsRestart, OutOfMemory
+from moro_core.run.faults import GaveUp, HardwareFault, NeedsRestart, OomWithoutHealing, OutOfMemory
 from moro_core.run.journal import Journal
 from moro_core.text import first_line
 
@@ -73,7 +73,7 @@ class MemoryGuard:
         if not self._settings.healing.enabled and memory.answers():
             problem = f"Step {step} ran out of memory, and healing is off."
             fix = "Pass --auto-heal, or set a small training.batch_size."
-            raise Halt(f"{problem} {fix}", weights_intact=True)
+            raise OomWithoutHealing(f"{problem} {fix}", weights_intact=True)
         if memory.device.type == "cpu":
             self._finish_saves()  # a save in flight holds a copy of the weights
         try:

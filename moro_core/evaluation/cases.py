@@ -14,12 +14,12 @@ from moro_core.data.sources import data_files
 from moro_core.data.survey import Survey, checked_survey, first_few, require_enough, with_system_prompt
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
-from moro_core.evaluation.judging import Checks
-from moro_core.export.steps import ChosenStep
+from moro_core.evaluation.judging import AnswerChecks
 from moro_core.launch.resume import as_the_first_release_read_it
 from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
 from moro_core.text import listed
+from moro_core.trained.steps import ChosenStep
 
 GENERAL_ROWS = Path(__file__).with_name("general.jsonl")
 _NO_REFERENCE = "moro_no_reference"  # stands in for the answer of a row that has only checks
@@ -30,7 +30,7 @@ class Case:
     """A row to evaluate on."""
 
     example: Example
-    checks: Checks
+    checks: AnswerChecks
 
     @property
     def last_answer(self) -> Turn | None:
@@ -105,7 +105,7 @@ def _in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
 def _read(
     path: Path, dataset: DatasetSettings, remarks: Remarks, wanted: Container[Origin] | None = None
 ) -> Iterator[Case | Skip]:
-    finder, checks = ColumnFinder(dataset), dict[Origin, Checks]()
+    finder, checks = ColumnFinder(dataset), dict[Origin, AnswerChecks]()
 
     def noting_checks(rows: Iterable[Record | Skip]) -> Iterator[Record | Skip]:
         for row in rows:
@@ -122,10 +122,10 @@ def _read(
             yield Case(with_system_prompt(example, dataset.system_prompt), checks.pop(example.origin))
 
 
-def _checks_of(row: Record, finder: ColumnFinder) -> Checks:
+def _checks_of(row: Record, finder: ColumnFinder) -> AnswerChecks:
     columns = finder.layout_of(row.fields).columns
     try:
-        return Checks.in_cells({name: row.fields[columns[name]] for name in CHECKS if name in columns})
+        return AnswerChecks.in_cells({name: row.fields[columns[name]] for name in CHECKS if name in columns})
     except Unusable as reason:
         raise BadInput(f"{row.origin}: {reason}") from None
 

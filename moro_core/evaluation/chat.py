@@ -11,10 +11,10 @@ from moro_core.data.rows import Unusable
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
 from moro_core.evaluation.models import BaseAndTuned, loaded
-from moro_core.export.steps import ChosenStep
-from moro_core.export.weights import prompter_of, source_of
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
+from moro_core.trained.loading import prompter_of, source_of
+from moro_core.trained.steps import ChosenStep
 
 
 class Chat:
@@ -36,7 +36,7 @@ class Chat:
         # A stream holds back a character until all its bytes have come.
         stream, tokenizer, shown = DecodeStream(), self.models.source.tokenizer.backend_tokenizer, list[str]()
 
-        def goes_on(written: Tensor) -> bool:
+        def should_continue(written: Tensor) -> bool:
             for token in generator.up_to_the_stop(written[0, -1:].tolist()).ids:
                 if piece := stream.step(tokenizer, token):
                     shown.append(piece)
@@ -45,7 +45,7 @@ class Chat:
 
         memory.reset_peak()
         try:
-            [completion] = generator.complete([prompt], most_tokens, goes_on)
+            [completion] = generator.complete([prompt], most_tokens, should_continue)
         except (RuntimeError, MemoryError) as error:
             if not memory.ran_out(error):
                 raise
@@ -63,7 +63,7 @@ class Chat:
 
 
 @contextmanager
-def opened(chosen: ChosenStep, device: str | None, journal: Journal, progress: Progress) -> Iterator[Chat]:
+def open_chat(chosen: ChosenStep, device: str | None, journal: Journal, progress: Progress) -> Iterator[Chat]:
     source = source_of(chosen)
     prompter = prompter_of(chosen, source, journal.warn)
     with loaded(chosen, source, journal, progress, device=device, with_fast_paths=False) as models:

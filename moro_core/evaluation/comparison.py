@@ -16,8 +16,6 @@ from moro_core.evaluation.cases import Cases, held_out
 from moro_core.evaluation.measuring import Measuring, Results, Rows
 from moro_core.evaluation.models import loaded
 from moro_core.evaluation.statistics import compare
-from moro_core.export.steps import ChosenStep
-from moro_core.export.weights import source_of
 from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.source import ModelSource
 from moro_core.run.commands import StopFlag
@@ -27,6 +25,8 @@ from moro_core.run.journal import Journal
 from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed
+from moro_core.trained.loading import source_of
+from moro_core.trained.steps import ChosenStep
 
 _MOST_NEW_TOKENS, _ROOM_BEYOND_A_REFERENCE = 4096, 1.5
 
@@ -38,7 +38,8 @@ class Request:
     training_data: Survey | None  # None: it is gone or has changed, and `cases` are given
     data: str | None
     cases: Cases | None  # of `data`; None: the held-out rows
-    general: Cases
+    general: str | None
+    general_cases: Cases
     limit: int | None
     max_new_tokens: int | None
     device: str | None
@@ -51,7 +52,7 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
     corpus = tokenize(request.training_data, source, settings, progress) if request.training_data else None
     cases = request.cases or _held_out(chosen, corpus, request.limit)
     rows = _in_tokens(cases, source, train_on_prompt=settings.dataset.train_on_prompt)
-    general = _in_tokens(request.general, source, train_on_prompt=False)
+    general = _in_tokens(request.general_cases, source, train_on_prompt=False)
     new_tokens = request.max_new_tokens or _room_for_the_references(rows, settings.evaluation.max_new_tokens)
 
     stop, total = StopFlag(), len(rows.cases) + len(general.cases)
@@ -71,19 +72,28 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
 
     results = measuring.results
     figures = {name: compare(name, **results.counts[name]) for name in MEASURES if name in results.counts}
-    seen = _trained_on(rows, results.done, corpus, chosen) if corpus else []
+    notes = [*cases.notes, *request.general_cases.notes, *_notes(chosen, corpus, rows, results, new_tokens)]
+    seen: list[Origin] = []
+    if corpus:
+        trained = _trained_samples(corpus, chosen)
+        seen, with_another_answer = _overlap(rows, results.done, corpus.store, trained)
+        if with_another_answer:
+            notes.append(f"The prompt of {_named(with_another_answer)} was trained on, with another answer")
+        if general_seen := _overlap(general, range(len(general.cases)), corpus.store, trained)[0]:
+            notes.append(f"Forgetting is measured on {_named(general_seen)} that the run has trained on")
     return Evaluation(
         step=chosen.step,
         step_loss=loss_at(chosen.state, chosen.step),
         data=request.data,
+        general=request.general,
         rows=len(results.done),
         interrupted=stop.reason is not None,
         max_new_tokens=new_tokens,
-        base=dict.fromkeys(MEASURES) | {name: each[0] for name, each in figures.items()},
-        tuned=dict.fromkeys(MEASURES) | {name: each[1] for name, each in figures.items()},
-        differences={name: each[2] for name, each in figures.items()},
+        base=dict.fromkeys(MEASURES) | {name: each.base for name, each in figures.items()},
+        tuned=dict.fromkeys(MEASURES) | {name: each.tuned for name, each in figures.items()},
+        differences={name: each.difference for name, each in figures.items()},
         trained_on=[Place(file=origin.file, line=origin.line, row=origin.row) for origin in seen],
-        notes=[*cases.notes, *request.general.notes, *_notes(chosen, corpus, rows, results, new_tokens)],
+        notes=notes,
         answers=results.answers,
     )
 
@@ -107,7 +117,8 @@ def _in_tokens(cases: Cases, source: ModelSource, *, train_on_prompt: bool) -> R
 
 
 def _reference_lengths(rows: Rows) -> list[int]:
-    return [len(rows.store.prompt(index).reference) for index, case in enumerate(rows.cases) if case.has_reference]
+    with_an_answer = (index for index, case in enumerate(rows.cases) if case.last_answer and case.has_reference)
+    return [len(rows.store.prompt(index).reference) for index in with_an_answer]
 
 
 def _room_for_the_references(rows: Rows, at_least: int) -> int:
@@ -116,36 +127,47 @@ def _room_for_the_references(rows: Rows, at_least: int) -> int:
     return max(at_least, min(_MOST_NEW_TOKENS, math.ceil(_ROOM_BEYOND_A_REFERENCE * usual)))
 
 
-def _trained_on(rows: Rows, samples: Sequence[int], corpus: Corpus, chosen: ChosenStep) -> list[Origin]:
-    """Return the rows that the steps up to the chosen one have trained. Without a reference, the prompt decides."""
+def _trained_samples(corpus: Corpus, chosen: ChosenStep) -> list[int]:
+    """Return the samples of the steps up to the chosen one."""
     order, trained = corpus.order(chosen.settings.training.effective_batch), set[int]()
     for step in range(1, chosen.step + 1):
         trained.update(order.at(step))
         if len(trained) == len(corpus.training):
             break
-    digests = set(corpus.store.rows["digest"][sorted(trained)].tolist())
-    lengths = {rows.store.prompt_length(sample) for sample in samples if not rows.cases[sample].has_reference}
-    prompts = {tuple(corpus.store.prompt(each).ids) for each in trained if corpus.store.prompt_length(each) in lengths}
+    return sorted(trained)
 
-    def was_trained(sample: int) -> bool:
-        if rows.cases[sample].has_reference:
-            return int(rows.store.rows["digest"][sample]) in digests
-        return tuple(rows.store.prompt(sample).ids) in prompts
 
-    return [rows.store.origin(sample) for sample in samples if was_trained(sample)]
+def _overlap(
+    rows: Rows, samples: Sequence[int], training: TokenStore, trained: list[int]
+) -> tuple[list[Origin], list[Origin]]:
+    """Return the rows that were trained on, and those of which only the prompt was."""
+    digests, lengths = set(training.rows["digest"][trained].tolist()), set(map(rows.store.prompt_length, samples))
+    prompts = {hash(tuple(training.prompt(each).ids)) for each in trained if training.prompt_length(each) in lengths}
+    whole, in_part = [], []
+    for sample in samples:
+        case = rows.cases[sample]
+        has_the_prompt = case.last_answer and hash(tuple(rows.store.prompt(sample).ids)) in prompts
+        if int(rows.store.rows["digest"][sample]) in digests or (has_the_prompt and not case.has_reference):
+            whole.append(case.example.origin)
+        elif has_the_prompt:
+            in_part.append(case.example.origin)
+    return whole, in_part
+
+
+def _named(origins: list[Origin]) -> str:
+    return f"{counted(len(origins), 'row')} ({listed([origin.brief for origin in origins], at_most=3)})"
 
 
 def _notes(chosen: ChosenStep, corpus: Corpus | None, rows: Rows, results: Results, new_tokens: int) -> Iterator[str]:
-    def named(origins: list[Origin]) -> str:
-        return f"{counted(len(origins), 'row')} ({listed([origin.brief for origin in origins], at_most=3)})"
-
     if corpus and chosen.identity and chosen.identity.tokens not in ("", corpus.fingerprint):
         yield "This version of moro reads the run's data differently, so it may mistake which rows were trained on"
     if chosen.settings.adapter.start_from:
         yield "The base is the model alone, without the adapter that the run started from"
     if results.clamped:
-        yield f"The loss of {named(results.clamped)} is taken in parts, for dataset.max_seq_length, context or memory"
+        yield f"The loss of {_named(results.clamped)} is taken in parts, for dataset.max_seq_length, context or memory"
+    if results.unscored:
+        yield f"The loss leaves out {_named(results.unscored)}, for lack of memory or of a target token"
     if results.unanswered:
-        yield f"No answer fits the model's context or the memory for {named(results.unanswered)}"
+        yield f"No answer fits the model's context or the memory for {_named(results.unanswered)}"
     if too_long := sum(length > new_tokens for length in _reference_lengths(rows)):
         yield f"--max-new-tokens is {new_tokens:,}, which is too few to match {counted(too_long, 'reference')}"

@@ -18,7 +18,7 @@ _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Checks:
+class AnswerChecks:
     """What the user asks of the answer to a row."""
 
     must_contain: Sequence[str] = ()
@@ -26,7 +26,7 @@ class Checks:
     must_match: Sequence[re.Pattern[str]] = ()
 
     @classmethod
-    def in_cells(cls, cells: Mapping[str, Any]) -> "Checks":
+    def in_cells(cls, cells: Mapping[str, Any]) -> "AnswerChecks":
         """Read the cells of a row, given by their checks' names. Each holds a text, or a list of texts."""
         texts = {name: _texts_in(cell, name) for name, cell in cells.items()}
         patterns = [_compiled(pattern) for pattern in texts.get("must_match", ())]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from moro_core.config.settings import Settings
-from moro_core.data.examples import Text
 from moro_core.data.rendering.reasoning import split_off_reasoning, tags_of
 from moro_core.data.samples import Prompt, Sample
 from moro_core.data.token_store import TokenStore
@@ -25,7 +25,7 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import losses_of
 from moro_core.recipes.answers import Answering
 from moro_core.recipes.sft import planner_for
-from moro_core.run.evaluations import Answered, AnswerPair
+from moro_core.run.evaluations import AnswerPair, JudgedAnswer
 from moro_core.run.faults import DoesNotFit
 from moro_core.run.journal import Journal
 from moro_core.run.ledger import Origin
@@ -36,6 +36,7 @@ _FIRST_CLAMP = 4096
 
 Output = TypeVar("Output")
 ByMeasure = dict[str, Counts]
+Healed = Callable[[list[int]], list[tuple[R, Output]]]
 
 
 class Rows(NamedTuple):
@@ -53,6 +54,7 @@ class Results:
         self.answers: list[AnswerPair] = []
         self.done: list[int] = []  # the samples
         self.clamped: list[Origin] = []
+        self.unscored: list[Origin] = []
         self.unanswered: list[Origin] = []
 
     def add(self, base: ByMeasure, tuned: ByMeasure) -> None:
@@ -74,45 +76,59 @@ class Measuring:
         self.results = Results()
 
     def answers_and_losses(self, rows: Rows, longest_row: int | None, new_tokens: int) -> None:
-        scoring = _Scoring(self._models.model, rows.store, longest_row, self._settings)
-
-        def goes_on(written: Tensor) -> bool:
+        def should_continue(written: Tensor) -> bool:
             half = self._rows_under_way / len(SIDES)
             self._report(self._rows_done + half * (SIDES.index(self._models.side) + written.shape[1] / new_tokens))
             return True
 
-        context = self._models.source.context_length
-        answering = Answering(self._models.generator, rows.store, new_tokens, context, goes_on)
+        models, results = self._models, self.results
+        scoring = _Scoring(models.model, rows.store, longest_row, self._settings)
+        answering = Answering(models.generator, rows.store, new_tokens, models.source.context_length, should_continue)
         score, answer = self._healed(scoring), self._healed(answering)
         for samples in self._batches(rows):
-            losses, answers = [], []
-            for side in SIDES:
-                self._models.use(side)
-                losses.append(_summed(score([each for each in samples if rows.cases[each].has_reference])))
-                answers.append({pair[0].index: pair for pair in answer(list(filter(answering.has_room, samples)))})
+            with_a_reference = [each for each in samples if rows.cases[each].has_reference]
+            losses = self._losses(with_a_reference, scoring, score)
+            answers = self._with_both_models(answer, list(filter(answering.has_room, samples)))
+            base, tuned = ({prompt.index: completion for prompt, completion in each} for each in answers)
             for sample in samples:
-                self.results.add(*(each.get(sample, {}) for each in losses))
-                if all(sample in each for each in answers):
-                    self._judge(rows.cases[sample], answers[0][sample][0], *(each[sample][1] for each in answers))
+                origin = rows.store.origin(sample)
+                if sample in losses:
+                    results.add(*losses[sample])
+                elif sample in with_a_reference:
+                    results.unscored.append(origin)
+                if sample in base and sample in tuned:
+                    self._judge(rows.cases[sample], rows.store.prompt(sample), base[sample], tuned[sample])
                 else:
-                    self.results.unanswered.append(rows.store.origin(sample))
-            self.results.done += samples
-            self.results.clamped += (rows.store.origin(each) for each in samples if each in scoring.clamped)
+                    results.unanswered.append(origin)
+            results.done += samples
+            results.clamped += (rows.store.origin(each) for each in losses if each in scoring.clamped)
 
     def general_losses(self, rows: Rows) -> None:
-        score = self._healed(
-            _Scoring(self._models.model, rows.store, self._models.source.context_length, self._settings)
-        )
+        scoring = _Scoring(self._models.model, rows.store, self._models.source.context_length, self._settings)
+        score = self._healed(scoring)
         for samples in self._batches(rows):
-            losses = []
-            for side in SIDES:
-                self._models.use(side)
-                losses.append(_summed(score([each for each in samples if rows.cases[each].has_reference])))
-            for sample in samples:
-                name = (
-                    "general_text_loss" if isinstance(rows.cases[sample].example, Text) else "general_instruction_loss"
-                )
-                self.results.add(*({name: each[sample]["loss"]} if sample in each else {} for each in losses))
+            losses = self._losses([each for each in samples if rows.cases[each].has_reference], scoring, score)
+            for sample, (base, tuned) in losses.items():
+                name = "general_instruction_loss" if rows.cases[sample].last_answer else "general_text_loss"
+                self.results.add({name: base["loss"]}, {name: tuned["loss"]})
+
+    def _losses(
+        self, samples: list[int], scoring: "_Scoring", score: Healed[Sample, list[float]]
+    ) -> dict[int, tuple[ByMeasure, ByMeasure]]:
+        """Return both models' losses. After a new clamp they are taken again, so that both see the same context."""
+        while True:
+            clamped = dict(scoring.clamped)
+            base, tuned = map(_summed, self._with_both_models(score, samples))
+            if scoring.clamped == clamped:
+                return {sample: (base[sample], tuned[sample]) for sample in samples if sample in base.keys() & tuned}
+
+    def _with_both_models(self, run: Healed[R, Output], samples: list[int]) -> list[list[tuple[R, Output]]]:
+        outputs = []
+        for side in SIDES:
+            self._models.use(side)
+            outputs.append(run(samples))
+            samples = list(dict.fromkeys(row.index for row, _ in outputs[-1]))  # the others do not fit
+        return outputs
 
     def _batches(self, rows: Rows) -> Iterator[list[int]]:
         size = _ROWS_AT_ONCE[self._models.model.device.type]
@@ -123,17 +139,22 @@ class Measuring:
             yield samples
             self._rows_done += len(samples)
 
-    def _healed(self, inference: Inference[R, Output]) -> Callable[[list[int]], list[tuple[R, Output]]]:
+    def _healed(self, inference: Inference[R, Output]) -> Healed[R, Output]:
         """Return a function that runs samples on the OOM ladder, and leaves out any that do not fit even alone."""
         models = self._models
         healed = HealedInference(inference, models.model.checkpointing, models.guard, self._settings, self._journal)
 
+        def poll() -> None:
+            self._report(self._rows_done)
+
         def run(samples: list[int]) -> list[tuple[R, Output]]:
-            try:
-                return healed.run(self._step, samples, lambda: self._report(self._rows_done)) if samples else []
-            except DoesNotFit:
-                by_length = sorted(samples, key=lambda sample: inference.describe(sample).tokens)
-            return run(by_length[:-1])
+            with suppress(DoesNotFit):
+                return healed.run(self._step, samples, poll) if samples else []
+            outputs = []
+            with suppress(DoesNotFit):  # and then no longer one fits either
+                for sample in sorted(samples, key=lambda sample: inference.describe(sample).tokens)[:-1]:
+                    outputs += healed.run(self._step, [sample], poll)
+            return outputs
 
         return run
 
@@ -154,11 +175,15 @@ class Measuring:
                 reference=generator.text(reference.ids).strip() if reference else None,
                 base=base_answer,
                 tuned=tuned_answer,
-                gain=round(_merit(of_the_tuned) - _merit(of_the_base), 2),
+                gain=round(_rank_score(of_the_tuned) - _rank_score(of_the_base), 2),
             )
         )
 
-    def _judge_one(self, case: Case, answer: Completion, reference: Completion | None) -> tuple[ByMeasure, Answered]:
+    def _judge_one(
+        self, case: Case, answer: Completion, reference: Completion | None
+    ) -> tuple[ByMeasure, JudgedAnswer]:
+        if reference and not reference.has_stopped:  # it is a part of a long text
+            answer = answer._replace(ids=answer.ids[: len(reference.ids)])
         text, turn = self._without_reasoning(answer), case.last_answer
         failed = list(case.checks.failed_by(text))
         is_repetitive = repeats_itself(answer.ids) and not (reference and repeats_itself(reference.ids))
@@ -175,7 +200,7 @@ class Measuring:
                 holds["valid_json"] = is_json(text, may_be_fenced=expected.startswith("```"))
         whole = self._models.generator.text(answer.ids).strip()
         counts |= {name: (is_so, 1) for name, is_so in holds.items()}
-        return counts, Answered(text=whole, stopped=answer.has_stopped, failed_checks=failed)
+        return counts, JudgedAnswer(text=whole, stopped=answer.has_stopped, failed_checks=failed)
 
     def _without_reasoning(self, answer: Completion) -> str:
         return split_off_reasoning(self._models.generator.text(answer.ids), self._tags)[1].strip()
@@ -185,20 +210,18 @@ class _Scoring:
     """The `Inference` that gives each row's summed loss, and how many of its targets are the likeliest token."""
 
     def __init__(self, model: LanguageModel, store: TokenStore, longest_row: int | None, settings: Settings) -> None:
-        self._model, self._store, self._longest_row, self._mode = model, store, longest_row, settings.healing.clamp
+        self._model, self._store, self._mode = model, store, settings.healing.clamp
         self._planner = planner_for(model, settings.training, model.device.type)
-        self.clamped: dict[int, int] = {}  # by sample, its length; the second model gets the same as the first
+        too_long = np.flatnonzero(store.lengths > longest_row).tolist() if longest_row else []
+        self.clamped: dict[int, int] = dict.fromkeys(too_long, longest_row or 0)  # by sample, its new length
 
     def describe(self, sample: int) -> SampleInfo:
         return SampleInfo(self._store.origin(sample), int(self._store.lengths[sample]))
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
-        rows = []
+        rows, self.clamped = [], self.clamped | dict(clamps)
         for sample in map(self._store.sample, samples):
-            length = clamps.get(sample.index) or self.clamped.get(sample.index) or self._longest_row or len(sample)
-            if length < len(sample):
-                self.clamped[sample.index] = length
-            rows += sample.clamped(length, self._mode)
+            rows += sample.clamped(self.clamped.get(sample.index) or len(sample), self._mode)
         return Batch(rows, Limits(max(1, len(rows)), self._planner, _FIRST_CLAMP), [])
 
     def infer(self, rows: Sequence[Sample]) -> list[list[float]]:
@@ -220,7 +243,7 @@ def _summed(windows: list[tuple[Sample, list[float]]]) -> dict[int, ByMeasure]:
     }
 
 
-def _merit(counts: ByMeasure) -> float:
+def _rank_score(counts: ByMeasure) -> float:
     """Return a score by which to rank the answers to one row."""
     weights = {"chrf": 1, "right_tool_call": 100, "checks_passed": 100}
     return sum(weight * figure(name, counts[name]) for name, weight in weights.items() if name in counts)

@@ -9,31 +9,25 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from moro_core.checkpoints.folder import Checkpoint
-from moro_core.config.settings import MemorySettings, Settings
-from moro_core.device.choice import DTYPES, choose_precision, device_here, open_memory
-from moro_core.device.cuda import tune_for_changing_shapes
-from moro_core.device.host import limit_the_caches_of_onednn
-from moro_core.device.memory import Memory
+from moro_core.config.settings import Settings
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.errors import BadInput
-from moro_core.evaluation.devices import device_for
-from moro_core.export.steps import ChosenStep
-from moro_core.export.weights import refuse_another_base, trained_tensors, with_an_untrained_adapter
+from moro_core.evaluation import devices
 from moro_core.model import fast, quantization
 from moro_core.model.adapter import load_adapter
 from moro_core.model.generation import Generator
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loading import load_base_onto
 from moro_core.model.quirks import find_quirks
-from moro_core.model.sizes import count_sizes
 from moro_core.model.source import ModelSource
 from moro_core.model.token_rows import avoid_copies_of_the_embedding
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
-from moro_core.text import first_line, size
+from moro_core.text import first_line
+from moro_core.trained.loading import refuse_another_base, trained_tensors, with_an_untrained_adapter
+from moro_core.trained.steps import ChosenStep
 
 Side = Literal["base", "tuned"]
-_ADVICE = "pass --device cpu or --set memory.vram_gb=auto"
 
 
 class BaseAndTuned:
@@ -67,9 +61,9 @@ def loaded(
     """Load a run's two models, onto `device` if the user has named one."""
     settings = chosen.settings
     with ExitStack() as held:
-        memory = held.enter_context(closing(_open_memory(chosen, source, device, journal)))
-        guard = MemoryGuard(memory, settings, journal, _ADVICE, finish_saves=lambda: None)
-        dtype = _dtype_that_fits(chosen, source, memory)
+        memory = held.enter_context(closing(devices.memory_for(chosen, source, device, journal)))
+        guard = MemoryGuard(memory, settings, journal, devices.ADVICE, finish_saves=lambda: None)
+        dtype = devices.dtype_that_fits(chosen, source, memory)
         try:
             module, tuned = _base_and_tuned_weights(chosen, source, dtype, memory.device, progress)
             quirks = find_quirks(module, memory.device, dtype, settings.model.name)
@@ -80,41 +74,10 @@ def loaded(
         except (RuntimeError, MemoryError) as error:
             if not memory.ran_out(error):
                 raise
-            raise _does_not_fit("more", memory, settings) from None
+            raise devices.does_not_fit("more", memory, settings) from None
         memory.flush()
         guard.refresh()
         yield BaseAndTuned(model, source, guard, tuned)
-
-
-def _open_memory(chosen: ChosenStep, source: ModelSource, named: str | None, journal: Journal) -> Memory:
-    limit_the_caches_of_onednn()
-    settings, trained_on = chosen.settings, chosen.state.budget
-    if named:
-        device, budget = device_here(named), settings.memory
-    else:
-        live = chosen.state if chosen.run.has_trainer() else None
-        device, budget = device_for(settings, live, count_sizes(source, settings, DTYPES[chosen.precision]).weights_mb)
-        if live and device.type == "cpu" and trained_on and trained_on.label == "VRAM":
-            journal.inform("The GPU has no room beyond the trainer's peak, so this runs on the CPU")
-    is_the_runs_budget = budget.vram_gb == chosen.state.settings.get("memory.vram_gb")
-    if device.type == "cpu" and trained_on and trained_on.label == "VRAM" and is_the_runs_budget:
-        budget = MemorySettings()  # that was meant for a GPU
-    if device.type != "cpu":
-        tune_for_changing_shapes()
-    return open_memory(device, budget)
-
-
-def _dtype_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> torch.dtype:
-    """Return the run's own precision on its own kind of device. A CPU gets fp32, or else the slower bf16."""
-    trained_on, is_on_the_cpu = chosen.state.budget, memory.device.type == "cpu"
-    is_alike = trained_on and (trained_on.label == "RAM") == is_on_the_cpu
-    usual = chosen.precision if is_alike else choose_precision("auto", memory.device)
-    for precision in (usual, "bf16") if is_on_the_cpu and not is_alike else (usual,):
-        sizes = count_sizes(source, chosen.settings, DTYPES[precision])
-        needed_mb = sizes.weights_mb + (sizes.gradients_mb if is_on_the_cpu else 0)  # the size of the waiting weights
-        if needed_mb < memory.room_mb():
-            return DTYPES[precision]
-    raise _does_not_fit(f"{size(needed_mb)} more", memory, chosen.settings)
 
 
 def _base_and_tuned_weights(
@@ -160,8 +123,3 @@ def _model_in(folder: str, module: Any, settings: Settings, progress: Progress) 
     saved = ModelSource(settings.model_copy(update={"model": settings.model.model_copy(update=update)}))
     tuned = saved.load_base(torch.float32, progress, device_map={"": "cpu"})
     return {name: tuned.get_parameter(name).data for name, weight in module.named_parameters() if weight.requires_grad}
-
-
-def _does_not_fit(need: str, memory: Memory, settings: Settings) -> BadInput:
-    has = f"{memory.name} has {memory.budget.explain()}"
-    return BadInput(f"{has}, and {settings.model.name} needs {need}. Free some memory, or {_ADVICE}.")

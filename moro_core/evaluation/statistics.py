@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sacrebleu.metrics.chrf import CHRF
 
-from moro_core.run.evaluations import MEASURES, Difference, Finding
+from moro_core.run.evaluations import MEASURES, Difference, Significance
 from moro_core.run.verdict import FEWEST_ROWS
 
 Counts = Sequence[float]
@@ -30,10 +30,16 @@ def figure(name: str, summed: Any) -> float:
     return float(_CHRF._compute_f_score(summed) if name == "chrf" else summed[0] / summed[1])
 
 
-def compare(
-    name: str, base: Sequence[Counts], tuned: Sequence[Counts]
-) -> tuple[float | None, float | None, Difference]:
-    """Return the base's figure, the tuned model's, and their difference, from each one's counts for the same rows."""
+class Comparison(NamedTuple):
+    """One measure of both models. None is a figure that is not finite."""
+
+    base: float | None
+    tuned: float | None
+    difference: Difference
+
+
+def compare(name: str, base: Sequence[Counts], tuned: Sequence[Counts]) -> Comparison:
+    """Compare two models by their counts for the same rows."""
     rows, counts = len(base), np.array([base, tuned], dtype=np.float64)
 
     def change(times_drawn: NDArray[Any]) -> float:
@@ -49,7 +55,7 @@ def compare(
     else:
         finding = "within noise"
     difference = Difference(rows=rows, change=_finite(after - before), low=low, high=high, finding=finding)
-    return _finite(before), _finite(after), difference
+    return Comparison(_finite(before), _finite(after), difference)
 
 
 def _interval(change: Callable[[NDArray[Any]], float], rows: int) -> tuple[float, float]:
@@ -60,7 +66,7 @@ def _interval(change: Callable[[NDArray[Any]], float], rows: int) -> tuple[float
     return float(low), float(high)
 
 
-def _without_an_interval(before: float, after: float) -> Finding:
+def _without_an_interval(before: float, after: float) -> Significance:
     if math.isfinite(before) == math.isfinite(after):
         return "too few rows"
     return "better" if math.isfinite(after) else "worse"

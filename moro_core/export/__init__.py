@@ -6,25 +6,24 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moro_core.errors import BadInput
-from moro_core.export.steps import ChosenStep, has_given_up
 from moro_core.files import PARTIAL_SUFFIX
 from moro_core.heap import here_to_stay
 from moro_core.model.folder import check_model
-from moro_core.run.evaluations import evaluations_of
-from moro_core.run.model_card import add_to_the_card, write_card
+from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.run.verdict import final_verdict
 from moro_core.text import first_line
+from moro_core.trained.steps import ChosenStep, has_given_up
 
 
 def export_run(
     chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool, has_new_base: bool
 ) -> Iterator[str]:
-    """Write a step's model into a folder, and yield lines that say so. `has_new_base` is set if the base has moved."""
+    """Write a step's model into a folder, and return lines that say so. `has_new_base` is set if the base has moved."""
     is_lora = chosen.settings.adapter.type == "lora"
     with _filling(folder) as draft:
         _write(chosen, draft, progress, merge=merge and is_lora, may_copy=not (is_lora and (merge or has_new_base)))
-    yield from _what_was_written(chosen, folder, merged=merge and is_lora)
+    return _what_was_written(chosen, folder, merged=merge and is_lora)
 
 
 def export_to_ollama(
@@ -35,10 +34,11 @@ def export_to_ollama(
     with _filling(folder) as draft:
         _write(chosen, draft, progress, merge=is_lora, may_copy=not is_lora)
         with here_to_stay():
-            from moro_core.export import ollama, weights
+            from moro_core.export import ollama
+            from moro_core.trained.loading import prompter_of, source_of
 
-        source = weights.source_of(chosen)
-        prompter = weights.prompter_of(chosen, source, warnings.append)
+        source = source_of(chosen)
+        prompter = prompter_of(chosen, source, warnings.append)
         prepared = ollama.prepare(draft, chosen.settings.model, source.vocabulary, prompter, chosen.state.clamp_length)
     yield from _what_was_written(chosen, folder, merged=is_lora)
     yield from (f"[WARN] {warning}." for warning in warnings + prepared.warnings)
@@ -55,8 +55,7 @@ def _write(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool,
             from moro_core.export.weights import rebuild
 
         rebuild(chosen, folder, progress, merge=merge)
-    write_card(folder, state, step, is_over=state.completed or has_given_up(state), merged=merge)
-    add_to_the_card(folder, evaluations_of(chosen.run, state, step))
+    write_card(folder, chosen.run, state, step, is_over=state.completed or has_given_up(state), merged=merge)
 
 
 def _what_was_written(chosen: ChosenStep, folder: Path, *, merged: bool) -> Iterator[str]:

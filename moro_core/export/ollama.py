@@ -36,7 +36,7 @@ _BY_LLAMA_CPP = (
     "Convert the folder with llama.cpp's convert_hf_to_gguf.py, and name that file after FROM in the Modelfile"
 )
 _PROBE = 'I\'m testing (twice): 1,234.50 $ for naïve "tokens"?\n\n    x_1 = f(y)'
-_SECONDS_TO_LOAD = 600
+_SECONDS_TO_ANSWER, _SECONDS_TO_LOAD = 30, 600
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def _ollama(*arguments: str) -> str:
     return _run("ollama", *arguments)
 
 
-def _run(*command: str) -> str:
-    ended = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+def _run(*command: str, timeout: float | None = None) -> str:
+    ended = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=timeout)
     if ended.returncode:
         last_line = ended.stderr.strip().rpartition("\n")[2].rpartition("Error: ")[2]
         raise _Failed(last_line.rstrip(".") or f"it ended with exit code {ended.returncode}")
@@ -123,8 +123,8 @@ def _why_ollama_cannot_be_used() -> str | None:
     if not shutil.which("ollama"):
         return "Ollama is not installed here."
     try:
-        _ollama("list")
-    except _Failed:
+        _run("ollama", "list", timeout=_SECONDS_TO_ANSWER)
+    except (_Failed, subprocess.TimeoutExpired):
         return "Ollama is not running. Start it with `ollama serve`."
     return None
 

@@ -1,8 +1,5 @@
-"""Putting a run's trained weights back on their base model."""
+"""Putting a run's trained weights back on their base model, and merging them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +8,17 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 
 from moro_core.checkpoints.folder import Checkpoint
-from moro_core.checkpoints.tensors import read_tensors
-from moro_core.data.examples import Example
-from moro_core.data.prompts import Prompter
-from moro_core.data.sources import data_files
-from moro_core.data.survey import examples_in
 from moro_core.device.choice import DTYPES
 from moro_core.errors import BadInput
-from moro_core.export.steps import ChosenStep
 from moro_core.model import quantization
-from moro_core.model.adapter import load_adapter, options_of, with_adapter
-from moro_core.model.download import use_the_cache_if_offline
+from moro_core.model.adapter import load_adapter
 from moro_core.model.saving import save_model
-from moro_core.model.source import ModelSource, frozen_dtype
+from moro_core.model.source import frozen_dtype
 from moro_core.model.targets import sharing_weights
 from moro_core.run.progress import Progress
 from moro_core.text import first_line
-
-_ROWS_LOOKED_AT = 200
+from moro_core.trained.loading import refuse_another_base, source_of, trained_tensors, with_an_untrained_adapter
+from moro_core.trained.steps import ChosenStep
 
 
 def rebuild(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool) -> None:
@@ -49,60 +39,10 @@ def rebuild(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool
         raise BadInput(f"Nothing was exported: {first_line(error)}") from None
 
 
-def source_of(chosen: ChosenStep) -> ModelSource:
-    """Open the base model, with the very tokenizer and chat template that the run has trained with."""
-    settings, identity = chosen.settings, chosen.identity
-    use_the_cache_if_offline(settings.model)
-    as_first_released = bool(identity and identity.is_of_the_first_release)
-    if not isinstance(chosen.weights, Checkpoint):
-        # The saved tokenizer has the template, wherever that has gone since.
-        settings = settings.model_copy(update={"model": settings.model.model_copy(update={"chat_template": None})})
-        return ModelSource(settings, as_first_released=as_first_released, tokenizer_in=str(chosen.weights))
-    source = ModelSource(settings, as_first_released=as_first_released)
-    if settings.model.chat_template and identity and identity.tokenizer != source.vocabulary.fingerprint:
-        raise BadInput(
-            f"model.chat_template: {settings.model.chat_template} has changed since the run began. Undo that."
-        )
-    return source
-
-
-def prompter_of(chosen: ChosenStep, source: ModelSource, warn: Callable[[str], None]) -> Prompter:
-    """Return what prompts a model as the run has. The first rows of its data show how, if they are still there."""
-    dataset, trained = chosen.settings.dataset, list[Example]()
-    with suppress(BadInput, OSError):
-        trained += islice(examples_in(next(iter(data_files(dataset).weights)), dataset), _ROWS_LOOKED_AT)
-    prompter = Prompter(source.tokenizer, trained, dataset.system_prompt)
-    if not trained and prompter.depends_on_the_data:
-        warn("The run's data is gone, so its rows are taken to have been conversations without reasoning")
-    return prompter
-
-
-def refuse_another_base(chosen: ChosenStep, source: ModelSource, base: Any) -> None:
-    if chosen.identity and chosen.identity.model != source.fingerprint(base, chosen.settings):
-        name = chosen.settings.model.name
-        raise BadInput(f"{name} does not have the weights that the run began with. Name them: --model.")
-
-
-def with_an_untrained_adapter(chosen: ChosenStep, source: ModelSource, base: Any) -> Any:
-    """Give the base model an adapter of the run's shape, if the run has one. It changes no output yet."""
-    base, settings = source.prepare(base), chosen.settings
-    if settings.adapter.type != "lora":
-        return base
-    if isinstance(chosen.weights, Checkpoint):
-        lora = (chosen.identity and chosen.identity.lora) or source.lora_options(base, settings)
-    else:
-        lora = options_of(str(chosen.weights))
-    return with_adapter(base, settings, lora)
-
-
 @torch.no_grad()
 def _restore(module: Any, checkpoint: Checkpoint) -> None:
     for name, tensor in trained_tensors(checkpoint):
         module.get_parameter(name).copy_(tensor)
-
-
-def trained_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name.removeprefix("weight/"), tensor) for name, tensor in read_tensors(checkpoint, "weight/"))
 
 
 def _merged(module: Any) -> Any:

@@ -16,7 +16,7 @@ from moro_core.model.vocabulary import Vocabulary
 _PROBE, _LONGER_PROBE = [11, 12, 13], [21, 22, 23, 24, 25, 26, 27]
 _ROUNDING = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}
 
-GoesOn = Callable[[Tensor], bool]
+ShouldContinue = Callable[[Tensor], bool]
 """Is given all new tokens so far, a row for each prompt, after each token. False cuts the answers short."""
 
 
@@ -34,13 +34,15 @@ class Generator:
         self._model, self._tokenizer = model, vocabulary.tokenizer
         self._stop_ids = vocabulary.stop_ids_with(getattr(model.inner, "generation_config", None))
 
-    def complete(self, prompts: Sequence[Sequence[int]], most_tokens: int, goes_on: GoesOn) -> list[Completion]:
+    def complete(
+        self, prompts: Sequence[Sequence[int]], most_tokens: int, should_continue: ShouldContinue
+    ) -> list[Completion]:
         if len(set(map(len, prompts))) > 1 and not self._ignores_padding:
-            return [self.complete([prompt], most_tokens, goes_on)[0] for prompt in prompts]
+            return [self.complete([prompt], most_tokens, should_continue)[0] for prompt in prompts]
         width = max(map(len, prompts))
 
         def is_over(ids: Tensor, _scores: Any, **_others: Any) -> Tensor:
-            return torch.full((len(ids),), not goes_on(ids[:, width:]), device=ids.device)
+            return torch.full((len(ids),), not should_continue(ids[:, width:]), device=ids.device)
 
         written = self._generate(prompts, most_tokens, stopping_criteria=transformers.StoppingCriteriaList([is_over]))
         return [self.up_to_the_stop(row) for row in written[:, width:].tolist()]

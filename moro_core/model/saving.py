@@ -10,15 +10,16 @@ from moro_core.files import atomic_folder, follow_the_umask
 from moro_core.model.layers import has_towers
 from moro_core.model.meters import bars_reporting_to
 from moro_core.model.source import ModelSource
+from moro_core.run.directory import RunDirectory
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 
 
 def write_model(module: Any, source: ModelSource, journal: Journal, folder: Path, step: int) -> None:
-    """Write the model that a run has trained, with its card, so that a crash leaves the whole folder or none."""
+    """Write a model with its card into its run, so that a crash leaves the whole folder or none."""
     with atomic_folder(folder) as draft:
         save_model(module, source, draft)
-        write_card(draft, journal.state, step, is_over=True)
+        write_card(draft, RunDirectory(folder.parent), journal.state, step, is_over=True)
 
 
 def save_model(module: Any, source: ModelSource, folder: Path) -> None:

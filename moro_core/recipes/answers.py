@@ -19,18 +19,19 @@ from moro_core.engine.inference import HealedInference
 from moro_core.engine.task import Batch, SampleInfo
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
-from moro_core.model.generation import Completion, Generator, GoesOn
+from moro_core.model.generation import Completion, Generator, ShouldContinue
+from moro_core.model.language_data import longest_row
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.source import ModelSource
 from moro_core.run.answers import Answer, AnswersAtAStep, remove_answers_from, write_answers
 from moro_core.run.directory import RunDirectory
-from moro_core.run.faults import DoesNotFit, Halt, Leaving, StopRequested
+from moro_core.run.faults import DoesNotFit, Halt, Leaving, OomWithoutHealing, StopRequested
 from moro_core.run.journal import Journal
 from moro_core.run.state import RunState
 from moro_core.text import first_line
 
 _PADDING_WORTH_A_BATCH = 2048  # tokens
-_CANDIDATES = 64
+_CANDIDATES, _MOST_MISFITS = 64, 2
 _SHARE_OF_THE_TIME, _SECONDS_TO_SPARE, _FEWEST_TOKENS = 0.05, 1.0, 8
 _PASSES_IN_A_STEP, _RECENT_STEPS = 2, 50  # a step takes at least twice as long as a validation of its rows
 _TOO_SLOW = (
@@ -48,9 +49,9 @@ class Answering:
         store: TokenStore,
         most_tokens: int,
         context: int | None,
-        goes_on: GoesOn,
+        should_continue: ShouldContinue,
     ) -> None:
-        self._generator, self._store, self._goes_on = generator, store, goes_on
+        self._generator, self._store, self._should_continue = generator, store, should_continue
         self._most_tokens, self._context = most_tokens, context or math.inf
 
     def has_room(self, sample: int) -> bool:
@@ -68,7 +69,7 @@ class Answering:
         return Batch(rows, Limits(most_rows, planner, 0, can_apply=lambda level: level == 2), [])
 
     def infer(self, rows: Sequence[Prompt]) -> list[Completion]:
-        return self._generator.complete([row.ids for row in rows], rows[0].target_tokens, self._goes_on)
+        return self._generator.complete([row.ids for row in rows], rows[0].target_tokens, self._should_continue)
 
     def _room_after(self, sample: int) -> int:
         return int(min(self._most_tokens, self._context - self._store.prompt_length(sample)))
@@ -88,8 +89,11 @@ class ValidationAnswers:
     ) -> None:
         self._store, self._settings, self._journal = corpus.store, settings, journal
         self._generator, most_tokens = Generator(model, source.vocabulary), settings.evaluation.max_new_tokens
-        answering = Answering(self._generator, corpus.store, most_tokens, source.context_length, self._goes_on)
-        self._samples = _a_few_short_ones(corpus, answering, settings.evaluation.prompts)
+        answering = Answering(self._generator, corpus.store, most_tokens, source.context_length, self._should_continue)
+        self._samples = _a_few_short_ones(corpus, settings.evaluation.prompts, longest_row(settings, source))
+        if len(corpus.validation) and settings.evaluation.prompts and not self._samples:
+            journal.inform("No held-out prompt is answered, since they are all longer than a row may be")
+        self._memory, self._misfits = guard.memory, 0
         self._inference = HealedInference(answering, model.checkpointing, guard, settings, journal)
         self._time = _TimeAllowance(settings, len(corpus.validation))
         self._poll: Poll = lambda: None
@@ -99,8 +103,9 @@ class ValidationAnswers:
         state = self._journal.state
         with suppress(OSError):
             remove_answers_from(run, state.step)
-        may_get_killed = any(kill.piece and not kill.piece.learning for kill in state.memory_kills)
-        if not self._samples or may_get_killed:
+        if self._samples and any(kill.piece and not kill.piece.learning for kill in state.memory_kills):
+            self._give_up("the kernel has killed a worker for its memory in an evaluation")
+        if not self._samples:
             return
         if not self._time.begin(state, validation_seconds):
             self._journal.inform_once(_TOO_SLOW)
@@ -108,17 +113,24 @@ class ValidationAnswers:
         self._poll = poll
         try:
             write_answers(run, AnswersAtAStep(state.step, self._answers(state.step)))
-        except DoesNotFit:
-            self._journal.warn_once("The answers to held-out prompts do not fit in memory, and are left out")
+        except (DoesNotFit, OomWithoutHealing):
+            self._misfits += 1
+            self._memory.flush()
+            self._journal.warn(f"The answers at step {state.step} do not fit in memory, and are left out")
+            if self._misfits == _MOST_MISFITS:
+                self._give_up("their memory keeps running out")
         except OSError as error:
             self._journal.warn_once(f"The answers to held-out prompts cannot be written: {error.strerror}")
         except Exception as error:  # a model's own code for generating may raise anything
             if isinstance(error, Halt | StopRequested | Leaving) or classify(error) in OF_A_BROKEN_DEVICE:
                 raise
-            self._samples = []
-            self._journal.warn(f"No held-out prompt is answered, since generating fails: {first_line(error)}")
+            self._give_up(f"generating fails: {first_line(error)}")
         finally:
             self._time.end()
+
+    def _give_up(self, reason: str) -> None:
+        self._samples = []
+        self._journal.warn(f"No more held-out prompts are answered, since {reason}")
 
     def _answers(self, step: int) -> list[Answer]:
         answers, text = [], self._generator.text
@@ -138,7 +150,7 @@ class ValidationAnswers:
             )
         return answers
 
-    def _goes_on(self, written: Tensor) -> bool:
+    def _should_continue(self, written: Tensor) -> bool:
         self._poll()
         return written.shape[1] < _FEWEST_TOKENS or not self._time.is_up
 
@@ -173,9 +185,12 @@ class _TimeAllowance:
         self._least_seconds = seconds if self._left < 0 else 0.0
 
 
-def _a_few_short_ones(corpus: Corpus, answering: Answering, count: int) -> list[int]:
+def _a_few_short_ones(corpus: Corpus, count: int, longest: int | None) -> list[int]:
     """Choose held-out samples with different prompts, from the shorter half, which costs less."""
-    candidates = filter(answering.has_room, _evenly(corpus.validation.tolist(), max(_CANDIDATES, 2 * count)))
+    usable = [
+        each for each in corpus.validation.tolist() if 0 < corpus.store.prompt_length(each) < (longest or math.inf)
+    ]
+    candidates = _evenly(usable, max(_CANDIDATES, 2 * count))
     by_prompt = {tuple(corpus.store.prompt(sample).ids): sample for sample in candidates} if count else {}
     by_length = sorted(by_prompt.values(), key=corpus.store.prompt_length)
     return _evenly(by_length[: max(count, len(by_length) // 2)], count)

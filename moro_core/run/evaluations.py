@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from moro_core.files import write_atomically
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
 
-Finding = Literal["better", "worse", "within noise", "too few rows"]
+Significance = Literal["better", "worse", "within noise", "too few rows"]
 COLUMNS = ("Measure", "Rows", "Base", "Tuned", "Change (95% interval)", "Finding")
 
 
@@ -51,7 +52,7 @@ class Difference(msgspec.Struct, kw_only=True):
     change: float | None
     low: float | None
     high: float | None
-    finding: Finding
+    finding: Significance
 
 
 class Place(msgspec.Struct, kw_only=True):
@@ -60,7 +61,7 @@ class Place(msgspec.Struct, kw_only=True):
     row: int | None
 
 
-class Answered(msgspec.Struct, kw_only=True):
+class JudgedAnswer(msgspec.Struct, kw_only=True):
     """One model's answer to one row."""
 
     text: str
@@ -72,8 +73,8 @@ class AnswerPair(Place, kw_only=True):
     prompt: str  # as the model has read it, in its chat template
     question: str  # the last message in it
     reference: str | None
-    base: Answered
-    tuned: Answered
+    base: JudgedAnswer
+    tuned: JudgedAnswer
     gain: float  # the change in chrF, and 100 for each of the tool call and the checks
 
 
@@ -83,6 +84,7 @@ class Evaluation(msgspec.Struct, kw_only=True):
     step: int
     step_loss: float | None  # tells these weights from those of the same step after a rollback
     data: str | None  # None: the held-out rows
+    general: str | None  # None: the rows that come with moro
     rows: int
     interrupted: bool
     max_new_tokens: int
@@ -109,22 +111,22 @@ def loss_at(state: RunState, step: int) -> float | None:
     return None if place is None or math.isnan(state.curve.losses[place]) else state.curve.losses[place]
 
 
-def keep(run: RunDirectory, evaluation: Evaluation) -> Path:
-    """Write a result into its run. It replaces only an earlier one of the same step, data and number of rows."""
-    data = hashlib.sha256(ascii(evaluation.data).encode()).hexdigest()[:8] if evaluation.data else "held-out"
-    ending = "-interrupted" if evaluation.interrupted else ""
-    path = run.evaluations / f"step-{evaluation.step:06}-{data}-{evaluation.rows}-rows{ending}.json"
+def save_evaluation(run: RunDirectory, evaluation: Evaluation) -> Path:
+    """Write a result into its run. It replaces only an earlier one that was measured in the same way."""
+    way = evaluation.data, evaluation.general, evaluation.max_new_tokens, evaluation.interrupted
+    checksum = hashlib.sha256(ascii(way).encode()).hexdigest()[:8]
+    path = run.evaluations / f"step-{evaluation.step:06}-{evaluation.rows}-rows-{checksum}.json"
     run.evaluations.mkdir(exist_ok=True)
     write_atomically(path, msgspec.json.format(msgspec.json.encode(evaluation)) + b"\n")
     return path
 
 
 def evaluations_of(run: RunDirectory, state: RunState, step: int) -> list[Evaluation]:
-    """Return the whole results for the weights of a step. For each data, that is the one with the most rows."""
+    """Return the whole results for the weights of a step. For each data, that is the most thorough one."""
     found = []
-    for path in run.evaluations.glob(f"step-{step:06}-*.json"):
+    for path in sorted(run.evaluations.glob(f"step-{step:06}-*.json"), key=os.path.getmtime):
         with suppress(OSError, msgspec.DecodeError):
             found.append(msgspec.json.decode(path.read_bytes(), type=Evaluation))
     whole = (each for each in found if not each.interrupted and each.step_loss == loss_at(state, step))
-    by_data = {each.data or "": each for each in sorted(whole, key=lambda each: each.rows)}
+    by_data = {each.data or "": each for each in sorted(whole, key=lambda each: (each.rows, each.max_new_tokens))}
     return [by_data[data] for data in sorted(by_data)]

@@ -66,6 +66,10 @@ class Halt(Exception):
         self.weights_intact = weights_intact
 
 
+class OomWithoutHealing(Halt):
+    """Memory has run out, and healing is off."""
+
+
 class GaveUp(Halt):
     """Healing has tried all that it may."""
 

@@ -8,7 +8,8 @@ from pathlib import Path, PurePath
 from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, HUB_PREFIXES
 from moro_core.files import write_atomically
 from moro_core.run import events
-from moro_core.run.evaluations import COLUMNS, Evaluation
+from moro_core.run.directory import RunDirectory
+from moro_core.run.evaluations import COLUMNS, Evaluation, evaluations_of
 from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.run.verdict import judge
 from moro_core.text import counted, printable
@@ -70,12 +71,15 @@ _STOP_TOKENS = "model.get_base_model().generation_config = GenerationConfig.from
 _FATES = {"skip": "Skipped", "truncate": "Cut", "window": "Trained in windows"}
 
 
-def write_card(folder: Path, state: RunState, step: int, *, is_over: bool, merged: bool = False) -> None:
+def write_card(
+    folder: Path, run: RunDirectory, state: RunState, step: int, *, is_over: bool, merged: bool = False
+) -> None:
     """Write the card for the weights of `step`. A run that `is_over` has trained to its end, or given up."""
     is_adapter = state.settings["adapter.type"] == "lora" and not merged
     opening = [*_heading(state, is_adapter), *_standing(state, step, is_over)]
-    sections = (opening, _use(folder, state, is_adapter), _training(state, step), _data(state, step), _healing(state))
-    text = "\n\n".join("\n".join(section) for section in sections)
+    use, evaluation = _use(folder, state, is_adapter), _evaluation(evaluations_of(run, state, step))
+    sections = (opening, use, evaluation, _training(state, step), _data(state, step), _healing(state))
+    text = "\n\n".join(filter(None, map("\n".join, sections)))
     (folder / "README.md").write_text(f"{printable(text)}\n", encoding="utf-8")
 
 
@@ -140,11 +144,14 @@ def _use(folder: Path, state: RunState, is_adapter: bool) -> Iterator[str]:
 
 
 def _evaluation(evaluations: Sequence[Evaluation]) -> Iterator[str]:
-    yield from ("## Evaluation", "", "By `moro eval`, with greedy answers and 95% intervals from a paired bootstrap.")
+    if evaluations:
+        yield from ("## Evaluation", "", "By `moro eval`, with 95% intervals from a paired bootstrap.")
     for each in evaluations:
         rows = f"{counted(each.rows, 'row')} of {_literal(PurePath(each.data).name)}" if each.data else ""
         seen = f", of which {len(each.trained_on):,} were trained on" if each.trained_on else ""
-        yield from ("", f"On {rows or counted(each.rows, 'held-out row')}{seen}:", "")
+        general = f" The general losses are on {_literal(PurePath(each.general).name)}." if each.general else ""
+        answers = f"with greedy answers of up to {counted(each.max_new_tokens, 'token')}"
+        yield from ("", f"On {rows or counted(each.rows, 'held-out row')}{seen}, {answers}.{general}", "")
         yield from (f"| {' | '.join(cells)} |" for cells in (COLUMNS, ["---"] * len(COLUMNS), *each.table()))
 
 

@@ -55,8 +55,8 @@ def test_a_rollback_replaces_the_answers_and_a_resume_keeps_them(asking):
     ]
 
 
-@pytest.mark.parametrize(("most_rows", "answers"), [(1, 3), (0, 0)])
-def test_an_oom_in_generating_is_healed_or_costs_only_the_answers(asking, monkeypatch, most_rows, answers):
+@pytest.mark.parametrize(("most_rows", "heals", "answers"), [(1, True, 3), (0, True, 0), (1, False, 0)])
+def test_an_oom_in_generating_is_healed_or_costs_only_the_answers(asking, monkeypatch, most_rows, heals, answers):
     generate = transformers.GenerationMixin.generate
 
     def with_little_memory(model, *, input_ids, **options):
@@ -66,9 +66,15 @@ def test_an_oom_in_generating_is_healed_or_costs_only_the_answers(asking, monkey
 
     monkeypatch.setattr(transformers.GenerationMixin, "generate", with_little_memory)
     monkeypatch.setattr("moro_core.healing.ladder._SHORT_WAIT", ())
-    run = asking.train({"training.max_steps": 1})
-    assert run.finished["status"] == "done" and run.events("heal", level=2)
+    run = asking.train({"training.max_steps": 2, "training.eval_steps": 1, "healing.enabled": heals})
+    assert run.finished["status"] == "done" and bool(run.events("heal", level=2)) == heals
+    assert run.log.count("do not fit in memory") == (0 if answers else 2)
     assert len(history(run).get(1, [])) == answers and not run.ledger
+
+
+def test_no_prompt_is_longer_than_a_row_may_be(asking):
+    run = asking.train({"training.max_steps": 1, "dataset.max_seq_length": 16})
+    assert not history(run) and "longer than a row may be" in run.log
 
 
 def test_a_model_that_cannot_generate_still_trains(asking, monkeypatch):

@@ -20,6 +20,7 @@ from tests.support.by_hand import Plain, questions
 from tests.support.models import byte_tokenizer
 from tests.support.nvml import Card, fake_nvml
 from tests.support.reading import chat, jsonl
+from tests.support.workshop import texts
 
 UNSEEN = questions(9, first=500)
 
@@ -83,16 +84,18 @@ def test_the_held_out_loss_is_the_runs_and_the_figures_reach_every_card(asking, 
     run = asking.train()
     card = run.run.final / "README.md"
     card.write_text(card.read_text() + "\nMy own words.\n")
-    for limit in ("", "--limit 2", ""):
-        report = moro(f"eval run {limit}").out
+    (asking.folder / "known.jsonl").write_text(jsonl(*texts(8)))
+    flags = ("", "--limit 2", "--max-new-tokens 3 --general known.jsonl")
+    report, on_two_rows, on_what_it_knew = (moro(f"eval run {each}").out for each in flags)
+    assert "It takes 8 rows" in on_two_rows and "It has forgotten something" in on_what_it_knew
     validations = run.column("validation", "loss")
     assert f"Loss 8 {validations[0]:.3f} {validations[-1]:.3f}" in " ".join(report.split())
     assert "Gained most: data.jsonl line" in report
-    assert "better by more than noise in: loss" in report and "It has forgotten something" in report
+    assert "better by more than noise in: loss" in report and "General chat loss" in report
     assert moro("export run merged --merge").code == 0
     for text in (card.read_text(), (asking.folder / "merged" / "README.md").read_text()):
         assert text.count("## Evaluation") == 1 and f"| Loss | 8 | {validations[0]:.3f} |" in text
-        assert "a fig" not in text and str(asking.folder) not in text
+        assert "up to 11 tokens.\n" in text and "a fig" not in text and str(asking.folder) not in text
     assert card.read_text().endswith("My own words.\n")
 
     asking.train({"training.learning_rate": 1e-3}, resume=str(run.run.checkpoints / "step-000000"))
@@ -108,8 +111,39 @@ def test_rows_that_were_trained_on_are_named(asking, evaluate, moro):
     assert [place["line"] for place in evaluate("--data mixed.jsonl")["trained_on"]] == [2, 4]
     assert "2 of these rows were also trained on" in moro("eval run --data mixed.jsonl").out
 
+    (asking.folder / "near.jsonl").write_text(jsonl(questions(80)[7] | {"completion": "No"}))
+    notes = evaluate("--data near.jsonl --general data.jsonl --limit 2")["notes"]
+    assert "with another answer" in notes[0] and "Forgetting is measured on 2 rows" in notes[1]
+
     asking.write(questions(81))
     assert "unknown whether" in evaluate("--data mixed.jsonl")["notes"][0] and run.run.evaluations.is_dir()
+
+
+def test_a_best_checkpoint_that_was_evaluated_early_has_its_figures_in_the_card(asking, evaluate):
+    asking.train({"training.max_steps": 2, "training.learning_rate": 1e-3})
+    evaluate()
+    shutil.rmtree(asking.record().run.final)
+    assert (
+        "## Evaluation"
+        in (asking.train({"training.max_steps": 2, "training.learning_rate": 1e-3}).run.final / "README.md").read_text()
+    )
+
+
+def test_a_row_that_fits_in_no_memory_is_named_and_the_others_are_measured(asking, evaluate, monkeypatch):
+    asking.train({"training.max_steps": 1})
+    (asking.folder / "long.jsonl").write_text(jsonl({"prompt": "plum " * 80, "completion": "a fig"}, *UNSEEN[:2]))
+    look_up = torch.nn.Embedding.forward
+
+    def with_little_memory(layer, ids):
+        if ids.numel() > 300:
+            torch.empty(2**60, dtype=torch.uint8)
+        return look_up(layer, ids)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", with_little_memory)
+    monkeypatch.setattr("moro_core.healing.ladder._SHORT_WAIT", ())
+    result = evaluate("--data long.jsonl")
+    assert [result["differences"][name]["rows"] for name in ("loss", "chrf")] == [3, 2]
+    assert len(result["notes"]) == 2 and all("long.jsonl line 1" in note for note in result["notes"])
 
 
 def test_checks_need_no_reference_and_any_kind_of_file(asking, evaluate, moro):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moro_core.data.turns import Call, Turn
-from moro_core.evaluation.judging import Checks, is_json, makes_the_same_calls, repeats_itself
+from moro_core.evaluation.judging import AnswerChecks, is_json, makes_the_same_calls, repeats_itself
 from moro_core.evaluation.statistics import compare
 
 HERMES = '<tool_call>\n{"name": "pick", "arguments": {"fruit": "a fig", "count": 2}}\n</tool_call>'
@@ -45,16 +45,16 @@ def test_a_loop_is_told_from_a_phrase_that_comes_twice():
 
 
 def test_a_cell_holds_one_check_or_a_list_and_is_never_run():
-    checks = Checks.in_cells({"must_contain": '["fig", "lime"]', "must_not_contain": 42, "must_match": "[\"']"})
+    checks = AnswerChecks.in_cells({"must_contain": '["fig", "lime"]', "must_not_contain": 42, "must_match": "[\"']"})
     assert not list(checks.failed_by("'fig' and lime"))
     assert len(list(checks.failed_by("42 figs"))) == 3
-    assert Checks.in_cells({"must_contain": "[exit('a')]"}).must_contain == ["[exit('a')]"]
-    assert not Checks.in_cells({"must_contain": " ", "must_match": None, "must_not_contain": "[]"})
+    assert AnswerChecks.in_cells({"must_contain": "[exit('a')]"}).must_contain == ["[exit('a')]"]
+    assert not AnswerChecks.in_cells({"must_contain": " ", "must_match": None, "must_not_contain": "[]"})
 
 
 def test_a_pattern_that_would_take_for_ever_fails_its_check(monkeypatch):
     monkeypatch.setattr("moro_core.evaluation.judging._SECONDS_FOR_A_PATTERN", 0.05)
-    [failure] = Checks.in_cells({"must_match": "(a+)+$"}).failed_by("a" * 60 + "b")
+    [failure] = AnswerChecks.in_cells({"must_match": "(a+)+$"}).failed_by("a" * 60 + "b")
     assert "takes too long" in failure
 
 
@@ -63,11 +63,11 @@ def test_pairing_finds_a_small_gain_among_rows_that_differ_widely_and_none_in_no
     for gain in [0.05] + [0] * 20:
         base = chance.uniform(1, 5, 50)
         tuned = base - gain + chance.normal(0, 0.05, 50)
-        findings.append(compare("loss", *([(loss, 1) for loss in each] for each in (base, tuned)))[2].finding)
+        findings.append(compare("loss", *([(loss, 1) for loss in each] for each in (base, tuned))).difference.finding)
     assert findings[0] == "better" and findings.count("within noise") >= 18
 
 
 def test_few_rows_and_losses_that_are_not_finite_get_no_interval():
-    assert compare("exact_match", [(0, 1)] * 7, [(1, 1)] * 7)[2].finding == "too few rows"
+    assert compare("exact_match", [(0, 1)] * 7, [(1, 1)] * 7).difference.finding == "too few rows"
     _, tuned, difference = compare("loss", [(1, 1)] * 9, [(np.nan, 1)] * 9)
     assert (tuned, difference.low, difference.finding) == (None, None, "worse")

@@ -65,7 +65,8 @@ class Mlflow:
         self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
         if run_id:
             self._client.update_run(run_id, status="RUNNING")
-        self.id = run_id or self._new_run(settings)
+        self.id = run_id or self._new_run(settings["project.name"])
+        self._unsent = [] if run_id else [self._entities.Param(key, str(value)) for key, value in settings.items()]
 
     def log(self, points: Sequence[Point]) -> None:
         metrics = [
@@ -73,7 +74,8 @@ class Mlflow:
             for point in points
             for name, value in point.values.items()
         ]
-        self._client.log_batch(self.id, metrics=metrics, synchronous=True)
+        self._client.log_batch(self.id, metrics=metrics, params=self._unsent, synchronous=True)
+        self._unsent = []
 
     def finish(self, ending: events.Finished | None) -> None:
         if ending and ending.verdict:
@@ -81,11 +83,9 @@ class Mlflow:
         status = {"done": "FINISHED", "stopped": "KILLED"}.get(ending.status, "FAILED") if ending else "KILLED"
         self._client.set_terminated(self.id, status)
 
-    def _new_run(self, settings: dict[str, Any]) -> str:
+    def _new_run(self, run_name: str) -> str:
         client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             known = client.get_experiment_by_name(name)
             experiment = known.experiment_id if known else client.create_experiment(name)
-        run_id = str(client.create_run(experiment, run_name=settings["project.name"]).info.run_id)
-        client.log_batch(run_id, params=[self._entities.Param(key, str(value)) for key, value in settings.items()])
-        return run_id
+        return str(client.create_run(experiment, run_name=run_name).info.run_id)

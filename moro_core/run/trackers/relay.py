@@ -55,7 +55,8 @@ class Relay:
                     client.finish(self._ending)
             except Exception as error:  # a client may raise anything
                 if not has_complained:
-                    complain(f"Reporting to {self._name} fails, and is tried again: {_without_secrets(error)}")
+                    fix = f" If its run is gone, delete {self._file}" if self._bookmark.id and not self._client else ""
+                    complain(f"Reporting to {self._name} fails, and is tried again: {_without_secrets(error)}.{fix}")
                 has_complained, pause = True, _SECONDS_BETWEEN_TRIES
             if is_last:
                 return
@@ -63,7 +64,9 @@ class Relay:
 
     def _catch_up(self) -> Client:
         if not self._client:
-            self._client = _CLIENTS[self._name](recorded_state(self._run).settings, self._bookmark.id)
+            settings = recorded_state(self._run).settings
+            settings.pop("dataset.system_prompt", None)  # it is the user's text
+            self._client = _CLIENTS[self._name](settings, self._bookmark.id)
             self._mark(Bookmark(self._client.id, self._bookmark.offset))
         self._journal.offset = self._bookmark.offset
         for chunk in self._journal.new_chunks():
@@ -91,7 +94,7 @@ def _without_secrets(error: Exception) -> str:
     line = first_line(error)
     for secret in (value for name, value in os.environ.items() if _SECRET.search(name) and len(value) > 3):
         line = line.replace(secret, "...")
-    return printable(re.sub(r"[\w-]{32,}", "...", without_urls(line)))[:300]
+    return printable(re.sub(r"[\w-]{32,}", "...", without_urls(line)))[:300].rstrip(".")
 
 
 def _end_some_time_after_the_trainer(trainer_is_gone: threading.Event) -> None:
