@@ -42,7 +42,7 @@ class Prompter:
     def ids(self, turns: Sequence[Turn]) -> list[int]:
         """Return the tokens from which the model is to answer the last turn. It may raise `Unusable`."""
         if self._continues_text:
-            ids = list(self._tokenizer.encode(turns[-1].content))
+            ids = list(self._tokenizer.encode(_as_plain_text(turns)))
             return ids[:-1] if len(ids) > 1 and ids[-1] == self._tokenizer.eos_token_id else ids
         [encoded] = self._encoder.encode([self._conversation(turns)], Remarks())
         if isinstance(encoded, Skip):
@@ -51,7 +51,7 @@ class Prompter:
 
     def text(self, turns: Sequence[Turn]) -> str:
         """Return the same prompt as text, with the token that the tokenizer may put first."""
-        text = turns[-1].content
+        text = _as_plain_text(turns)
         if not self._continues_text:
             rendering = self._renderer.render(self._conversation(turns))
             text = rendering.text[: rendering.answers[-1][0]]
@@ -60,10 +60,18 @@ class Prompter:
 
     def _conversation(self, turns: Sequence[Turn]) -> Example:
         if self._takes_pairs:
-            turns = [*(turn for turn in turns[:-1] if turn.role == "system"), turns[-1]]
+            turns = without_history(turns)
         context = (replace(turn, learned=False) for turn in turns)
         conversation = Conversation(Origin("", 0), (*context, self._answer), is_pair=self._takes_pairs)
         return with_system_prompt(conversation, self._system_prompt)
+
+
+def without_history(turns: Sequence[Turn]) -> list[Turn]:
+    return [*(turn for turn in turns[:-1] if turn.role == "system"), turns[-1]]
+
+
+def _as_plain_text(turns: Sequence[Turn]) -> str:
+    return "\n\n".join(turn.content for turn in without_history(turns))
 
 
 def _most(flags: Sequence[bool]) -> bool:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from moro_core.data.prompts import Prompter
+from moro_core.data.prompts import Prompter, without_history
 from moro_core.data.rows import Unusable
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
@@ -67,7 +67,7 @@ class OllamaTemplate:
     def text(self, turns: Sequence[Turn]) -> str:
         """Return the prompt that Ollama makes of a conversation."""
         if self._prompter.has_no_turns:
-            turns = [*(turn for turn in turns[:-1] if turn.role == "system"), turns[-1]]
+            turns = without_history(turns)
         roles = pairwise(["start", *(turn.role for turn in turns), "end"])
         contents = [*(turn.content for turn in turns), ""]
         return "".join(self._between.get(pair, _OTHERWISE) + text for pair, text in zip(roles, contents, strict=True))

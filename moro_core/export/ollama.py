@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import ollama
 
 from moro_core.config.settings import ModelSettings
 from moro_core.data.prompts import Prompter
+from moro_core.data.rows import Unusable
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
 from moro_core.export.modelfile import OllamaTemplate, modelfile
@@ -56,13 +58,17 @@ def prepare(
     tokenizer, config = vocabulary.tokenizer, _read(folder / "config.json")
     for part in (config, config.get("text_config") or {}):
         part |= _rope_as_in_transformers_4(part.get("rope_parameters") or {})
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _write(folder / "config.json", config)
     pipeline = _read(folder / "tokenizer.json")
     if pipeline["model"].get("byte_fallback") and (pieces := file_of(model, "tokenizer.model")):
         shutil.copyfile(pieces, folder / "tokenizer.model")  # or SentencePiece is taken for GPT-2's encoding
-        (folder / "added_tokens.json").write_text(json.dumps(tokenizer.get_added_vocab(), indent=2) + "\n")
+        _write(folder / "added_tokens.json", tokenizer.get_added_vocab())
 
-    adds_a_token = _read(folder / "tokenizer_config.json").get("add_bos_token")
+    # Said outright, or Ollama's importer and llama.cpp's converter disagree on it, and one of them doubles the token.
+    adds_a_token = False
+    with suppress(Unusable):  # the template then gets its own refusal
+        adds_a_token = [tokenizer.bos_token_id] == tokenizer.encode("a")[:1] == prompter.ids([Turn("user", "a")])[:1]
+    _write(folder / "tokenizer_config.json", _read(folder / "tokenizer_config.json") | {"add_bos_token": adds_a_token})
     template = OllamaTemplate(prompter, tokenizer.bos_token if adds_a_token else "")
     generation = _read(folder / "generation_config.json")
     stop_tokens = tokenizer.convert_ids_to_tokens(vocabulary.stop_ids)
@@ -156,7 +162,7 @@ def _compare_token_counts(name: str, prompter: Prompter) -> str:
         client = ollama.Client(timeout=_SECONDS_TO_LOAD, trust_env=False)
         theirs = client.chat(name, messages, options=options, keep_alive=0).prompt_eval_count
     except Exception as error:  # the client's own, and those of its transport
-        return f"[WARN] Ollama has imported {name}, but does not answer with it: {first_line(error)}"
+        return f"[WARN] Ollama has imported {name}, but does not answer with it: {first_line(error)}. {_BY_LLAMA_CPP}."
     if theirs == (ours := len(prompter.ids(turns))):
         return f"Ollama has imported {name}. It makes {ours} tokens of a test conversation, as the training would."
     return (
@@ -183,6 +189,10 @@ def _pre_tokenizer(pipeline: dict[str, Any]) -> str | None:
     steps = whole.get("pretokenizers", [whole])
     is_usual = all(step.get("use_regex", True) and step.get("individual_digits", True) for step in steps)
     return _PRE_TOKENIZERS.get(tuple(step.get("type") for step in steps)) if is_usual else None
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
