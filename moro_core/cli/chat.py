@@ -42,6 +42,8 @@ def chat(
     """Talk to a run's model. The run need not have finished, and the answers are greedy."""
     if prompt is not None and not prompt.strip():
         raise BadInput("--prompt is empty. Give it a message, or leave it out to chat.")
+    if prompt is None and sys.stdin is None:
+        raise BadInput("There is no input to read. Pass --prompt TEXT.")
     chosen = chosen_step(run, step, model, device, overrides)
     with ExitStack() as held:
         with closing(Printer(sys.stderr)) as printer:
@@ -69,7 +71,8 @@ class _Talk:
     def until_the_end(self) -> None:
         if sys.stdin.isatty():
             with suppress(ImportError):
-                import_module("readline")  # it gives `input` a history and editing
+                # It gives `input` a history and editing, and keeps a pasted text of several lines in one message.
+                import_module("readline").parse_and_bind("set enable-bracketed-paste on")
             _tell("/base and /tuned switch the model, /help lists the commands, and Ctrl-D leaves.")
         while True:
             try:
@@ -102,8 +105,10 @@ class _Talk:
                 self._system = text.strip()
             case "/clear":
                 self._turns, self._last_asked = [], None
-            case _:
+            case "/help" | "/?":
                 _tell(_HELP)
+            case _:
+                _tell(f"{command} is not a command.\n{_HELP}")
 
     def say(self, message: str) -> None:
         if message.encode(errors="ignore").decode() != message:

@@ -31,7 +31,9 @@ _HOW_TO_READ = tuple(f"dataset.{name}" for name in (*_INHERITED, "format", "enco
 
 def evaluate(
     run: Run,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use in place of the held-out ones.")] = None,
+    files: Annotated[
+        list[str] | None, typer.Option("--data", metavar="FILE", help="Rows to use in place of the held-out ones.")
+    ] = None,
     step: Step = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only the first N rows.")] = None,
     general: Annotated[
@@ -44,6 +46,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Compare the tuned model with its base. Both answer the same rows, and are measured on them."""
+    data, *others = files or [""]
+    if others:
+        raise BadInput("--data is given more than once. Evaluate on one file at a time, or name a folder or a glob.")
     of_the_file = [text for text in overrides or () if text.strip().startswith(_HOW_TO_READ) and data]
     chosen = chosen_step(run, step, model, device, [text for text in overrides or () if text not in of_the_file])
     if not data and not (chosen.state.ready and chosen.state.ready.validation_samples):

@@ -14,6 +14,9 @@ _OF_FORGETTING = ("general_text_loss", "general_instruction_loss")
 
 
 def print_report(result: Evaluation, chosen: ChosenStep) -> None:
+    if not result.rows:
+        print("It was interrupted before both models had done a batch of rows.")
+        return
     sections = (_heading(result, chosen), _table(result), _in_words(result), _notes(result), *_answers(result))
     print(printable("\n\n".join(filter(None, map("\n".join, sections)))))
 

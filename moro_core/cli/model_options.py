@@ -7,11 +7,10 @@ import typer
 from moro_core.cli.printer import Printer
 from moro_core.config.sources import from_assignment, from_mapping
 from moro_core.errors import BadInput
-from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
-from moro_core.trained.steps import ChosenStep, choose_step
+from moro_core.trained.steps import ChosenStep, check_base, choose_step
 
 _CHANGEABLE = ("dataset.source", "dataset.validation_source", "training.checkpoint_dir", "memory.")
 
@@ -43,7 +42,7 @@ def chosen_step(
             raise BadInput(f"--set {item.key}: only these can differ from the run's: {', '.join(_CHANGEABLE)}*.")
         given.append(item)
     chosen = choose_step(RunDirectory.find(run), step, given)
-    check_model(chosen.settings)
+    check_base(chosen)
     return chosen
 
 

@@ -1,7 +1,7 @@
 """The rows that a model is evaluated on: the held-out ones or a file's, each with its reference and its checks."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from moro_core.text import listed
 from moro_core.trained.steps import ChosenStep
 
 GENERAL_ROWS = Path(__file__).with_name("general.jsonl")
-_NO_REFERENCE = "moro_no_reference"  # stands in for the answer of a row that has only checks
+_NO_REFERENCE = "moro_no_reference"  # stands in for the answer of a row that has none
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class Case:
     @property
     def has_reference(self) -> bool:
         return not self.last_answer or self.last_answer.content != _NO_REFERENCE
+
+    def up_to_an_earlier_call(self) -> "Case | None":
+        """Return the row up to its first tool call, unless it ends with one. An agent's log seldom does."""
+        if not isinstance(self.example, Conversation) or (self.last_answer and self.last_answer.calls):
+            return None
+        turns = self.example.turns
+        end = next((place + 1 for place, turn in enumerate(turns) if turn.learned and turn.calls), 0)
+        return Case(replace(self.example, turns=turns[:end]), AnswerChecks()) if end else None
 
 
 @dataclass
@@ -77,7 +85,7 @@ def held_out(origins: list[Origin], dataset: DatasetSettings) -> Cases:
 
 
 def in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
-    """Read a file, a folder or a glob as data to train on is read, but for rows that have checks and no answer."""
+    """Read a file, a folder or a glob as data to train on is read, but a row needs no answer."""
     try:
         return _in_files(dataset, limit)
     except UnknownColumns:
@@ -111,8 +119,8 @@ def _read(
         for row in rows:
             if isinstance(row, Record) and (wanted is None or row.origin in wanted):
                 checks[row.origin] = _checks_of(row, finder)
-                if checks[row.origin] and wanted is None:
-                    _fill_in_a_missing_answer(row, finder)
+                if wanted is None:
+                    _fill_in_a_missing_answer(row, finder, has_checks=bool(checks[row.origin]))
             yield row
 
     for example in read_examples(noting_checks(DataFile(path, dataset, remarks).records()), dataset, remarks):
@@ -130,9 +138,11 @@ def _checks_of(row: Record, finder: ColumnFinder) -> AnswerChecks:
         raise BadInput(f"{row.origin}: {reason}") from None
 
 
-def _fill_in_a_missing_answer(row: Record, finder: ColumnFinder) -> None:
+def _fill_in_a_missing_answer(row: Record, finder: ColumnFinder, *, has_checks: bool) -> None:
+    """Let a prompt stand alone. Without checks, a chat that ends with a question is cut to its last answer."""
     layout = finder.layout_of(row.fields)
+    is_a_prompt = has_checks if "messages" in layout.columns else "prompt" in layout.columns
     column = layout.columns.get("completion") or finder.named.get("completion", "completion")
     answer = row.fields.get(column)
-    if layout.shapes != ("text",) and (answer is None or not str(answer).strip()):
+    if is_a_prompt and layout.shapes != ("text",) and (answer is None or not str(answer).strip()):
         row.fields[column] = _NO_REFERENCE

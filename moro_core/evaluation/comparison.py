@@ -13,8 +13,9 @@ from moro_core.data.token_store import TokenStore
 from moro_core.data.tokens import Encoder
 from moro_core.errors import BadInput
 from moro_core.evaluation.cases import Cases, held_out
-from moro_core.evaluation.measuring import Measuring, Results, Rows
+from moro_core.evaluation.measuring import Measuring, Rows
 from moro_core.evaluation.models import loaded
+from moro_core.evaluation.results import Results
 from moro_core.evaluation.statistics import compare
 from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.source import ModelSource
@@ -52,13 +53,18 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
     corpus = tokenize(request.training_data, source, settings, progress) if request.training_data else None
     cases = request.cases or _held_out(chosen, corpus, request.limit)
     rows = _in_tokens(cases, source, train_on_prompt=settings.dataset.train_on_prompt)
-    general = _in_tokens(request.general_cases, source, train_on_prompt=False)
-    new_tokens = request.max_new_tokens or _room_for_the_references(rows, settings.evaluation.max_new_tokens)
+    if not rows.cases:
+        raise BadInput("\n".join([*cases.notes, "There are no rows to evaluate on."]))
+    calls = _in_tokens(Cases([cut for case in rows.cases if (cut := case.up_to_an_earlier_call())]), source)
+    general = _in_tokens(request.general_cases, source)
+    new_tokens = request.max_new_tokens or max(
+        _room_for_the_references(each, settings.evaluation.max_new_tokens) for each in (rows, calls)
+    )
 
-    stop, total = StopFlag(), len(rows.cases) + len(general.cases)
+    stop = StopFlag()
 
-    def poll(rows_done: float) -> None:
-        progress.report(rows_done, total)
+    def poll(done: float, total: float) -> None:
+        progress.report(done, total)
         if stop.reason:
             raise StopRequested(stop.reason)
 
@@ -67,8 +73,7 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
         progress.begin(f"Evaluating {counted(len(rows.cases), 'row')} with both models")
         measuring = Measuring(models, chosen.step, settings, journal, poll)
         with stop.take_signals(), suppress(StopRequested):
-            measuring.answers_and_losses(rows, longest_row(settings, source), new_tokens)
-            measuring.general_losses(general)
+            measuring.measure(rows, calls, general, longest_row(settings, source), new_tokens)
 
     results = measuring.results
     figures = {name: compare(name, **results.counts[name]) for name in MEASURES if name in results.counts}
@@ -104,20 +109,17 @@ def _held_out(chosen: ChosenStep, corpus: Corpus | None, limit: int | None) -> C
     return held_out([corpus.origin(sample) for sample in samples], chosen.settings.dataset)
 
 
-def _in_tokens(cases: Cases, source: ModelSource, *, train_on_prompt: bool) -> Rows:
+def _in_tokens(cases: Cases, source: ModelSource, *, train_on_prompt: bool = False) -> Rows:
     """Tokenize rows as in training. What the chat template cannot take is added to their notes."""
     encoder = Encoder(source.tokenizer, train_on_prompt=train_on_prompt)
     by_origin = {case.example.origin: case for case in cases.rows}
     store = TokenStore.in_ram(lambda remarks: encoder.encode((case.example for case in cases.rows), remarks))
-    skipped = first_few(store.summary.skips)
-    if not len(store.rows):
-        raise BadInput("\n".join([*skipped, "There are no rows to evaluate on."]))
-    cases.notes += (f"Skipped {line}" for line in skipped)
+    cases.notes += (f"Skipped {line}" for line in first_few(store.summary.skips))
     return Rows([by_origin[store.origin(index)] for index in range(len(store.rows))], store)
 
 
-def _reference_lengths(rows: Rows) -> list[int]:
-    with_an_answer = (index for index, case in enumerate(rows.cases) if case.last_answer and case.has_reference)
+def _reference_lengths(rows: Rows, count: int | None = None) -> list[int]:
+    with_an_answer = (index for index, case in enumerate(rows.cases[:count]) if case.last_answer and case.has_reference)
     return [len(rows.store.prompt(index).reference) for index in with_an_answer]
 
 
@@ -162,12 +164,15 @@ def _notes(chosen: ChosenStep, corpus: Corpus | None, rows: Rows, results: Resul
     if corpus and chosen.identity and chosen.identity.tokens not in ("", corpus.fingerprint):
         yield "This version of moro reads the run's data differently, so it may mistake which rows were trained on"
     if chosen.settings.adapter.start_from:
-        yield "The base is the model alone, without the adapter that the run started from"
+        yield "The base lacks the adapter that the run started from, which may itself have been trained on these rows"
+    if without := [case.example.origin for case in rows.cases if not case.has_reference]:
+        fix = "If a column holds it, pass --set dataset.columns.completion=NAME"
+        yield f"There is no reference answer in {_named(without)}. {fix}"
     if results.clamped:
         yield f"The loss of {_named(results.clamped)} is taken in parts, for dataset.max_seq_length, context or memory"
     if results.unscored:
         yield f"The loss leaves out {_named(results.unscored)}, for lack of memory or of a target token"
     if results.unanswered:
         yield f"No answer fits the model's context or the memory for {_named(results.unanswered)}"
-    if too_long := sum(length > new_tokens for length in _reference_lengths(rows)):
+    if too_long := sum(length > new_tokens for length in _reference_lengths(rows, len(results.done))):
         yield f"--max-new-tokens is {new_tokens:,}, which is too few to match {counted(too_long, 'reference')}"

@@ -17,7 +17,6 @@ from moro_core.run.state import RunState
 from moro_core.text import size
 from moro_core.trained.steps import ChosenStep
 
-ADVICE = "pass --device cpu or --set memory.vram_gb=auto"
 _TO_WORK_IN_MB = 1024
 _HEADROOM = 1.1  # a later step may need more than any so far
 
@@ -54,12 +53,14 @@ def dtype_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> 
         needed_mb = sizes.weights_mb + (sizes.gradients_mb if is_on_the_cpu else 0)  # the other model's trained weights
         if needed_mb < memory.room_mb():
             return DTYPES[precision]
-    raise does_not_fit(f"{size(needed_mb)} more", memory, chosen.settings)
+    raise does_not_fit(f"at least {size(memory.used_mb() + needed_mb)}", memory, chosen.settings)
 
 
 def does_not_fit(need: str, memory: Memory, settings: Settings) -> BadInput:
     has = f"{memory.name} has {memory.budget.explain()}"
-    return BadInput(f"{has}, and {settings.model.name} needs {need}. Free some memory, or {ADVICE}.")
+    return BadInput(
+        f"{has}, and {settings.model.name} needs {need}. Free some memory, or raise memory.vram_gb with --set."
+    )
 
 
 def device_for(settings: Settings, live: RunState | None, weights_mb: float) -> tuple[torch.device, MemorySettings]:

@@ -109,7 +109,8 @@ def _texts_in(cell: Any, name: str) -> list[str]:
     if isinstance(cell, str) and re.fullmatch(r"""\[\s*(["'].*["'],?\s*)?\]""", cell.strip(), re.DOTALL):
         with suppress(Unusable):  # or it is a pattern, such as ["']
             cell = embedded(cell, name)
-    return [text for each in as_list(cell) if (text := as_text(each, name).strip())]
+    texts = (each if isinstance(each, str) else as_text(each, name) for each in as_list(cell))
+    return [text for text in texts if text.strip(" ")]
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

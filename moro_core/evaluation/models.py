@@ -28,6 +28,7 @@ from moro_core.trained.loading import refuse_another_base, trained_tensors, with
 from moro_core.trained.steps import ChosenStep
 
 Side = Literal["base", "tuned"]
+SIDES: tuple[Side, Side] = ("base", "tuned")
 
 
 class BaseAndTuned:
@@ -62,7 +63,7 @@ def loaded(
     settings = chosen.settings
     with ExitStack() as held:
         memory = held.enter_context(closing(devices.memory_for(chosen, source, device, journal)))
-        guard = MemoryGuard(memory, settings, journal, devices.ADVICE, finish_saves=lambda: None)
+        guard = MemoryGuard(memory, settings, journal, "raise memory.vram_gb", finish_saves=lambda: None)
         dtype = devices.dtype_that_fits(chosen, source, memory)
         try:
             module, tuned = _base_and_tuned_weights(chosen, source, dtype, memory.device, progress)

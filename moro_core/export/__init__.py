@@ -8,12 +8,11 @@ from pathlib import Path
 from moro_core.errors import BadInput
 from moro_core.files import PARTIAL_SUFFIX
 from moro_core.heap import here_to_stay
-from moro_core.model.folder import check_model
 from moro_core.run.model_card import write_card
 from moro_core.run.progress import Progress
 from moro_core.run.verdict import final_verdict
 from moro_core.text import first_line
-from moro_core.trained.steps import ChosenStep, has_given_up
+from moro_core.trained.steps import ChosenStep, check_base, has_given_up
 
 
 def export_run(
@@ -50,7 +49,7 @@ def _write(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool,
     if isinstance(chosen.weights, Path) and may_copy:
         shutil.copytree(chosen.weights, folder, dirs_exist_ok=True)
     else:
-        check_model(chosen.settings)
+        check_base(chosen)
         with here_to_stay():
             from moro_core.export.weights import rebuild
 

@@ -161,8 +161,12 @@ def _compare_token_counts(name: str, prompter: Prompter) -> str:
     try:
         client = ollama.Client(timeout=_SECONDS_TO_LOAD, trust_env=False)
         theirs = client.chat(name, messages, options=options, keep_alive=0).prompt_eval_count
-    except Exception as error:  # the client's own, and those of its transport
-        return f"[WARN] Ollama has imported {name}, but does not answer with it: {first_line(error)}. {_BY_LLAMA_CPP}."
+    except ollama.ResponseError as error:
+        raise BadInput(
+            f"Ollama has imported {name}, but cannot run it: {first_line(error)}. {_BY_LLAMA_CPP}."
+        ) from None
+    except Exception as error:  # of the client's transport
+        return f"[WARN] Ollama has imported {name}, but its tokens could not be checked: {first_line(error)}"
     if theirs == (ours := len(prompter.ids(turns))):
         return f"Ollama has imported {name}. It makes {ours} tokens of a test conversation, as the training would."
     return (

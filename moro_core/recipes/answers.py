@@ -161,11 +161,11 @@ class _TimeAllowance:
     def __init__(self, settings: Settings, held_out_rows: int) -> None:
         self._training, self._held_out_rows = settings.training, held_out_rows
         self._is_limited = settings.evaluation.max_new_tokens == DEFAULT_NEW_TOKENS
-        self._left = self._began = self._least_seconds = 0.0
+        self._left = self._began = self._deadline = self._least_seconds = 0.0
 
     @property
     def is_up(self) -> bool:
-        return self._is_limited and time.monotonic() - self._began > self._left
+        return self._is_limited and time.monotonic() > self._deadline
 
     def begin(self, state: RunState, validation_seconds: float) -> bool:
         """Start the clock, or return False if even the shortest answers would take too long this time."""
@@ -174,10 +174,11 @@ class _TimeAllowance:
         if recent := state.curve.seconds[-_RECENT_STEPS:]:
             step_seconds = fmean(recent)
         validations = 1 + math.ceil(total / training.validation_interval(total, self._held_out_rows))
-        self._left += _SHARE_OF_THE_TIME * step_seconds * total / validations
+        part, is_last = _SHARE_OF_THE_TIME * step_seconds * total / (validations + 1), state.step == total
+        self._left += 2 * part if is_last else part  # the last answers matter most
         self._began = time.monotonic()
-        is_affordable = self._left + _SECONDS_TO_SPARE >= self._least_seconds
-        return not self._is_limited or is_affordable or state.step == total
+        self._deadline = self._began + self._left + (_SECONDS_TO_SPARE if is_last or not state.step else 0)
+        return not self._is_limited or is_last or self._left + _SECONDS_TO_SPARE >= self._least_seconds
 
     def end(self) -> None:
         seconds = time.monotonic() - self._began

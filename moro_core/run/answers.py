@@ -58,7 +58,7 @@ def answer_lines(history: Sequence[AnswersAtAStep]) -> Iterator[str]:
         for answer in each.answers:
             by_prompt[Origin(answer.file, answer.line, answer.row)].append((each.step, answer))
     if not by_prompt:
-        yield "The run has no answers. They come with each validation, unless evaluation.prompts is 0."
+        yield "The run has no answers. They come with each validation, if it has held-out rows and evaluation.prompts."
     for origin, answers in by_prompt.items():
         first = answers[0][1]
         yield from (origin.brief, labelled("Prompt", ending(first.prompt)), labelled("Reference", first.reference))
@@ -66,6 +66,8 @@ def answer_lines(history: Sequence[AnswersAtAStep]) -> Iterator[str]:
             steps = [step for step, _ in alike]
             yield labelled(f"Step {steps[0]}" if len(steps) == 1 else f"Steps {steps[0]}-{steps[-1]}", text)
         yield ""
+    if any(not answer.stopped for each in history for answer in each.answers):
+        yield "[cut]: at evaluation.max_new_tokens, or earlier to save time while that has its default value."
 
 
 def _file(run: RunDirectory, step: int) -> Path:

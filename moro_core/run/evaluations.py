@@ -15,6 +15,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
 
 Significance = Literal["better", "worse", "within noise", "too few rows"]
+_MOST_IN_A_CARD = 3
 COLUMNS = ("Measure", "Rows", "Base", "Tuned", "Change (95% interval)", "Finding")
 
 
@@ -122,11 +123,11 @@ def save_evaluation(run: RunDirectory, evaluation: Evaluation) -> Path:
 
 
 def evaluations_of(run: RunDirectory, state: RunState, step: int) -> list[Evaluation]:
-    """Return the whole results for the weights of a step. For each data, that is the most thorough one."""
+    """Return a step's results for its model card: the most thorough on the held-out rows, and on the largest files."""
     found = []
     for path in sorted(run.evaluations.glob(f"step-{step:06}-*.json"), key=os.path.getmtime):
         with suppress(OSError, msgspec.DecodeError):
             found.append(msgspec.json.decode(path.read_bytes(), type=Evaluation))
     whole = (each for each in found if not each.interrupted and each.step_loss == loss_at(state, step))
     by_data = {each.data or "": each for each in sorted(whole, key=lambda each: (each.rows, each.max_new_tokens))}
-    return [by_data[data] for data in sorted(by_data)]
+    return sorted(by_data.values(), key=lambda each: (each.data is not None, -each.rows))[:_MOST_IN_A_CARD]

@@ -12,6 +12,7 @@ from moro_core.config.settings import Settings
 from moro_core.config.sources import Given, from_file
 from moro_core.errors import BadInput
 from moro_core.launch.resume import newest_trusted
+from moro_core.model.folder import check_model
 from moro_core.run.directory import RunDirectory
 from moro_core.run.reader import recorded_state
 from moro_core.run.state import RunState
@@ -53,6 +54,13 @@ def choose_step(run: RunDirectory, wanted: str | None, overrides: list[Given]) -
     if not state.ready or not (saved and (saved.step or step == 0 or has_given_up(state))):
         raise BadInput(f"{run.path} has no trained checkpoint yet. `moro ctl {run.path} checkpoint` asks for one.")
     return ChosenStep(run, state, settings, saved.step, saved.checkpoint)
+
+
+def check_base(chosen: ChosenStep) -> None:
+    try:
+        check_model(chosen.settings)
+    except BadInput as problem:
+        raise BadInput(f"{problem} If the base model has moved, name it with --model.") from None
 
 
 def has_given_up(state: RunState) -> bool:

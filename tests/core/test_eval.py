@@ -155,10 +155,11 @@ def test_checks_need_no_reference_and_any_kind_of_file(asking, evaluate, moro):
         "fig 1;a ;;",
         "fig 2;;a ;",
         "fig 3;;;^a \\w+$",
+        "fig 4;;;",
     ]
     (asking.folder / "checks.csv").write_text("\r\n".join(rows))
     result = evaluate("--data checks.csv")
-    assert [each["tuned"]["failed_checks"] for each in result["answers"]] == [[], ["contains “a”"], []]
+    assert [each["tuned"]["failed_checks"] for each in result["answers"]] == [[], ["contains “a ”"], [], []]
     assert result["tuned"]["checks_passed"] == pytest.approx(2 / 3) and result["tuned"]["loss"] is None
 
     (asking.folder / "bad.jsonl").write_text(jsonl(UNSEEN[0], chat(("user", "Hi"), must_match="(")))
@@ -169,10 +170,11 @@ def test_checks_need_no_reference_and_any_kind_of_file(asking, evaluate, moro):
 def test_json_and_tool_calls_are_measured_where_the_reference_has_them(asking, evaluate):
     call = {"role": "assistant", "tool_calls": [{"name": "pick", "arguments": {"fruit": "fig"}}]}
     asking.train({"training.max_steps": 1})
-    rows = [chat(("user", "Pick"), call), chat(("user", "List"), ("assistant", '["fig"]')), *UNSEEN[:2]]
+    log = chat(("user", "Pick"), call, ("tool", "ripe"), ("assistant", "Done"))
+    rows = [chat(("user", "Pick"), call), log, chat(("user", "List"), ("assistant", '["fig"]')), *UNSEEN[:2]]
     (asking.folder / "kinds.jsonl").write_text(jsonl(*rows))
     differences = evaluate("--data kinds.jsonl --max-new-tokens 2")["differences"]
-    assert [differences[name]["rows"] for name in ("right_tool_call", "valid_json", "chrf")] == [1, 1, 4]
+    assert [differences[name]["rows"] for name in ("right_tool_call", "valid_json", "chrf")] == [2, 1, 5]
 
 
 def test_an_oom_is_healed_and_an_interrupt_keeps_what_is_done(asking, evaluate, moro, monkeypatch):
@@ -206,6 +208,8 @@ def test_an_oom_is_healed_and_an_interrupt_keeps_what_is_done(asking, evaluate, 
     ("flags", "says"),
     [
         ("--data nothing.jsonl", "nothing.jsonl"),
+        ("--data a --data b", "more than once"),
+        ("--model ./gone", "has moved"),
         ("--step 7", "no checkpoint of that step"),
         ("--set project.seed=1", "only these can differ"),
         ("--set memory.vram_gb=0.1", "Free some memory"),

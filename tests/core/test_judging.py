@@ -49,6 +49,9 @@ def test_a_cell_holds_one_check_or_a_list_and_is_never_run():
     assert not list(checks.failed_by("'fig' and lime"))
     assert len(list(checks.failed_by("42 figs"))) == 3
     assert AnswerChecks.in_cells({"must_contain": "[exit('a')]"}).must_contain == ["[exit('a')]"]
+    assert list(AnswerChecks.in_cells({"must_contain": "\n", "must_not_contain": " fig "}).failed_by("a figs")) == [
+        "lacks “\n”"
+    ]
     assert not AnswerChecks.in_cells({"must_contain": " ", "must_match": None, "must_not_contain": "[]"})
 
 
