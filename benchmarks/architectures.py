@@ -33,6 +33,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.progress import Progress
 from moro_core.run.reader import recorded_state
 from moro_core.text import first_line
+from moro_core.trained.steps import choose_step
 
 STEPS, LEARNING_RATE, TOLERANCE = 3, 2e-3, 2e-3
 # They differ in length, and two begin alike, so that packing and shared prefixes are used where moro allows them.
@@ -56,7 +57,7 @@ def compare(model_type: str, folder: Path, assigned: list[Given]) -> tuple[str, 
     if (finished := (state := recorded_state(run)).finished) and finished.exit_code:
         return REFUSED if finished.exit_code == 2 else WRONG, finished.message.replace(str(folder / "base"), "it")
     for name, step, merge in (("start", "0", False), ("merged", "last", True)):
-        export_run(run, folder / name, step, merge, [], Progress(lambda _: None))
+        export_run(choose_step(run, step, []), folder / name, Progress(lambda _: None), merge=merge, has_new_base=False)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.final)
     rows = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in TEXTS]

@@ -45,7 +45,8 @@ class ChosenStep:
 def choose_step(run: RunDirectory, wanted: str | None, overrides: list[Given]) -> ChosenStep:
     """Find the weights of `best`, `last` or a step's number. None is the best if that is trained, and else the last."""
     if (state := recorded_state(run)).script:
-        raise BadInput(f"{state.script} trains {run.path}, and saves its model itself. moro cannot load that.")
+        problem = f"{state.script} trains {run.path}, and saves its model itself."
+        raise BadInput(f"{problem} There is nothing to export, evaluate or talk to.")
     settings = resolve([*from_file(run.config), *overrides])
     step = _step_of(wanted or _best_or_last(state), state)
     if step is not None and (written := _written_models(run, state).get(step)):
