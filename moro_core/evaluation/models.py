@@ -78,7 +78,16 @@ def loaded(
             raise devices.does_not_fit("more", memory, settings) from None
         memory.flush()
         guard.refresh()
-        yield BaseAndTuned(model, source, guard, tuned)
+        models = BaseAndTuned(model, source, guard, tuned)
+        _refuse_if_it_cannot_generate(models.generator, settings)
+        yield models
+
+
+def _refuse_if_it_cannot_generate(generator: Generator, settings: Settings) -> None:
+    try:
+        generator.complete([[11, 12, 13]], 2, lambda _: True)
+    except Exception as error:  # a model's own code may raise anything
+        raise BadInput(f"{settings.model.name} fails a trial of generating text: {first_line(error)}") from None
 
 
 def _base_and_tuned_weights(

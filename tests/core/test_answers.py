@@ -77,10 +77,11 @@ def test_no_prompt_is_longer_than_a_row_may_be(asking):
     assert not history(run) and "longer than a row may be" in run.log
 
 
-def test_a_model_that_cannot_generate_still_trains(asking, monkeypatch):
+def test_a_model_that_cannot_generate_still_trains(asking, moro, monkeypatch):
     monkeypatch.setattr(transformers.GenerationMixin, "generate", None)
     run = asking.train({"training.max_steps": 2})
     assert run.finished["status"] == "done" and run.log.count("generating fails") == 1
+    assert "fails a trial of generating" in moro("eval run").err
 
 
 def test_by_default_answers_give_way_to_the_training(asking, tiny_model, monkeypatch):
