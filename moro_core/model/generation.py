@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from moro_core.device.errors import classify
 from moro_core.gradients import distance
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.vocabulary import Vocabulary
@@ -60,7 +61,12 @@ class Generator:
         """Whether padding on the left leaves a prompt's logits as they are. Some recurrent models take it for text."""
         options = {"output_logits": True, "return_dict_in_generate": True}
         batches = ([_PROBE], [_PROBE, _LONGER_PROBE])
-        alone, padded = (self._generate(batch, 1, **options).logits[0][0] for batch in batches)
+        try:
+            alone, padded = (self._generate(batch, 1, **options).logits[0][0] for batch in batches)
+        except RuntimeError as error:
+            if classify(error) != "bug":
+                raise
+            return False  # its cache cannot take a mask
         return distance(padded, alone) <= _ROUNDING[self._model.dtype]
 
     @torch.no_grad()
