@@ -152,7 +152,7 @@ class ValidationAnswers:
 
     def _should_continue(self, written: Tensor) -> bool:
         self._poll()
-        return written.shape[1] < _FEWEST_TOKENS or not self._time.is_up
+        return self._time.allows_more_than(written.shape[1])
 
 
 class _TimeAllowance:
@@ -161,11 +161,7 @@ class _TimeAllowance:
     def __init__(self, settings: Settings, held_out_rows: int) -> None:
         self._training, self._held_out_rows = settings.training, held_out_rows
         self._is_limited = settings.evaluation.max_new_tokens == DEFAULT_NEW_TOKENS
-        self._left = self._began = self._deadline = self._least_seconds = 0.0
-
-    @property
-    def is_up(self) -> bool:
-        return self._is_limited and time.monotonic() > self._deadline
+        self._left = self._began = self._shortest_seconds = 0.0
 
     def begin(self, state: RunState, validation_seconds: float) -> bool:
         """Start the clock, or return False if even the shortest answers would take too long this time."""
@@ -174,16 +170,21 @@ class _TimeAllowance:
         if recent := state.curve.seconds[-_RECENT_STEPS:]:
             step_seconds = fmean(recent)
         validations = 1 + math.ceil(total / training.validation_interval(total, self._held_out_rows))
-        part, is_last = _SHARE_OF_THE_TIME * step_seconds * total / (validations + 1), state.step == total
-        self._left += 2 * part if is_last else part  # the last answers matter most
+        self._left += _SHARE_OF_THE_TIME * step_seconds * total / validations
         self._began = time.monotonic()
-        self._deadline = self._began + self._left + (_SECONDS_TO_SPARE if is_last or not state.step else 0)
-        return not self._is_limited or is_last or self._left + _SECONDS_TO_SPARE >= self._least_seconds
+        if state.step in (0, total):  # these answers matter most
+            self._left += _SECONDS_TO_SPARE
+            return True
+        return not self._is_limited or self._left + _SECONDS_TO_SPARE >= self._shortest_seconds
+
+    def allows_more_than(self, tokens: int) -> bool:
+        seconds = time.monotonic() - self._began
+        if tokens <= _FEWEST_TOKENS:
+            self._shortest_seconds = seconds
+        return not self._is_limited or tokens < _FEWEST_TOKENS or seconds < self._left
 
     def end(self) -> None:
-        seconds = time.monotonic() - self._began
-        self._left -= seconds
-        self._least_seconds = seconds if self._left < 0 else 0.0
+        self._left -= time.monotonic() - self._began
 
 
 def _a_few_short_ones(corpus: Corpus, count: int, longest: int | None) -> list[int]:
