@@ -44,25 +44,18 @@ class OllamaTemplate:
 
     def in_go(self) -> str:
         """Return the template in Go's syntax. All text is in string literals, so none of it is taken for code."""
-        is_read = 'or (eq .Role "system") (eq (len (slice $.Messages $place)) 1)' if self._prompter.has_no_turns else ""
-        cases = (
-            f'if eq $roles "{before} {role}" }}}}{{{{ {_literal(text)} }}}}'
-            for (before, role), text in self._between.items()
-            if role != "end"
-        )
-        lines = [
-            '$before := "start" }}',
-            "range $place, $_ := .Messages }}",
-            *([f"if {is_read} }}}}"] if is_read else []),
-            '$roles := print $before " " .Role }}',
-            "\n{{- else ".join(cases),
-            f"else }}}}{{{{ {_literal(_OTHERWISE)} }}}}{{{{ end }}}}",
-            ".Content }}{{ $before = .Role }}",
-            *(["end }}"] if is_read else []),
-            "end }}",
-            f'if ne $before "assistant" }}}}{{{{ {_literal(self._between["user", "end"])} }}}}{{{{ end }}}}',
-        ]
-        return "\n".join("{{- " + line for line in lines)
+        before_a_message: list[str] = []
+        for (before, role), text in self._between.items():
+            if role != "end":
+                keyword = "else if" if before_a_message else "if"
+                before_a_message += [f'{keyword} eq $roles "{before} {role}"', _literal(text)]
+        before_a_message += ["else", _literal(_OTHERWISE), "end"]
+        message = ['$roles := print $before " " .Role', *before_a_message, ".Content", "$before = .Role"]
+        if self._prompter.has_no_turns:  # only the system prompt and the last message
+            message = ['if or (eq .Role "system") (eq (len (slice $.Messages $place)) 1)', *message, "end"]
+        ending = ['if ne $before "assistant"', _literal(self._between["user", "end"]), "end"]
+        actions = ['$before := "start"', "range $place, $_ := .Messages", *message, "end", *ending]
+        return "\n".join("{{- " + action + " }}" for action in actions)
 
     def text(self, turns: Sequence[Turn]) -> str:
         """Return the prompt that Ollama makes of a conversation."""

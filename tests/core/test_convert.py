@@ -112,6 +112,11 @@ def check(result, values, left):
             "test_datasets[0].path test_datasets[0].split",
         ),
         ({"datasets": [{"path": "data", "split": "chat"}]}, {"dataset.split": "chat"}, ""),
+        (
+            {"use_tensorboard": True, "wandb_project": "a", "use_mlflow": False, "mlflow_experiment_name": "b"},
+            {"training.report_to": ["tensorboard", "wandb"]},
+            "wandb_project mlflow_experiment_name",
+        ),
         ({"datasets": [{"path": "s3://bucket/rows"}]}, {}, "datasets[0].path"),
     ],
 )

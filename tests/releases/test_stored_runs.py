@@ -53,6 +53,13 @@ def test_its_weights_can_be_exported(run, moro):
     assert sorted(each.tolist() for each in load_file("exported/adapter_model.safetensors").values()) == sorted(weights)
 
 
+def test_its_weights_can_be_evaluated(run, moro):
+    Path("rows.jsonl").write_text('{"text": "A plum and a pear."}\n')
+    flags = "--model model --step last --data rows.jsonl --general rows.jsonl --max-new-tokens 2 --json"
+    result = json.loads(moro(f"eval {run.path} {flags}").out)
+    assert result["step"] == 6 and result["base"]["loss"] != result["tuned"]["loss"]
+
+
 async def test_the_monitor_shows_it(run):
     async with (app := MoroApp(Link(run.run))).run_test(size=(120, 40)):
         assert await until(lambda: "6/10" in screen_text(app) and "STOPPED" in screen_text(app))

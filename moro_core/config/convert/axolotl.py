@@ -52,12 +52,13 @@ def convert(conversion: Conversion, keys: Keys) -> None:
 
 
 def _carry_trackers(conversion: Conversion, keys: Keys) -> None:
-    """Switch on each tracker that Axolotl would. A project's or an experiment's name is enough for that."""
+    """Switch on each tracker that Axolotl would. Without a switch, a project's name is enough."""
     implied_by = {"wandb": keys.get("wandb_project"), "mlflow": keys.get("mlflow_experiment_name")}
     names: list[str] = []
     for name in ("tensorboard", "wandb", "mlflow"):
         switch = keys.pop(f"use_{name}", None)
-        if entry := switch if conversion.is_on(switch) else implied_by.get(name):
+        entry = switch or implied_by.get(name)
+        if entry and (not switch or conversion.is_on(switch)):
             names.append(name)
             conversion.carry(entry.meaning([*names]), "training.report_to")
 
