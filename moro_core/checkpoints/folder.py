@@ -61,6 +61,10 @@ class Checkpoint:
         return int(self.path.name.removeprefix("step-"))
 
     @property
+    def size_mb(self) -> float:
+        return sum(file.stat().st_size for file in self.path.iterdir()) / 2**20
+
+    @property
     def has_manifest(self) -> bool:
         return (self.path / _MANIFEST).is_file()
 

@@ -16,11 +16,14 @@ from moro_core.checkpoints.tensors import write_tensors
 from moro_core.config.settings import Settings
 from moro_core.device.budget import MB
 from moro_core.device.errors import classify
-from moro_core.files import PARTIAL_SUFFIX, atomic_folder, remove_folder
+from moro_core.files import PARTIAL_SUFFIX, atomic_folder, remove_folder, replace_folder
 from moro_core.run import events
+from moro_core.run.directory import START
 from moro_core.run.journal import Journal
 from moro_core.run.verdict import best_validation
 from moro_core.text import first_line
+
+_LARGEST_START_MB = 1024
 
 
 class Store:
@@ -101,6 +104,17 @@ class Store:
             if checkpoint.step > step:
                 self._remove(checkpoint)
 
+    def bring_back_the_start(self) -> None:
+        """Make the checkpoint of step 0 one of the run's again, if it was set aside when its turn came to be pruned."""
+        self.wait()
+        with suppress(OSError):
+            (self._folder / START).rename(Checkpoint.at(self._folder, 0).path)
+            self._journal.emit(events.Checkpoint(step=0, status="certified"))
+
+    def remove_the_start(self) -> None:
+        with suppress(OSError):
+            remove_folder(self._folder / START)
+
     def wait(self) -> None:
         while self._jobs:
             with self._journal.heartbeat.opaque():
@@ -157,10 +171,11 @@ class Store:
 
     def _prune(self) -> None:
         for checkpoint in self._beyond(self._settings.training.keep_checkpoints):
-            self._remove(checkpoint)
+            self._remove(checkpoint, may_keep_the_start=not self._journal.state.script)
 
     def _prune_to_the_least(self) -> None:
         """Prune as far as is safe. The one certified checkpoint that stays has to be intact."""
+        self.remove_the_start()
         if not self._beyond(1):
             return
         for checkpoint in reversed(Checkpoint.all_in(self._folder)):
@@ -183,9 +198,13 @@ class Store:
                     needed.add(best.step)
         return [each for each in saved[:-keep] if each.step not in needed]
 
-    def _remove(self, checkpoint: Checkpoint) -> None:
+    def _remove(self, checkpoint: Checkpoint, *, may_keep_the_start: bool = False) -> None:
+        """Remove a checkpoint. A small start is only set aside: nothing else undoes a row of the first steps."""
         try:
-            remove_folder(checkpoint.path)
+            if may_keep_the_start and checkpoint.step == 0 and checkpoint.size_mb <= _LARGEST_START_MB:
+                replace_folder(checkpoint.path, self._folder / START)
+            else:
+                remove_folder(checkpoint.path)
         except OSError as error:
             self._journal.warn(f"Checkpoint {checkpoint.step} could not be removed: {first_line(error)}")
         else:

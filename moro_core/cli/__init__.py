@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from moro_core.cli import chat, ctl, data, doctor, evaluate, export, init, launch, plan, status, train
+from moro_core.cli import chat, compare, ctl, data, doctor, evaluate, export, init, launch, plan, samples, status, train
 from moro_core.cli.shell import new_app, run_app, show_version
 
 app = new_app(help="A self-healing fine-tuning trainer.", no_args_is_help=True)
@@ -15,6 +15,8 @@ app.command("data")(data.data)
 app.command("plan")(plan.plan)
 app.command("ctl")(ctl.ctl)
 app.command("status")(status.status)
+app.command("samples")(samples.samples)
+app.command("compare")(compare.compare)
 app.command("eval")(evaluate.evaluate)
 app.command("chat")(chat.chat)
 app.command("export")(export.export)

@@ -1,7 +1,9 @@
 """`moro ctl`"""
 
+import os
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -30,24 +32,55 @@ def ctl(
     action: Annotated[str, typer.Argument(help=f"One of: {', '.join(ACTIONS)}.", autocompletion=lambda: ACTIONS)],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(help="rollback: a step. set: KEY=VALUE. drain: a rank.", autocompletion=_keys_to_set),
+        typer.Argument(
+            help="rollback: a step. set: KEY=VALUE. exclude: FILE:LINE. drain: a rank.", autocompletion=_keys_to_set
+        ),
     ] = None,
+    roll_back: Annotated[
+        bool, typer.Option("--roll-back", help="With exclude: also go back to before the rows were first trained.")
+    ] = False,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the answer.")] = 600,
 ) -> None:
     """Send a command to a running trainer, and print its answer."""
     if action not in ACTIONS:
         raise BadInput(f"{action} is not a command.{did_you_mean(action, ACTIONS)} They are: {', '.join(ACTIONS)}.")
-    if action != "set" and (extra := (arguments or [])[1 if action in {"rollback", "drain"} else 0 :]):
+    if action not in {"set", "exclude"} and (extra := (arguments or [])[1 if action in {"rollback", "drain"} else 0 :]):
         raise BadInput(f"{action} does not take {extra[0]}. Leave it out.")
-    if any("://" in each or each.lstrip().startswith("notify") for each in arguments or ()):
+    if roll_back and action != "exclude":
+        raise BadInput("--roll-back goes with exclude. To roll back alone: moro ctl RUN rollback [STEP]")
+    if any("://" in each or (action != "exclude" and each.lstrip().startswith("notify")) for each in arguments or ()):
         raise BadInput("notify.urls cannot change during a run, and a URL is never sent through the run directory.")
     reader, command = RunReader(RunDirectory.find(run)), Command(action, arguments or [])
+    if action == "exclude":
+        command.arguments = list(map(_as_the_trainer_finds_it, command.arguments))
+        command.back_to = _agreed_target(reader.run, command.arguments) if roll_back else None
     reader.skip_history()
     send(reader.run, command)
     answer = _await_answer(reader, command, timeout)
     if answer.status == "refused":
         raise BadInput(f"Refused {action}: {answer.message}")
     print(printable(answer.message))
+
+
+def _as_the_trainer_finds_it(place: str) -> str:
+    """Make a path through folders absolute if it exists here, since the trainer may work in another directory."""
+    folder, name = os.path.split(place)
+    return str(Path(folder).resolve() / name) if folder and Path(folder).is_dir() else place
+
+
+def _agreed_target(run: RunDirectory, places: list[str]) -> int | None:
+    """Show the price of going back to before some rows were trained. On a terminal, ask whether to pay it."""
+    from moro_core.data.places import trained_samples_at
+    from moro_core.run.going_back import before_they_were_trained, price_of_a_rollback
+
+    state = RunReader(run).catch_up()
+    if (target := before_they_were_trained(run, state, trained_samples_at(places, run, state))) is None:
+        print("They have not been trained yet, so there is nothing to roll back.", file=sys.stderr)
+        return None
+    print(price_of_a_rollback(state, target), file=sys.stderr)
+    if sys.stdin and sys.stdin.isatty():
+        typer.confirm("Exclude and roll back?", abort=True, err=True)
+    return target
 
 
 def _await_answer(reader: RunReader, command: Command, timeout: float) -> events.Answer:

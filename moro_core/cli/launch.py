@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from moro_core.cli.printer import Printer
-from moro_core.cli.shell import exit_at_once
+from moro_core.cli.shell import exit_at_once, runs_here
 from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.config.layout import Layout
@@ -24,6 +24,7 @@ from moro_core.launch.job import Job
 from moro_core.launch.member import run_member
 from moro_core.launch.session import check_job
 from moro_core.launch.supervisor import supervise
+from moro_core.launch.waiting import check_the_order
 from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import stacks_on_request
@@ -38,6 +39,9 @@ def launch(
         typer.Argument(metavar="-- COMMAND", help="Your own script, such as: -- python train.py", show_default=False),
     ] = None,
     background: Annotated[bool, typer.Option("--background", help="Detach from the terminal.")] = False,
+    after: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Start when that run has ended.", autocompletion=runs_here)
+    ] = None,
     nproc_per_node: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Workers, one for each GPU.")] = 1,
     nnodes: Annotated[str, typer.Option(metavar="MIN:MAX", help="Machines, which share the run directory.")] = "1",
     rdzv_endpoint: Annotated[
@@ -52,12 +56,15 @@ def launch(
     layout = Layout.parse(nproc_per_node, nnodes, rdzv_endpoint, spares)
     if max_restarts is not None:
         options = replace(options, assignments=[*(options.assignments or ()), f"cluster.max_restarts={max_restarts}"])
+    earlier = "" if after is None else str(RunDirectory.find(after).path.resolve())
     if command:
         if layout != Layout(1):
             raise BadInput("A script runs as one process. For several, launch torchrun: moro launch -- torchrun ...")
-        _launch_a_script(options.for_a_script(command), background)
+        _launch_a_script(replace(options.for_a_script(command), after=earlier), background)
         return
-    job = replace(options.prepare()(), layout=None if layout == Layout(1) else layout)
+    job = replace(options.prepare()(), layout=None if layout == Layout(1) else layout, after=earlier)
+    if job.after:
+        check_the_order(job)
     with closing(Printer()) as printer:
         check_job(job, printer)
     if not background:
@@ -69,6 +76,8 @@ def _launch_a_script(job: Job, background: bool) -> None:
     if not shutil.which(job.script[0]):
         raise BadInput(f"{job.script[0]} is not a command. Write it as in a shell: moro launch -- python train.py")
     job = replace(job, launch=uuid.uuid4().hex[:12], links=tempfile.mkdtemp(prefix="moro-"))
+    if job.after:
+        print(printable(f"The script starts when {job.after} has ended. To cancel that, end its supervisor."))
     if not background:
         raise typer.Exit(_supervise(job))
     pid, run, output = detach_script(job)
@@ -79,11 +88,12 @@ def _launch_a_script(job: Job, background: bool) -> None:
 
 def background_hints(job: Job, pid: int) -> str:
     run = shlex.quote(str(job.run.path))
+    doing, stop = (f"Queued after {job.after}", "Cancel:") if job.after else ("Training in the background", "Stop:  ")
     return printable(
-        f"Training in the background, under supervisor {pid}.\n"
+        f"{doing}, under supervisor {pid}.\n"
         f"  Watch:  moro-tui attach {run}\n"
         f"  Log:    tail -f {shlex.quote(str(job.run.log))}\n"
-        f"  Stop:   moro ctl {run} stop"
+        f"  {stop} moro ctl {run} stop"
     )
 
 

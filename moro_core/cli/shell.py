@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-def _runs_here() -> list[str]:
+def runs_here() -> list[str]:
     return [run.path.name if run.path.parent == Path("runs") else str(run.path) for run in RunDirectory.all_here()]
 
 
@@ -34,7 +34,7 @@ def first_halves(names: Iterable[str], typed: str, joint: str, second_half: str)
 
 
 def run_argument(more: str = "") -> Any:
-    return typer.Argument(help=f"The run's directory, or its name under ./runs. {more}", autocompletion=_runs_here)
+    return typer.Argument(help=f"The run's directory, or its name under ./runs. {more}", autocompletion=runs_here)
 
 
 Run = Annotated[str, run_argument()]

@@ -68,7 +68,7 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
 def _workers(state: RunState) -> list[Any]:
     if not (started := state.started) or started.layout:
         return [each for each in state.workers if each.rank is not None]
-    has_worker = not state.ended and state.state != "restarting"
+    has_worker = not state.ended and state.state not in {"queued", "restarting"}
     return [{"rank": 0, "pid": started.pid, "host": started.host}] if has_worker else []
 
 
@@ -86,6 +86,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
     command = "the command that launched it" if is_launched else f"`moro train --run-dir {run.path}`"
     closing = {
         "done": "" if state.script or state.damage else f"The model is in {model_to_use(state, run)}",
+        "queued": state.queued and f"It starts after {state.queued.after}. `moro ctl {run.path} stop` cancels that.",
         "hung": "The trainer has fallen silent. Unless a supervisor does so, kill it and resume the run.",
         "dead": f"The trainer died. Resume with {command}.",
     }.get(state.state, state.finished and state.finished.message)

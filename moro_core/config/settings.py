@@ -107,6 +107,7 @@ class DatasetSettings(Section):
     weights: Annotated[list[Weight], BeforeValidator(_one_as_list)] | None = None
     system_prompt: Name | None = None
     train_on_prompt: bool = False
+    exclude: AnyNames = []
 
     @field_validator("encoding")
     @classmethod

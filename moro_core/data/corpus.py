@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.config.settings import DatasetSettings
+from moro_core.data.places import samples_at
 from moro_core.data.rows import Remarks, Skip
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey
@@ -65,7 +66,7 @@ class Corpus:
                 yield row
 
         key = survey.key(dataset), encoder.fingerprint, version("transformers"), version("tokenizers")
-        return cls(TokenStore.cached(key, encoding), survey, dataset, seed)
+        return cls(TokenStore.cached(key, encoding, tokenizer.backend_tokenizer.to_str), survey, dataset, seed)
 
     def order(self, effective_batch: int) -> "SampleOrder":
         return SampleOrder(self._by_weight, self._seed, effective_batch)
@@ -76,9 +77,17 @@ class Corpus:
     def origin(self, index: int) -> Origin:
         return self.store.origin(index)
 
+    def locate(self, place: str) -> list[int]:
+        """Return the samples at FILE:LINE, or raise `BadInput`."""
+        return samples_at(place, self.store.rows, self.store.summary.files)
+
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.store.rows["digest"].tobytes()).hexdigest()
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        return hashlib.sha256(np.sort(self.store.rows["digest"][self.validation]).tobytes()).hexdigest()
 
     def left_out(self) -> Iterator[SampleTouched]:
         """Yield a ledger entry for each row, or part of one, that is missing from the start."""

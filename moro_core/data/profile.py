@@ -1,26 +1,19 @@
 """What a corpus holds, for a person to check before training."""
 
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers.decoders import DecodeStream
 
 from moro_core.data.corpus import Corpus
+from moro_core.data.passages import Passage, passages_of
 from moro_core.data.survey import Survey
 from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
 from moro_core.text import counted
 
 _BARS = 10
-
-
-class Passage(msgspec.Struct):
-    text: str
-    trained: bool
 
 
 class Shown(msgspec.Struct):
@@ -107,9 +100,5 @@ def _histogram(lengths: NDArray[np.int64]) -> list[Bar]:
 
 
 def _shown(corpus: Corpus, index: int, tokenizer: Any) -> Shown:
-    sample, stream = corpus.sample(index), DecodeStream(skip_special_tokens=False)
-    # One stream for all, since a token's text depends on those before it, and may be only a part of a character.
-    pieces = (stream.step(tokenizer.backend_tokenizer, token) or "" for token in sample.ids.tolist())
-    runs = groupby(zip(sample.targets.tolist(), pieces, strict=True), key=itemgetter(0))
-    passages = [Passage("".join(piece for _, piece in run), trained) for trained, run in runs]
+    passages = passages_of(sample := corpus.sample(index), tokenizer.backend_tokenizer)
     return Shown(*_place(corpus.origin(index)), len(sample), sample.target_tokens, passages)

@@ -21,6 +21,7 @@ from moro_core.files import sha256
 from moro_core.run.ledger import Origin
 from moro_core.text import printable
 
+TOKENIZER = "tokenizer.json"  # beside the tokens, so that a viewer can show them as text
 _IS_TARGET = np.uint32(1 << 31)
 _PART_OF_A_TEXT = 128  # tokens, to prompt with and to compare with
 _ROW_FIELDS = {"end": "Q", "digest": "Q"} | dict.fromkeys(
@@ -42,25 +43,28 @@ class Summary(msgspec.Struct):
 
 
 class TokenStore:
-    def __init__(self, tokens: mmap.mmap | bytes, rows: bytes, summary: Summary) -> None:
+    def __init__(self, tokens: mmap.mmap | bytes, rows: bytes, summary: Summary, folder: Path | None = None) -> None:
+        self.folder = folder  # in the cache
         self._buffer, self._tokens = tokens, np.frombuffer(tokens, "<u4")
         self.rows, self.summary = np.frombuffer(rows, _ROW), summary
         self.lengths = np.diff(self.rows["end"], prepend=np.uint64(0)).astype(np.int64)
 
     @classmethod
-    def cached(cls, key: object, encoding: Encoding) -> "TokenStore":
+    def cached(cls, key: object, encoding: Encoding, tokenizer_json: Callable[[], str]) -> "TokenStore":
         entry = cache.entry("tokens", key)
         with suppress(OSError, ValueError, msgspec.DecodeError):
-            summary = msgspec.json.decode((entry / "summary.json").read_bytes(), type=Summary)
-            if summary.checksums == _checksums(entry):
-                return cls._mapped(entry, summary)
+            if (store := cls.at(entry)).summary.checksums == _checksums(entry):
+                return store
         try:
             with cache.filling(entry) as draft:
                 with (draft / "tokens").open("wb") as tokens, (draft / "rows").open("wb") as rows:
                     summary = _write(encoding, tokens, rows)
                 summary.checksums = _checksums(draft)
                 (draft / "summary.json").write_bytes(msgspec.json.encode(summary))
-                return cls._mapped(draft, summary)
+                (draft / TOKENIZER).write_bytes(tokenizer_json().encode())
+                store = cls.at(draft)
+            store.folder = entry
+            return store
         except OSError as error:
             warning = f"The tokens are held in RAM, since {entry.parent} cannot be written: {error.strerror}"
         store = cls.in_ram(encoding)
@@ -73,10 +77,12 @@ class TokenStore:
         return cls(tokens.getvalue(), rows.getvalue(), summary)
 
     @classmethod
-    def _mapped(cls, folder: Path, summary: Summary) -> "TokenStore":
+    def at(cls, folder: Path) -> "TokenStore":
+        """Open an entry of the cache, without verifying it."""
+        summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
         with (folder / "tokens").open("rb") as file:
             tokens = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
-            return cls(tokens, (folder / "rows").read_bytes(), summary)
+            return cls(tokens, (folder / "rows").read_bytes(), summary, folder)
 
     def sample(self, index: int) -> Sample:
         end = int(self.rows["end"][index])

@@ -14,7 +14,7 @@ from moro_core.engine.audit import Auditor, Mismatch
 from moro_core.engine.collective import Totals
 from moro_core.engine.drills import Drills
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, Evaluating, R, SharingPrefixes, Task
+from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, Evaluating, Losses, R, SharingPrefixes, Task
 from moro_core.healing.ladder import MicroBatch, Plan
 from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
@@ -54,11 +54,9 @@ class Attempt(Generic[R]):
             losses = self._accumulate(plan.micro_batches, groups if target_tokens else [], target_tokens)
             if isinstance(losses, Mismatch):
                 return losses
-            if self.state or not losses:
-                return Totals(sum(map(float, losses)), tokens, target_tokens)
-            in_order = zip((row for group in groups for row in group), torch.cat(losses).tolist(), strict=True)
-            by_row = [(row.index, loss, row.target_tokens) for row, loss in in_order]
-            return Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row)
+            by_row = _by_row(groups, losses)
+            summed = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
+            return Totals(sum(summed), tokens, target_tokens, by_row)
         except Exception as error:
             if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
                 raise
@@ -69,14 +67,14 @@ class Attempt(Generic[R]):
 
     def _accumulate(
         self, plan: Sequence[MicroBatch], groups: list[list[R]], target_tokens: int
-    ) -> list[Tensor] | Mismatch:
-        def run(position: int, rows: list[R]) -> Tensor:
+    ) -> list[Losses] | Mismatch:
+        def run(position: int, rows: list[R]) -> Losses:
             self._running = position, rows
             return self._run_micro_batch(plan, position, rows, target_tokens)
 
         def alone(position: int, rows: list[R]) -> float:
             self._start_afresh()
-            return float(run(position, rows))
+            return float(run(position, rows).summed)
 
         if groups and self.auditor and not self.auditor.is_calibrated:
             with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
@@ -87,7 +85,7 @@ class Attempt(Generic[R]):
             losses.append(run(position, rows))
             if self.auditor and position == 0:  # only now is the gradient that of a single micro-batch
                 seconds = time.monotonic() - began
-                if mismatch := self.auditor.spot_check(self.step, losses[0], seconds, partial(alone, 0, rows)):
+                if mismatch := self.auditor.spot_check(self.step, losses[0].summed, seconds, partial(alone, 0, rows)):
                     return mismatch
             self._finish_prefixes(but=plan[position + 1].prefixes if position + 1 < len(plan) else ())
         return losses
@@ -99,7 +97,7 @@ class Attempt(Generic[R]):
         self.task.begin_attempt(self.step)
         self.memory.reset_peak()
 
-    def _run_micro_batch(self, plan: Sequence[MicroBatch], position: int, rows: list[R], target_tokens: int) -> Tensor:
+    def _run_micro_batch(self, plan: Sequence[MicroBatch], position: int, rows: list[R], target_tokens: int) -> Losses:
         """Return the micro-batch's loss, without waiting for a GPU."""
         micro_batch = plan[position]
         self._phase = "forward" if self.state else "evaluation"
@@ -115,11 +113,11 @@ class Attempt(Generic[R]):
             if self.state:
                 self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
                 backward = partial(self._backward, self.state)
-                loss = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
+                loss, by_row = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
             else:
-                loss = self.task.evaluate(rows)
+                loss = (by_row := self.task.evaluate(rows)).sum()
         self.memory.check()
-        return loss.detach()
+        return Losses(loss.detach(), by_row)
 
     def _compute_prefix(self, prefix: Prefix, row: R, plan: Sequence[MicroBatch]) -> None:
         """Its activations stay while its rows run, so it is checkpointed as the largest of their micro-batches is."""
@@ -142,3 +140,11 @@ class Attempt(Generic[R]):
         longest = rows[0]
         alone, origin = longest.index if len(rows) == 1 else None, self.task.describe(longest.index).origin
         return OutOfMemory(self._phase, message, len(rows), len(longest), alone, origin=origin, position=position)
+
+
+def _by_row(groups: Sequence[Sequence[R]], losses: Sequence[Losses]) -> list[tuple[int, float, int]]:
+    """Return each row's sample, summed loss and target tokens, or nothing if the task cannot tell rows apart."""
+    if not (known := [each.by_row for each in losses if each.by_row is not None]):
+        return []
+    in_order = zip((row for group in groups for row in group), torch.cat(known).tolist(), strict=True)
+    return [(row.index, loss, row.target_tokens) for row, loss in in_order]

@@ -130,6 +130,7 @@ class Checkpointer:
         self._write_until_it_works(lambda: write(run.final, last), "final", poll)
         self.save()  # in case its write had failed too
         self.store.wait()
+        self.store.remove_the_start()  # no command can ask for it any more
         self.journal.inform(f"The model is in {run.final}")
         best = best_step(self._run)
         if best is not None and best != last and (checkpoint := self.store.intact(best)):

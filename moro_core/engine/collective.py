@@ -25,7 +25,7 @@ class Totals:
     summed_loss: float
     tokens: int
     target_tokens: int
-    by_row: list[tuple[int, float, int]] = field(default_factory=list)  # in evaluation: sample, loss, target tokens
+    by_row: list[tuple[int, float, int]] = field(default_factory=list)  # where known: sample, loss, target tokens
 
     @property
     def loss(self) -> float | None:

@@ -11,6 +11,7 @@ from moro_core.checkpoints.folder import Checkpoint, Saved
 from moro_core.config.settings import Settings
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.checks import Checks
+from moro_core.engine.exclusions import Exclusions
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
 from moro_core.engine.step import HealedStep, Proposal
@@ -40,6 +41,7 @@ class Recovery:
     step: HealedStep
     checks: Checks
     checkpointer: Checkpointer
+    exclusions: Exclusions
     guard: MemoryGuard
     settings: Settings
     journal: Journal
@@ -48,8 +50,9 @@ class Recovery:
         self._run, self._failed_updates = self.journal.state, Counter[int]()
 
     def samples_at(self, step: int) -> list[int]:
-        """Return the samples of a step, without those that are skipped for not being finite."""
-        return [sample for sample in self.task.samples_at(step) if sample not in self._healing.skipped]
+        """Return the samples of a step, without those that are excluded, or skipped for not being finite."""
+        samples = self.task.samples_at(step)
+        return [sample for sample in samples if sample not in self._healing.skipped and sample not in self.exclusions]
 
     def routine_check_passes(self) -> bool:
         """Check the weights between two steps, if that is due or they were just saved. False means a rollback."""
@@ -309,4 +312,4 @@ class Recovery:
             message += f" and {len(hard) - len(named)} more"
         if hard_steps >= _HARD_STEPS_NAMED:
             message += f". That makes {hard_steps:,} hard steps, and only a few more will be named"
-        self.journal.warn(message)
+        self.journal.emit(events.Notice(level="warning", message=message, hard_step=step))

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from moro_core.checkpoints.folder import Saved
 from moro_core.config.changes import apply_changes, check_live
 from moro_core.config.settings import Settings
 from moro_core.config.sources import from_assignment
@@ -12,13 +13,14 @@ from moro_core.device.budget import Budget
 from moro_core.engine.attempt import Poll
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.collective import Collective
+from moro_core.engine.exclusions import Exclusions
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.task import Task, clamp_length_of
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import ACTIONS, Command, Inbox
 from moro_core.run.journal import Journal
-from moro_core.text import first_line, size
+from moro_core.text import counted, first_line, size
 
 _PAUSED_POLL_SECONDS = 0.1
 
@@ -32,6 +34,7 @@ class Steering:
     task: Task[Any]
     collective: Collective
     checkpointer: Checkpointer
+    exclusions: Exclusions
     guard: MemoryGuard
     settings: Settings
     journal: Journal
@@ -56,6 +59,7 @@ class Steering:
             while self.inbox.waiting:
                 self._carry_out(self.inbox.waiting.popleft())
                 self.collective.between_steps()
+            self.exclusions.record()
             if not self._paused:
                 return
             time.sleep(_PAUSED_POLL_SECONDS)
@@ -83,7 +87,9 @@ class Steering:
             case "checkpoint":
                 return self._checkpoint(), {}
             case "rollback":
-                return self._roll_back(command.arguments), {}
+                return self._go_back_to(self._checkpoint_for(command.arguments)), {}
+            case "exclude":
+                return self._exclude(command.arguments, command.back_to), {}
             case "drain":
                 return self.collective.drain(_rank(command.arguments)), {}
             case "set":
@@ -105,8 +111,19 @@ class Steering:
             raise BadInput(f"checkpoint {step} could not be written; the log says why")
         return f"Checkpoint {step} is on disk"
 
-    def _roll_back(self, arguments: list[str]) -> str:
-        step, certified = self.journal.state.step, [each.step for each in self.checkpointer.store.certified()]
+    def _exclude(self, places: list[str], back_to: int | None) -> str:
+        """Exclude rows, and roll back if that is asked for. If either is refused, neither is done."""
+        samples = self.exclusions.find(places)
+        target = None if back_to is None else self._checkpoint_for([str(back_to)])
+        self.exclusions.add(samples)
+        rollback = f"{self._go_back_to(target)}. " if target else ""
+        self.exclusions.record()
+        return f"{rollback}Excluded {counted(len(samples), 'row')} from step {self.journal.state.step + 1} on"
+
+    def _checkpoint_for(self, arguments: list[str]) -> Saved:
+        if arguments == ["0"]:
+            self.checkpointer.store.bring_back_the_start()
+        certified = [each.step for each in self.checkpointer.store.certified()]
         wanted = arguments[0] if arguments else str(max(certified, default=0))
         if wanted not in map(str, certified):
             raise BadInput(
@@ -115,8 +132,11 @@ class Steering:
         found = self.checkpointer.last_certified(at_most=int(wanted))
         if found is None or (arguments and found.step != int(wanted)):
             raise BadInput(f"checkpoint {wanted} is damaged")
-        self.checkpointer.restore(found)
-        to_step, scale = found.step, self.checkpointer.healing.lr_scale
+        return found
+
+    def _go_back_to(self, target: Saved) -> str:
+        self.checkpointer.restore(target)
+        step, to_step, scale = self.journal.state.step, target.step, self.checkpointer.healing.lr_scale
         self.journal.emit(events.Rollback(step=step, to_step=to_step, lr_scale=scale, cause="command"))
         return f"Rolled back from step {step} to checkpoint {to_step}, learning rate unchanged"
 

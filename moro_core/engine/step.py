@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from heapq import nlargest
 from typing import Any
 
 from moro_core.config.settings import Settings
@@ -19,10 +20,13 @@ from moro_core.engine.collective import Collective, StepResult, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.state import TrainState
+from moro_core.engine.task import Evaluating
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.run.journal import Journal
 from moro_core.text import first_line
+
+_SAMPLES_OF_A_FAULT = 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,23 @@ class Evaluation:
         """Return the mean over the target tokens of `samples`, or None if they have none."""
         target_tokens = sum(self._targets[sample] for sample in samples)
         return sum(self._losses[sample] for sample in samples) / target_tokens if target_tokens else None
+
+    def by_sample(self, task: Evaluating[Any]) -> list[events.SampleLoss]:
+        """Return the loss and the place of each sample that has a target token."""
+        losses = []
+        for sample, target_tokens in (+self._targets).items():
+            origin, loss = task.describe(sample).origin, self._losses[sample] / target_tokens
+            losses.append(
+                events.SampleLoss(
+                    file=origin.file,
+                    line=origin.line,
+                    row=origin.row,
+                    loss=loss if math.isfinite(loss) else None,
+                    target_tokens=target_tokens,
+                    sample=sample,
+                )
+            )
+        return losses
 
 
 @dataclass(kw_only=True)
@@ -190,9 +211,15 @@ class HealedStep:
             drill = " (injected)" if fault.injected else ""
             self.journal.warn(f"Step {step}: {fault.message}. Healing is off, so it is trained{drill}")
             fault = None
+        if fault:
+            fault = replace(fault, samples=self._hardest_of(result))
         if fault and (fault.kind == "nan" or fault.injected):
             return fault
         return Proposal(step, result, grad_norm, self.memory.peak_mb(), spike=fault)
+
+    def _hardest_of(self, result: StepResult) -> list[events.SampleLoss]:
+        losses = Evaluation([result]).by_sample(self.retry.task)
+        return nlargest(_SAMPLES_OF_A_FAULT, losses, key=lambda each: math.inf if each.loss is None else each.loss)
 
     def _drill(self, step: int) -> Diverged | None:
         """Have a false loss judged, if a drill is due."""

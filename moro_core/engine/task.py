@@ -51,6 +51,13 @@ class SampleInfo(NamedTuple):
     tokens: int
 
 
+class Losses(NamedTuple):
+    """The loss of a micro-batch, summed over its target tokens."""
+
+    summed: Tensor
+    by_row: Tensor | None = None  # if the task can tell the rows apart
+
+
 class Evaluating(Protocol[R]):
     """The part of a `Task` that needs no gradient."""
 
@@ -73,7 +80,7 @@ class Task(Evaluating[R], Protocol[R]):
     def samples_at(self, step: int) -> list[int]:
         """Return the samples of a step. They must not depend on how, or how often, the step is run."""
 
-    def forward_backward(self, rows: Sequence[R], step_target_tokens: int, backward: Backward) -> Tensor:
+    def forward_backward(self, rows: Sequence[R], step_target_tokens: int, backward: Backward) -> Losses:
         """Call `backward` on these rows' share of the step's mean loss, and return their summed loss."""
 
 
@@ -117,6 +124,14 @@ class Quoting(Protocol):
 
     def with_quote(self, reason: str, sample: int) -> str:
         """Return `reason`, followed by the first words of the sample."""
+
+
+@runtime_checkable
+class Locating(Protocol):
+    """A task whose samples a user can name."""
+
+    def locate(self, place: str) -> list[int]:
+        """Return the samples at FILE:LINE, or raise `BadInput`."""
 
 
 class ActivationCheckpointing(Protocol):

@@ -15,13 +15,15 @@ from moro_core.engine.attempt import Poll
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.collective import Collective
 from moro_core.engine.divergence import Recovery
+from moro_core.engine.exclusions import Exclusions
 from moro_core.engine.hardware import HealthMonitor
 from moro_core.engine.steering import Steering
-from moro_core.engine.step import HealedStep, Proposal
+from moro_core.engine.step import Evaluation, HealedStep, Proposal
 from moro_core.engine.task import Prefetching, Quoting, Task
 from moro_core.run import events
 from moro_core.run.faults import Diverged, DoesNotFit, Halt, OutOfMemory, WeightsDiffer
 from moro_core.run.journal import Journal
+from moro_core.run.sample_losses import SampleLossWriter
 from moro_core.run.verdict import best_validation, is_out_of_patience
 from moro_core.text import counted
 
@@ -39,10 +41,12 @@ class Trainer:
     task: Task[Any]
     held_out: Sequence[int]
     write_answers: Callable[[float, Poll], None] | None  # given the seconds that the validation took
+    sample_losses: SampleLossWriter | None
     step: HealedStep
     collective: Collective
     recovery: Recovery
     checkpointer: Checkpointer
+    exclusions: Exclusions
     steering: Steering
     health: HealthMonitor
     settings: Settings
@@ -112,6 +116,8 @@ class Trainer:
         """Put a step on record once its update has been made, which moves the run to that step."""
         report = self.step.accept(proposal, learning_rate)
         record = [*self._skipped_at(proposal.step), *proposal.result.touched, report]
+        if self.sample_losses:  # first, so that a step on record has them
+            self.sample_losses.write(proposal.step, Evaluation([proposal.result]).by_sample(self.task))
         self.collective.commit(record)
         for event in record:
             self.journal.emit(event)
@@ -164,6 +170,8 @@ class Trainer:
                     reason = self.task.with_quote(reason, sample)
                 origin, tokens = self.task.describe(sample)
                 yield origin.touched(step, "skip", reason, tokens, dropped=tokens)
+            elif sample in self.exclusions:
+                yield self.exclusions.entry(sample, step)
 
 
 def validate(healed_step: HealedStep, step: int, held_out: Sequence[int], journal: Journal) -> list[events.Event]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moro_core.config.settings import Settings
 from moro_core.data.samples import tokens_outside
 from moro_core.engine.hardware import MemoryGuard
-from moro_core.engine.task import Backward, Batch, SampleInfo
+from moro_core.engine.task import Backward, Batch, Losses, SampleInfo
 from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import BatchSplitter
@@ -147,13 +147,13 @@ class ScriptTask:
             self._undo()
         self._has_run = False
 
-    def forward_backward(self, rows: Sequence[Row], step_target_tokens: int, backward: Backward) -> Tensor:
+    def forward_backward(self, rows: Sequence[Row], step_target_tokens: int, backward: Backward) -> Losses:
         """Run the script's loss on some rows. That loss is already its whole batch's share of the step's."""
         source, spans, self._has_run = rows[0].source, sorted(row.span for row in rows), True
         is_whole = spans == source.samples
         share = 1.0 if is_whole else self._splitting.reduction_of(source).share(spans, source.samples)
         if not share and self._training:  # a mean over no label is not finite
-            return torch.zeros(())
+            return Losses(torch.zeros(()))
 
         def weighted_backward(loss: Tensor) -> None:
             runs_layers_again = self.checkpointing.mode != "off" and len(self.checkpointing.modes) > 1
@@ -167,8 +167,8 @@ class ScriptTask:
         with not_training(norms), self._splitting.balancing_loss_of(spans, source):
             loss = rows[0].loss.run(source.micro_batch(spans), weighted_backward).detach().float()
         if not share:
-            return loss.new_zeros(())
-        return loss * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0])))
+            return Losses(loss.new_zeros(()))
+        return Losses(loss * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0]))))
 
     def evaluate(self, rows: Sequence[Row]) -> Tensor:
         """Return each row's share, by its target tokens, of the one number that is the script's loss."""
@@ -211,7 +211,7 @@ class ScriptTask:
                 yield
 
     def _forward(self, rows: Sequence[Row]) -> Tensor:
-        return self.forward_backward(rows, 0, lambda _: None)
+        return self.forward_backward(rows, 0, lambda _: None).summed
 
     def _training_loss_without_dropout(self, rows: Sequence[Row]) -> Tensor:
         """Run the training loss in eval mode, or as in training if it needs that, as a gradient penalty does."""

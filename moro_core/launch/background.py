@@ -35,7 +35,7 @@ def detach_script(job: Job) -> tuple[int, RunDirectory | None, Path]:
     """Start a script's supervisor. Return its process id, the run if that is opened soon, and the output's file."""
     output = job.run.output if job.run.path.is_absolute() else Path(f"moro-launch-{job.launch}.log").absolute()
     supervisor, said_before = _start(job, output)
-    deadline = time.monotonic() + _SECONDS_FOR_A_SCRIPT_TO_LOAD
+    deadline = time.monotonic() + (0 if job.after else _SECONDS_FOR_A_SCRIPT_TO_LOAD)
     while not (run := Supervision(job.links).run) and time.monotonic() < deadline and supervisor.poll() != 0:
         _raise_if_ended(supervisor, output, said_before)
         time.sleep(0.05)

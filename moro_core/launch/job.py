@@ -24,6 +24,7 @@ class Job:
     notes: tuple[str, ...] = ()  # for the log
     supervised: bool = False  # a supervisor restarts the trainer
     restarted: bool = False
+    after: str = ""  # the directory of a run that has to end first
     launch: str = ""  # the id that several workers share, or that of a script's supervisor
 
     # For one of several workers:

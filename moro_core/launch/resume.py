@@ -15,10 +15,10 @@ from moro_core.config.resolve import to_toml
 from moro_core.data.rows import Skip
 from moro_core.data.survey import FirstRelease
 from moro_core.errors import AlreadyFinished, BadInput
-from moro_core.files import set_aside, try_lock, write_atomically
+from moro_core.files import remove_folder, set_aside, try_lock, write_atomically
 from moro_core.launch.job import Job
 from moro_core.run import events
-from moro_core.run.directory import RunDirectory
+from moro_core.run.directory import START, RunDirectory
 from moro_core.run.ledger import Origin
 from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
@@ -55,6 +55,8 @@ class Start:
         archives = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.healing_state.unlink(missing_ok=True)
+            if not job.script:
+                remove_folder(job.checkpoint_folder / START)
             archives.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)

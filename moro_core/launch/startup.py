@@ -24,6 +24,7 @@ from moro_core.engine.checks import Checks
 from moro_core.engine.collective import Collective, SingleWorker
 from moro_core.engine.divergence import Recovery
 from moro_core.engine.drills import Drills
+from moro_core.engine.exclusions import Exclusions
 from moro_core.engine.hardware import HealthMonitor, MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.steering import Steering
@@ -37,6 +38,7 @@ from moro_core.launch.session import Session
 from moro_core.recipes import Recipe
 from moro_core.run import events
 from moro_core.run.faults import Leaving
+from moro_core.run.sample_losses import SampleLossWriter
 
 ADVICE_FOR_SCRIPTS = "raise vram_gb, lower safety_margin_mb"
 _NEEDED_BY_A_WORKER = (
@@ -198,12 +200,17 @@ class Worker:
 
     def _trainer(self, collective: Collective, checkpointer: Checkpointer, checks: Checks) -> Trainer:
         recipe, settings, journal = self._recipe, self._settings, self._journal
+        run, data = self._session.job.run, recipe.data
+        exclusions = Exclusions(
+            task=recipe.task, held_out=data.held_out, given=data.excluded, checkpointer=checkpointer, journal=journal
+        )
         steering = Steering(
             inbox=self._session.inbox,
             poll=self._poll,
             task=recipe.task,
             collective=collective,
             checkpointer=checkpointer,
+            exclusions=exclusions,
             guard=self._guard,
             settings=settings,
             journal=journal,
@@ -215,18 +222,21 @@ class Worker:
             step=step,
             checks=replace(checks, step=step),
             checkpointer=checkpointer,
+            exclusions=exclusions,
             guard=self._guard,
             settings=settings,
             journal=journal,
         )
         return Trainer(
             task=recipe.task,
-            held_out=recipe.data.held_out,
-            write_answers=recipe.write_answers and partial(recipe.write_answers, self._session.job.run),
+            held_out=data.held_out,
+            write_answers=recipe.write_answers and partial(recipe.write_answers, run),
+            sample_losses=SampleLossWriter(run, data.sources, journal.warn_once) if data.sources else None,
             step=step,
             collective=collective,
             recovery=recovery,
             checkpointer=checkpointer,
+            exclusions=exclusions,
             steering=steering,
             health=self._health,
             settings=settings,
@@ -268,6 +278,7 @@ class Worker:
                 lr_scale=checkpointer.healing.lr_scale,
                 certified=[each.step for each in self._store.certified()],
                 fingerprints=recipe.data.fingerprints,
+                held_out=recipe.data.held_out_fingerprint,
             )
         )
         # A new journal inherits the ledger.

@@ -20,6 +20,7 @@ from moro_core.launch.job import Job
 from moro_core.launch.node import Node
 from moro_core.launch.process import Exit, Launcher, Slot, Standby, WorkerProcess
 from moro_core.launch.session import check_job
+from moro_core.launch.waiting import wait_for_its_turn
 from moro_core.run import events
 from moro_core.run.commands import Command, Inbox, Mailbox, StopFlag, send
 from moro_core.run.faults import Halt, StopRequested
@@ -57,6 +58,8 @@ class Policy(Protocol):
 
 def supervise(job: Job, listener: Listener | None, stop: StopFlag) -> int:
     """Keep a job's workers running until the run ends or they are given up, and return the exit code."""
+    if job.after and (code := wait_for_its_turn(job, listener, stop)) is not None:
+        return code
     with ExitStack() as held:
         policy, standby = _policy_for(replace(job, supervised=True), listener, stop, held), Standby()
         held.callback(standby.close)

@@ -95,12 +95,16 @@ class LanguageModel:
     def loss(self, rows: Sequence[Sample]) -> Tensor:
         """Return the training loss of some rows, summed over their target tokens, with dropout."""
         self.use_dropout(True)
-        return self.loss_in_this_mode(rows)
+        return self.losses_in_this_mode(rows)[0]
 
-    def loss_in_this_mode(self, rows: Sequence[Sample]) -> Tensor:
+    def losses_in_this_mode(self, rows: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        """Return the loss of some rows, summed over their target tokens, and without a gradient each row's part."""
         with self.autocast():
-            loss = self.criterion.summed(self._inputs(rows))
-        return loss + len(rows) * prefix.loss if (prefix := _prefix_of(rows)) else loss
+            loss, by_target = self.criterion.summed(self._inputs(rows))
+        by_row = _summed_by_row(by_target, rows)
+        if prefix := _prefix_of(rows):
+            return loss + len(rows) * prefix.loss, by_row + prefix.loss.detach()
+        return loss, by_row
 
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
         """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
@@ -113,8 +117,7 @@ class LanguageModel:
         self.use_dropout(False)
         with self.autocast():
             scores = torch.cat(list(starmap(score, self.criterion.logits_of_targets(self._inputs(rows)))))
-        start = prefix.length if (prefix := _prefix_of(rows)) else 0
-        return torch.stack([row.sum(0) for row in scores.split([int(row.targets[start + 1 :].sum()) for row in rows])])
+        return _summed_by_row(scores, rows)
 
     def compute_prefix(self, row: Sample, length: int) -> ComputedPrefix:
         """Run the first `length` tokens of a row, which may itself continue a shorter prefix, in the current mode."""
@@ -152,6 +155,11 @@ class LanguageModel:
         """Return the context in which the model computes in its precision."""
         # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+
+
+def _summed_by_row(by_target: Tensor, rows: Sequence[Sample]) -> Tensor:
+    start = prefix.length if (prefix := _prefix_of(rows)) else 0
+    return torch.stack([row.sum(0) for row in by_target.split([int(row.targets[start + 1 :].sum()) for row in rows])])
 
 
 def _prefix_of(rows: Sequence[Sample]) -> ComputedPrefix | None:

@@ -39,21 +39,21 @@ class OwnLoss:
     model: Any
     shifts_labels: bool = True  # if it does not, only its logits are used
 
-    def summed(self, inputs: Inputs) -> Tensor:
+    def summed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the summed loss, and without a gradient each target's cross-entropy."""
         if not self.shifts_labels:
             logits = self.model(**inputs.arguments).logits.flatten(0, 1)[inputs.positions]
-            return torch.nn.functional.cross_entropy(logits.float(), inputs.targets, reduction="sum")
+            losses = torch.nn.functional.cross_entropy(logits.float(), inputs.targets, reduction="none")
+            return losses.sum(), losses.detach()
         labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
         labels.view(-1)[inputs.positions + 1] = inputs.targets
-        mean: Tensor = self.model(**inputs.arguments, labels=labels).loss
-        return mean.float() * len(inputs.targets)
+        output = self.model(**inputs.arguments, labels=labels)
+        losses = torch.cat(list(starmap(losses_of, _at_the_targets(output.logits.detach(), inputs))))
+        return output.loss.float() * len(inputs.targets), losses
 
     def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the logits that predict a target, with those targets, a chunk at a time."""
-        logits = self.model(**inputs.arguments).logits.flatten(0, 1)
-        size = positions_per_chunk(logits.shape[-1], logits.device.type)
-        for positions, targets in zip(inputs.positions.split(size), inputs.targets.split(size), strict=True):
-            yield logits[positions], targets
+        yield from _at_the_targets(self.model(**inputs.arguments).logits, inputs)
 
 
 @dataclass(frozen=True)
@@ -65,28 +65,29 @@ class ChunkedLoss:
     kernel: CrossEntropy
     between_chunks: Callable[[], None]
 
-    def summed(self, inputs: Inputs) -> Tensor:
-        """Take each chunk's gradient at once, so that its logits need not be kept."""
+    def summed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the summed loss and each target's. A chunk's gradient is taken at once, so its logits can go."""
         head, hidden = self.model.get_output_embeddings(), self._hidden_states(inputs)
         weights = [weight for weight in head.parameters() if weight.requires_grad]
         total = torch.zeros((), device=hidden.device)
-        hidden_gradients: list[Tensor] = []
+        hidden_gradients, by_target = list[Tensor](), list[Tensor]()
         weight_gradients = [torch.zeros_like(weight) for weight in weights]
         for chunk, targets in self._chunks(hidden.detach(), inputs):
-            loss, gradients = self._loss_of_a_chunk(head, chunk.requires_grad_(), targets, weights)
+            losses, gradients = self._loss_of_a_chunk(head, chunk.requires_grad_(), targets, weights)
             hidden_gradients.append(gradients.pop(0))
             for summed in weight_gradients:
                 summed += gradients.pop(0)  # as large as the head, so not kept beside the next chunk's
-            total += loss
+            total += losses.sum()
+            by_target.append(losses)
             self.between_chunks()
         gradients = [torch.cat(hidden_gradients), *weight_gradients]
         tied: Tensor = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
-        return tied
+        return tied, torch.cat(by_target)
 
     def summed_if_any(self, inputs: Inputs) -> Tensor:
-        """Run the model, and return `summed`. Without a target, or in evaluation, prepare no gradient."""
+        """Run the model, and return the summed loss. Without a target, or in evaluation, prepare no gradient."""
         if len(inputs.targets) and torch.is_grad_enabled():
-            return self.summed(inputs)
+            return self.summed(inputs)[0]
         return torch.cat(list(starmap(losses_of, self.logits_of_targets(inputs)))).sum()
 
     def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
@@ -106,10 +107,10 @@ class ChunkedLoss:
     def _loss_of_a_chunk(
         self, head: Any, hidden: Tensor, targets: Tensor, weights: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the summed loss, and its gradients for `hidden` and `weights`."""
+        """Return each target's loss, and the gradients of their sum for `hidden` and `weights`."""
         logits = head(hidden)
         losses, of_logits = self.kernel(logits.detach(), targets)
-        return losses.sum(), list(torch.autograd.grad(logits, [hidden, *weights], of_logits))
+        return losses, list(torch.autograd.grad(logits, [hidden, *weights], of_logits))
 
 
 @torch.no_grad()
@@ -129,6 +130,13 @@ def has_a_plain_loss(model: Any, device: torch.device) -> bool:
     with head.register_forward_hook(note):
         own = model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=device), use_cache=False)
     return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None
+
+
+def _at_the_targets(logits: Tensor, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield copies of the logits that predict a target, with those targets, a chunk at a time."""
+    logits, size = logits.flatten(0, 1), positions_per_chunk(logits.shape[-1], logits.device.type)
+    for positions, targets in zip(inputs.positions.split(size), inputs.targets.split(size), strict=True):
+        yield logits[positions], targets
 
 
 def _losses_and_softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

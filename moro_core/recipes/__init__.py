@@ -11,6 +11,7 @@ from moro_core.engine.state import TrainState
 from moro_core.engine.task import ActivationCheckpointing, ReferenceRows, Task
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import SampleTouched
+from moro_core.run.sample_losses import Sources
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class DataSummary:
     held_out: Sequence[int] = ()  # the samples to validate on
     left_out: Callable[[], Iterable[SampleTouched]] = tuple  # for the ledger: what is missing from the start
     fingerprints: dict[str, str] = field(default_factory=dict)  # SHA-256 by file
+    held_out_fingerprint: str = ""
+    excluded: frozenset[int] = frozenset()  # by the settings
+    sources: Sources | None = None  # if each sample's loss is kept
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,8 @@ from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey, first_few, reading_settings
 from moro_core.device.choice import choose_precision
 from moro_core.engine.hardware import MemoryGuard
-from moro_core.engine.task import Backward, Batch, SampleInfo
+from moro_core.engine.task import Backward, Batch, Losses, SampleInfo
+from moro_core.errors import BadInput
 from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
@@ -39,6 +40,7 @@ from moro_core.recipes.answers import ValidationAnswers
 from moro_core.recipes.model import loaded, require_room_for
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
+from moro_core.run.sample_losses import Sources
 from moro_core.run.state import RunState
 from moro_core.text import counted, listed
 
@@ -76,6 +78,7 @@ def load(
         journal.warn(warning)
     if resumed:
         _compare_with_the_checkpoint(resumed, identity, corpus, order, journal)
+    summary = _summary(survey, corpus, order, _excluded(settings.dataset.exclude, corpus, journal))
 
     # Model and task
     loading = loaded(source, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
@@ -83,15 +86,12 @@ def load(
         loading as (model, state, identity),
         closing(SftTask(model, corpus, order, settings, longest_row(settings, source))) as task,
     ):
-        held_out = corpus.validation.tolist()
         yield Recipe(
             task=task,
             state=state,
             checkpointing=model.checkpointing,
             reference_rows=_LastOfTheFirstEpoch.of(corpus, order),
-            data=DataSummary(
-                len(corpus.training), order.steps_per_epoch, held_out, corpus.left_out, survey.fingerprints
-            ),
+            data=summary,
             identity=identity,
             precision=precision,
             write_model=partial(write_model, model.module, source, journal),
@@ -117,6 +117,9 @@ class SftTask:
     def describe(self, sample: int) -> SampleInfo:
         return SampleInfo(self._corpus.origin(sample), int(self._corpus.lengths[sample]))
 
+    def locate(self, place: str) -> list[int]:
+        return self._corpus.locate(place)
+
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
         rows, touched, mode = list[Sample](), [], self._settings.healing.clamp
         for sample in self._read_unless_prefetched(samples):
@@ -137,10 +140,11 @@ class SftTask:
             generator = torch.cuda.default_generators[device.index]
         generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
 
-    def forward_backward(self, rows: Sequence[Sample], step_target_tokens: int, backward: Backward) -> Tensor:
-        loss = self._model.loss(rows)
+    def forward_backward(self, rows: Sequence[Sample], step_target_tokens: int, backward: Backward) -> Losses:
+        self._model.use_dropout(True)
+        loss, by_row = self._model.losses_in_this_mode(rows)
         backward(loss / step_target_tokens)
-        return loss
+        return Losses(loss, by_row)
 
     def evaluate(self, rows: Sequence[Sample]) -> Tensor:
         return self._model.row_losses(rows)
@@ -211,6 +215,29 @@ class _LastOfTheFirstEpoch:
     def isolated(self) -> AbstractContextManager[None]:
         """Do nothing, since each attempt seeds its own dropout."""
         return nullcontext()
+
+
+def _summary(survey: Survey, corpus: Corpus, order: SampleOrder, excluded: frozenset[int]) -> DataSummary:
+    return DataSummary(
+        samples=len(corpus.training),
+        steps_per_epoch=order.steps_per_epoch,
+        held_out=corpus.validation.tolist(),
+        left_out=corpus.left_out,
+        fingerprints=survey.fingerprints,
+        held_out_fingerprint=corpus.held_out_fingerprint,
+        excluded=excluded,
+        sources=Sources(corpus.store.summary.files, str(corpus.store.folder) if corpus.store.folder else None),
+    )
+
+
+def _excluded(places: Sequence[str], corpus: Corpus, journal: Journal) -> frozenset[int]:
+    try:
+        found = {sample: place for place in places for sample in corpus.locate(place)}
+    except BadInput as problem:
+        raise BadInput(f"dataset.exclude: {problem}.") from None
+    if held_out := [found.pop(sample) for sample in corpus.validation.tolist() if sample in found]:
+        journal.warn(f"dataset.exclude has no effect on rows that are held out for validation: {listed(held_out)}")
+    return frozenset(found)
 
 
 def _warnings(corpus: Corpus, order: SampleOrder, settings: Settings) -> Iterator[str]:

@@ -20,7 +20,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
 
-ACTIONS = ("pause", "resume", "checkpoint", "rollback", "set", "drain", "stop")
+ACTIONS = ("pause", "resume", "checkpoint", "rollback", "set", "exclude", "drain", "stop")
 _MAILBOX_BYTES = 64 * 1024
 _BLANK = b" "
 
@@ -29,6 +29,7 @@ class Command(msgspec.Struct):
     action: str
     arguments: list[str] = []
     id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
+    back_to: int | None = None  # the checkpoint that an `exclude` also rolls back to
 
 
 def send(run: RunDirectory, command: Command) -> None:

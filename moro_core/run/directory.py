@@ -12,6 +12,7 @@ from moro_core.errors import BadInput
 from moro_core.files import FollowedFolder, is_locked, set_aside, try_lock
 from moro_core.text import did_you_mean
 
+START = "start"  # among the checkpoints: that of step 0, once it has been pruned
 _LOCK_TIMEOUT_SECONDS = 1.0
 
 
@@ -39,6 +40,8 @@ class RunDirectory:
     trackers = _Inside("trackers")
     answers = _Inside("answers")
     evaluations = _Inside("evaluations")
+    sample_losses = _Inside("sample-losses/losses.bin")
+    sample_sources = _Inside("sample-losses/sources.json")
     final = _Inside("final")
     best = _Inside("best")
     control = _Inside("control")
@@ -61,6 +64,10 @@ class RunDirectory:
                 self._refuge = self._path.with_name(f"{self._path.name}-recovered-{control.inode}")
             self._path = self._refuge or (found.parent if found else self._path)
         return self._path
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
 
     @property
     def was_deleted(self) -> bool:
@@ -158,7 +165,8 @@ class RunDirectory:
         if not with_results and not self.events.exists():
             return None
         results = (self.tensorboard, self.trackers, self.answers, self.evaluations, self.final, self.best)
-        return set_aside((*parts, self.checkpoints, *(results if with_results else ())), self.path)
+        folders = (self.checkpoints, self.sample_losses.parent)
+        return set_aside((*parts, *folders, *(results if with_results else ())), self.path)
 
     @contextmanager
     def _refusing_if_unwritable(self) -> Iterator[None]:

@@ -59,6 +59,13 @@ class Started(Event, kw_only=True, tag="started"):
     script: str = ""  # the name of the user's own, if that trains the run
 
 
+class Queued(Event, kw_only=True, tag="queued"):
+    """A supervisor has taken the run, and starts it when another has ended."""
+
+    after: str  # the other's directory
+    settings: dict[str, Any]
+
+
 class Loading(Event, kw_only=True, tag="loading"):
     message: str
     done: float = 0
@@ -81,6 +88,7 @@ class Ready(Event, kw_only=True, tag="ready"):
     lr_scale: float
     certified: list[int]
     fingerprints: dict[str, str]  # SHA-256 by data file
+    held_out: str = ""  # a checksum of the tokens of the held-out rows
 
 
 class Budget(Event, kw_only=True, tag="budget"):
@@ -130,6 +138,21 @@ class Oom(OfAWorker, kw_only=True, tag="oom"):
     injected: bool = False
 
 
+class SampleLoss(msgspec.Struct, kw_only=True):
+    """One sample's loss, as the mean over its target tokens."""
+
+    file: str
+    line: int
+    row: int | None = None
+    loss: float | None  # None: not finite
+    target_tokens: int
+    sample: Count  # its number among all the rows of the run
+
+    @property
+    def place(self) -> tuple[str, int, int | None]:
+        return self.file, self.line, self.row
+
+
 class Divergence(Event, kw_only=True, tag="divergence"):
     step: int
     kind: Literal["nan", "spike"]
@@ -137,6 +160,7 @@ class Divergence(Event, kw_only=True, tag="divergence"):
     loss: float | None = None  # None: not finite
     applied: bool = False  # the step had been applied, and the fault is in the weights after it
     injected: bool = False
+    samples: list[SampleLoss] = []  # the hardest of a rejected step, the highest loss first
 
 
 class Heal(OfAWorker, kw_only=True, tag="heal"):
@@ -185,6 +209,7 @@ class SampleTouched(Event, kw_only=True, tag="sample"):
     clamp_length: int | None = None
     tokens_dropped: int = 0
     row: int | None = None  # its number in a JSON array or a Parquet file, where a line need not be unique
+    excluded: bool = False  # by the user
 
     @property
     def place(self) -> tuple[str, int, int | None]:
@@ -216,6 +241,7 @@ class Answer(Event, kw_only=True, tag="command"):
 class Notice(OfAWorker, kw_only=True, tag="notice"):
     level: NoticeLevel
     message: str
+    hard_step: int | None = None  # whose loss spiked, if that is the subject
 
 
 class MicroBatchShape(msgspec.Struct, frozen=True):
@@ -364,6 +390,7 @@ class Finished(Event, kw_only=True, tag="finished"):
 
 AnyEvent = (
     Started
+    | Queued
     | Loading
     | Ready
     | Budget

@@ -1,6 +1,6 @@
 """What can go wrong in a step, and the ways in which a run ends early."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -48,6 +48,7 @@ class Diverged:
     injected: bool = False
     loss: float | None = None  # if it is finite
     applied: bool = False  # the step had been applied, and the fault is in the weights after it
+    samples: list[events.SampleLoss] = field(default_factory=list)
 
     def at(self, step: int) -> events.Divergence:
         """Return the event that reports this fault."""

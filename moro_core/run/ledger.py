@@ -1,5 +1,6 @@
 """What healing has cost the data."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -22,6 +23,13 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def brief(self) -> str:
         return f"{PurePath(self.file).name} {position(self.line, self.row)}"
+
+    def as_typed(self, files: Collection[str]) -> str:
+        """Return FILE:LINE as `moro ctl exclude` takes it, with the file's name alone if no other file has that."""
+        name = PurePath(self.file).name
+        file = name if sum(PurePath(each).name == name for each in files) < 2 else self.file
+        may_share_its_line = self.row is not None and (self.row != self.line or self.line == 1)
+        return f"{file}:{self.line}:{self.row}" if may_share_its_line else f"{file}:{self.line}"
 
     def touched(
         self, step: int, action: Action, reason: str, tokens: int, *, dropped: int, clamp_length: int | None = None
@@ -46,6 +54,7 @@ class DataLoss:
 
     entries: list[SampleTouched] = field(default_factory=list)
     tokens_dropped: int = 0
+    excluded: set[tuple[str, int, int | None]] = field(default_factory=set)  # the places of those that the user chose
     _clamped: set[tuple[str, int, int | None]] = field(default_factory=set)
     _skipped: set[tuple[str, int, int | None]] = field(default_factory=set)
 
@@ -61,6 +70,8 @@ class DataLoss:
         self.entries.append(entry)
         self.tokens_dropped += entry.tokens_dropped
         (self._skipped if entry.action == "skip" else self._clamped).add(entry.place)
+        if entry.excluded:
+            self.excluded.add(entry.place)
 
     def has_clamped(self, entry: SampleTouched) -> bool:
         return entry.place in self._clamped

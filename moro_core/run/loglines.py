@@ -26,6 +26,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return _checkpoint(event)
         case events.Loading(done=0):
             return f"[INFO] {event.message}"
+        case events.Queued():
+            return f"[INFO] Queued: the run starts when {event.after} has ended"
         case events.Ready():
             return _ready(event, state)
         case events.Validation():
@@ -125,6 +127,8 @@ def _ready(event: events.Ready, state: RunState) -> str:
 
 
 def _sample(event: events.SampleTouched) -> str:
+    if event.excluded and not event.tokens_dropped:
+        return f"[DATA] {PurePath(event.file).name} {event.position} is excluded from step {event.step} on"
     what = {
         "window": f"trained in windows of {event.clamp_length or 0:,}",
         "truncate": f"cut to {event.clamp_length or 0:,}",

@@ -38,7 +38,9 @@ class RunReader:
             yield from self.fold()
         finally:
             self._recorded = self.state.state, self.state.step
-        if self.state.started and not self.state.ended:
+        if self.state.state == "queued":
+            self.state.state = "queued" if alive or self.run.has_trainer() else "dead"
+        elif self.state.started and not self.state.ended:
             self._judge_liveness(alive or self.run.has_trainer(), self.state.writer[1])
             if self.state.started.layout:
                 self.state.workers = Members(self.run).workers()

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from moro_core.run import events
 from moro_core.run.curve import Curve
-from moro_core.run.ledger import DataLoss
+from moro_core.run.ledger import DataLoss, Origin
 from moro_core.run.story import Story
 
-Activity = Literal["starting", "training", "healing", "paused", "restarting", "hung", "dead"] | events.Status
+Activity = Literal["queued", "starting", "training", "healing", "paused", "restarting", "hung", "dead"] | events.Status
 ENDED = frozenset({"done", "stopped", "gave_up", "crashed", "dead"})
-_WITHOUT_A_TRAINER = ENDED | {"restarting"}
+_WITHOUT_A_TRAINER = ENDED | {"queued", "restarting"}
 LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
 _BRANCHES_KEPT = 20
@@ -30,6 +30,7 @@ class RunState:
     steered: dict[str, Any] = field(default_factory=dict)  # those of them that were changed live
 
     started: events.Started | None = None
+    queued: events.Queued | None = None  # until a trainer starts
     loading: events.Loading | None = None
     ready: events.Ready | None = None
     budget: events.Budget | None = None
@@ -64,6 +65,7 @@ class RunState:
     lost: list[events.WorkerLost] = field(default_factory=list)
     rewinds: int = 0  # how often the weights have come from a checkpoint
 
+    began: float = 0.0  # the time of the first start
     wall_seconds: float = 0.0
     clock_jump: float = 0.0
     _kept_seconds: float = 0.0
@@ -71,7 +73,7 @@ class RunState:
     _recent: deque[events.Step] = field(default_factory=lambda: deque(maxlen=_PACE_WINDOW))
 
     def apply(self, event: events.Event) -> None:  # noqa: C901 (one flat case for each event)
-        if self._clock is not None:
+        if self._clock is not None and self.state != "queued":
             passed = max(0.0, event.steady_time - self._clock)
             self.wall_seconds += passed
             if self.paused_by_command:
@@ -90,6 +92,9 @@ class RunState:
                 self.state = "training"
             case events.Started():
                 self._on_start(event)
+            case events.Queued():
+                self.state, self.queued, self.finished = "queued", event, None
+                self.settings = self.settings or event.settings
             case events.Loading():
                 self.loading = event
             case events.Ready():
@@ -143,7 +148,7 @@ class RunState:
     def _on_start(self, event: events.Started) -> None:
         if self.state != "restarting" and not self.is_of(event.launch):
             self.memory_kills, self.workers, self.lost = [], [], []
-        self.writer = event.host, event.pid
+        self.writer, self.queued, self.began = (event.host, event.pid), None, self.began or event.time
         self.state, self.started, self.finished, self.loading = "starting", event, None, None
         self.settings, self.steered = event.settings | event.steered, dict(event.steered)
         self.last_drill, self.paused_by_command, self.stopping = None, False, False
@@ -221,6 +226,17 @@ class RunState:
         """Return a numeric setting, or 0 where a damaged journal has none."""
         value = self.settings.get(key)
         return value if isinstance(value, int | float) and 0 <= value <= 1e12 else 0
+
+    def name_of(self, place: tuple[str, int, int | None]) -> str:
+        """Return a row's place as FILE:LINE."""
+        return Origin(*place).as_typed(self.ready.fingerprints if self.ready else ())
+
+    @property
+    def excluded_rows(self) -> list[str]:
+        """The rows that the user has taken out, each as FILE:LINE."""
+        if not self.ready:
+            return list(self.settings.get("dataset.exclude", ()))
+        return [self.name_of(place) for place in sorted(self.data_loss.excluded)]
 
     def is_of(self, launch: str) -> bool:
         """Return whether the last start was one of this launch, of several workers or of a script."""

@@ -16,6 +16,7 @@ _FAULTS = (
     events.Cooling,
     events.Rollback,
     events.Started,
+    events.Queued,
     events.WorkerLost,
 )
 
@@ -69,8 +70,8 @@ class Story:
         self._since += seconds
 
     def _begin(self, incident: Incident, now: float) -> None:
-        if self.open and incident.kind == "oom" and (self.open.kind, self.open.step) == ("oom", incident.step):
-            return  # the same climb
+        if self.open and _goes_on_as(self.open, incident):
+            return
         if self.open:
             self._close(self.open, now)
         self.open, self._over_at_step = incident, max(self._over_at_step, incident.step)
@@ -89,7 +90,7 @@ class Story:
             case events.Ready():
                 incident.steps_redone += max(0, step - event.step)
                 incident.remedies.append(f"Resumed from checkpoint {event.step}")
-            case events.SampleTouched() if event.step == incident.step:
+            case events.SampleTouched() if event.step == incident.step and not event.excluded:
                 incident.samples.append(event)
             case events.Step() if event.step >= self._over_at_step:
                 self._close(incident, now - event.seconds)
@@ -110,6 +111,13 @@ class Story:
         fault = f"Checkpoint {event.step} {'is damaged' if event.status == 'damaged' else 'failed'}: {event.message}"
         remedy = "Passed over" if event.status == "damaged" else "Trained on, and tried again"
         self.incidents.append(Incident(event.time, event.step, kind, fault, remedies=[remedy]))
+
+
+def _goes_on_as(earlier: Incident, later: Incident) -> bool:
+    """Return whether two failures are one fault: an OOM's climb, or a bad row, which has to fail twice to be found."""
+    if (earlier.kind, earlier.step) != (later.kind, later.step):
+        return False
+    return later.kind == "oom" or (later.kind == "nan" and earlier.injected == later.injected)
 
 
 def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None:
@@ -143,6 +151,6 @@ def _fault(event: events.Event, step: int, had_trainer: bool) -> Incident | None
             return Incident(event.time, step + 1, "mismatch", "The workers' weights differed", remedies=[remedy])
         case events.WorkerLost() if event.rank is not None:
             return Incident(event.time, step + 1, event.cause, f"Worker {event.rank}: {event.message}", event.injected)
-        case events.Started() if had_trainer:
+        case events.Started() | events.Queued() if had_trainer:
             return Incident(event.time, step + 1, "died", "The trainer died without a word")
     return None

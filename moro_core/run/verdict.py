@@ -53,7 +53,7 @@ def is_worse_than_at_the_start(state: RunState) -> bool:
     if len(state.validations) < 2 or (first := state.validations[0]).step or first.rows < FEWEST_ROWS:
         return False
     last = state.validations[-1]
-    return bool(first.loss) and _loss(last) > _loss(first) * _WELL_ABOVE and _is_clearly_above(last, first, first)
+    return bool(first.loss) and _loss(last) > _loss(first) * _WELL_ABOVE and is_clearly_above(last, first, first)
 
 
 def validation_figures(state: RunState) -> dict[str, float | None]:
@@ -99,12 +99,12 @@ def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
         return "unmeasured", "The training rows show no damage, but the last held-out loss is not finite."
     first, best, last = measured[0], min(measured, key=_loss), measured[-1]
     start = f"{_loss(first):.3f}" if first.step == 0 else f"{_loss(first):.3f} at step {first.step:,}"
-    if _is_clearly_above(last, best, first):
+    if is_clearly_above(last, best, first):
         course = f"fell from {start} to {_loss(best):.3f} at step {best.step:,}, and then rose"
         if best is first:
             course = f"never fell below its first value, {start}, and rose"
         return "overfit", f"The held-out loss {course} to {_loss(last):.3f}, while the training rows showed no damage."
-    if _is_clearly_above(first, last, first):
+    if is_clearly_above(first, last, first):
         return "improved", f"The held-out loss fell from {start} to {_loss(last):.3f}."
     course = f"The held-out loss went from {start} to {_loss(last):.3f}, which is within noise."
     if first.step:
@@ -112,7 +112,7 @@ def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
     return "unchanged", f"{course} Train for more steps, or at a higher learning rate."
 
 
-def _is_clearly_above(higher: events.Validation, lower: events.Validation, first: events.Validation) -> bool:
+def is_clearly_above(higher: events.Validation, lower: events.Validation, first: events.Validation) -> bool:
     """Return whether one loss exceeds another by more than noise: two standard errors, from the same folds of rows."""
     noise, size = 0.0, abs(_loss(first))
     if len(higher.folds) == len(lower.folds) > 1:

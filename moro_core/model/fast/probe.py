@@ -102,7 +102,7 @@ class _Pass:
         micro_batches: list[list[Sample]] = (
             [rows[:2], [prefix.followed_by(row) for row in rows[2:]]] if prefix else [rows]
         )
-        loss = torch.stack([model.loss_in_this_mode(each) for each in micro_batches]).sum()
+        loss = torch.stack([model.losses_in_this_mode(each)[0] for each in micro_batches]).sum()
         loss.backward()
         if prefix:
             prefix.backward()

@@ -1,0 +1,104 @@
+"""`moro launch --after RUN`: the supervisor holds its own run, and starts no worker until the other has ended."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from moro_core.config.resolve import to_toml
+from moro_core.errors import AlreadyFinished, BadInput, ExitCode
+from moro_core.files import write_atomically
+from moro_core.launch.job import Job
+from moro_core.launch.session import check_job
+from moro_core.run import events
+from moro_core.run.commands import Inbox, StopFlag
+from moro_core.run.directory import RunDirectory
+from moro_core.run.faults import Halt, StopRequested
+from moro_core.run.journal import Journal, Listener, open_journal
+from moro_core.run.reader import RunReader, recorded_state
+from moro_core.run.state import RunState
+
+_POLL_SECONDS = 0.2
+_SECONDS_OF_A_HANDOVER = 10  # for that long, a run that goes from a monitor to a supervisor has no trainer
+
+
+def check_the_order(job: Job) -> None:
+    """Refuse a job that would wait for itself."""
+    if job.layout and job.layout.most_nodes > 1:
+        raise BadInput("--after works on one machine. Leave it out, or leave out --nnodes.")
+    earlier: str | None = job.after
+    while earlier:
+        if Path(earlier) == job.run.path.resolve():
+            raise BadInput(f"--after: {job.run.path} would wait for itself. Give the new run another --run-dir.")
+        state = RunReader(RunDirectory(Path(earlier))).catch_up()
+        earlier = state.queued.after if state.queued and state.state == "queued" else None
+
+
+def wait_for_its_turn(job: Job, listener: Listener | None, stop: StopFlag) -> int | None:
+    """Return None once the job may start, or the exit code if it never will."""
+    if job.script:  # it has no run to hold before it chooses one
+        _wait_for(Path(job.after), lambda: stop.reason is not None)
+        return ExitCode.STOPPED if stop.reason else None
+    with (
+        job.run.locked(),
+        open_journal(job.run, recorded_state(job.run), job.settings, listener) as journal,
+        closing(Inbox(journal, stop).open(job.run, keeps_waiting=False)) as inbox,
+    ):
+        return _wait_in_its_run(job, journal, inbox)
+
+
+def _wait_in_its_run(job: Job, journal: Journal, inbox: Inbox) -> int | None:
+    earlier_end = journal.state.finished
+    if not job.run.config.exists():
+        with suppress(OSError):
+            write_atomically(job.run.config, to_toml(job.settings))
+    journal.emit(events.Queued(after=job.after, settings=job.settings.flat()))
+
+    def take_commands() -> bool:
+        inbox.collect()
+        while inbox.waiting:
+            inbox.answer(inbox.waiting.popleft(), "refused", "the run is queued, and takes only stop")
+        return False
+
+    try:
+        _wait_for(Path(job.after), take_commands)
+    except StopRequested as reason:
+        message = f"Taken out of the queue {reason}."
+        if earlier_end is None:
+            return journal.finish("stopped", ExitCode.STOPPED, message)
+        journal.inform(message)
+        journal.emit(msgspec.structs.replace(earlier_end, time=time.time()))  # the run is as it was
+        return ExitCode.STOPPED
+    except Halt:  # its directory was deleted
+        return ExitCode.CRASH
+    try:
+        check_job(replace(job, supervised=True))  # the data may have changed meanwhile
+    except (BadInput, AlreadyFinished) as problem:
+        return journal.finish("crashed", ExitCode.BAD_INPUT, str(problem))
+    return None
+
+
+def _wait_for(path: Path, is_cancelled: Callable[[], bool]) -> None:
+    """Wait for a run's end. If that run leaves the queue without having started, take its place there."""
+    seen = set[Path]()
+    while path not in seen:
+        seen.add(path)
+        if (state := _state_at_its_end(RunDirectory(path), is_cancelled)) and state.queued:
+            path = Path(state.queued.after)
+
+
+def _state_at_its_end(run: RunDirectory, is_cancelled: Callable[[], bool]) -> RunState | None:
+    state, alive_at = None, time.monotonic()
+    with run.followed() if run.control.is_dir() else nullcontext():  # it may be moved while it trains
+        while not is_cancelled():
+            if run.has_trainer():
+                state, alive_at = None, time.monotonic()
+            else:
+                state = state or recorded_state(run)
+                if state.state == "done" or time.monotonic() - alive_at >= _SECONDS_OF_A_HANDOVER:
+                    return state
+            time.sleep(_POLL_SECONDS)
+    return None
