@@ -81,6 +81,12 @@ def time_of_day(moment: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
+def when(moment: float) -> str:
+    """Return the hour and the minute, with the day unless that is plain: it is, within half a day of now."""
+    hours = abs(moment - time.time()) / 3600
+    return time.strftime("%H:%M" if hours < 12 else "%a %H:%M" if hours < 6 * 24 else "%d %b", time.localtime(moment))
+
+
 def size(mb: float) -> str:
     return f"{mb / 1024:.1f} GB" if mb >= 1024 else f"{mb:.0f} MB"
 

@@ -1,14 +1,22 @@
 """An entry of the heal log, or a whole run, in plain words."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
+from moro_core.run.going_back import cost_of_going_back
 from moro_core.run.ledger import Origin
 from moro_core.run.state import RunState
+from moro_core.run.story import Incident
 from moro_core.run.verdict import final_verdict, model_to_use
 from moro_core.text import counted, duration
+from moro_tui.headline import course
 from moro_tui.link import Entry
 
 Sections = list[tuple[str, str]]
+_ROWS_NAMED, _LINES_OF_OUTPUT = 3, 6
 _MEANINGS = {
     "oom": "The step needed more memory than the budget allows. The attempt was thrown away, so no weight was touched.",
     "nan": "A value was no number. Nothing that was trained from it is kept.",
@@ -29,31 +37,84 @@ _ROUTINE = {
     events.Heal: "A micro-batch of this size did not fit earlier, so the remedy came before a failure. "
     "The gradient is the same.",
     events.Answer: "The trainer's answer to a key or to `moro ctl`.",
+    events.Queued: "A supervisor waits in the background, and holds no GPU meanwhile.",
     events.Finding: "A report from the sensors. `moro doctor` checks the whole machine.",
 }
 
 
-def explain(entry: Entry, state: RunState) -> Sections:
+def explain(entry: Entry, state: RunState, run: RunDirectory) -> Sections:
     event, incident = entry.event, entry.incident
     if isinstance(event, events.SampleTouched):
         return explain_sample(event, state)
-    if incident is None or type(event) in (events.Checkpoint, events.Answer, events.Finding):
-        return [("What happened", entry.line), ("What it means", _ROUTINE.get(type(event), "This is routine."))]
+    if isinstance(event, events.Finished):
+        return summary(state, run) if event is state.finished else [("What happened", entry.line)]
+    if isinstance(event, events.Notice) and event.hard_step:
+        return _hard_step(event.hard_step, entry.line, state, run)
+    if incident and type(event) not in (events.Checkpoint, events.Answer, events.Finding):
+        return _incident(incident, state)
+    meaning = _ROUTINE.get(type(event), "This is routine." if entry.line.startswith("[INFO]") else "")
+    return [("What happened", entry.line), *([("What it means", meaning)] if meaning else [])]
+
+
+def explain_the_end(state: RunState, run: RunDirectory) -> Sections:
+    """Explain why an unfinished run has no working trainer, and what a resume would cost."""
+    when = f"after step {state.step:,}" if state.step else "before its first step"
+    if state.finished:
+        sections = [("Why it ended", state.finished.message)]
+    elif state.state == "hung":
+        why = f"The trainer's process is there, but has given no sign of life {when}. A supervisor would restart it."
+        sections = [("What happened", why)]
+    else:
+        causes = "A kill, a lack of RAM, a reboot or a power cut does that."
+        sections = [("What happened", f"The trainer died {when}, and could not say why. {causes}")]
+    if not state.finished and (output := _last_lines(run.output)):
+        sections.append(("Its last output", output))
+    step = max(state.checkpoints, default=0)
+    redone = f", and redoes {cost_of_going_back(state, step)}" if step < state.step else ", and loses no step"
+    return [*sections, ("A resume", f"It goes on from {f'checkpoint {step:,}' if step else 'the start'}{redone}.")]
+
+
+def _incident(incident: Incident, state: RunState) -> Sections:
     drill = " This was a fire drill." if incident.injected else ""
-    sections = [
-        (
-            "What happened",
-            f"Step {incident.step}: {incident.fault.rstrip('.')}. {_MEANINGS.get(incident.kind, '')}{drill}",
-        )
-    ]
-    places = [each.place for each in incident.samples] or [(incident.file or "", incident.line or 0, incident.row)]
-    sections += [_sample(Origin(*place), state) for place in places[:3] if place[0]]
+    meaning = _MEANINGS.get(incident.kind, "")
+    sections = [("What happened", f"Step {incident.step}: {incident.fault.rstrip('.')}. {meaning}{drill}")]
+    rejection = next((each for each in state.divergences if each.time == incident.time), None)
+    if incident.samples:
+        sections += [_sample(Origin(*each.place), state) for each in incident.samples[:_ROWS_NAMED]]
+    elif incident.file:
+        sections.append(_sample(Origin(incident.file, incident.line or 0, incident.row), state))
+    elif rejection:
+        sections += _hardest_rows(rejection.samples, state)
     sections.append(("What was done", "\n".join(incident.remedies) or "Nothing yet."))
-    lost = "; ".join(map(_loss_of, incident.samples[:3])) or "no data lost"
-    return [
-        *sections,
-        ("What it cost", f"{duration(incident.seconds)}; {counted(incident.steps_redone, 'step')} redone; {lost}."),
+    lost = "; ".join(map(_loss_of, incident.samples[:_ROWS_NAMED])) or "no data lost"
+    cost = f"{duration(incident.seconds)}; {counted(incident.steps_redone, 'step')} redone; {lost}."
+    return [*sections, ("What it cost", cost)]
+
+
+def _hard_step(step: int, line: str, state: RunState, run: RunDirectory) -> Sections:
+    from moro_core.run.sample_losses import samples_of_step
+
+    meaning = "The loss spiked, but the weights were sound, so the cause is hard data. If a row is wrong, exclude it."
+    return [("What happened", line), *_hardest_rows(samples_of_step(run, step), state), ("What it means", meaning)]
+
+
+def _hardest_rows(samples: Sequence[events.SampleLoss], state: RunState) -> Sections:
+    """Name the first of some samples with its text, and the next few by their places."""
+    if not samples:
+        return []
+    losses = [f"loss {'not finite' if each.loss is None else f'{each.loss:.2f}'}" for each in samples]
+    _, hardest = _sample(Origin(*samples[0].place), state)
+    others = [f"{state.name_of(each.place)} ({loss})" for each, loss in zip(samples, losses, strict=True)][
+        1:_ROWS_NAMED
     ]
+    return [(f"Its hardest row, with {losses[0]}", hardest), *([("The next", ", ".join(others))] if others else [])]
+
+
+def _last_lines(path: Path) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 100 * _LINES_OF_OUTPUT))
+        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-_LINES_OF_OUTPUT:])
+    return ""
 
 
 def explain_sample(entry: events.SampleTouched, state: RunState) -> Sections:
@@ -62,6 +123,10 @@ def explain_sample(entry: events.SampleTouched, state: RunState) -> Sections:
         "truncate": "Its tail was cut off.",
         "skip": "It was skipped.",
     }
+    if entry.excluded:
+        cost = f"{counted(entry.tokens_dropped, 'token')} not trained." if entry.tokens_dropped else "Nothing yet."
+        what = "This row was excluded. The steps that would have trained it go without it."
+        return [("What happened", what), _sample(Origin(*entry.place), state), ("What it cost", cost)]
     sample = f"A sample of {entry.tokens:,} tokens" if entry.tokens else "A row"
     is_hidden = entry.action == "truncate" and not entry.clamp_length
     return [
@@ -73,11 +138,8 @@ def explain_sample(entry: events.SampleTouched, state: RunState) -> Sections:
 
 
 def summary(state: RunState, run: RunDirectory) -> Sections:
-    validation = state.validations[-1].loss if state.validations else None
     trained = f"{state.step:,} of {counted(state.total_steps, 'step')} in {duration(state.wall_seconds)}"
-    losses = [
-        f"{name} {value:.3f}" for name, value in (("loss", state.loss), ("validation", validation)) if value is not None
-    ]
+    losses = filter(None, ["" if state.loss is None else f"loss {state.loss:.3f}", course(state)])
     sections = [
         ("Training", "; ".join([trained, *losses])),
         ("Healing", f"{state.story.tally()}; goodput {state.goodput:.0%}; {state.data_loss.summary()}"),
@@ -89,7 +151,7 @@ def summary(state: RunState, run: RunDirectory) -> Sections:
     if state.state == "done" and state.script:
         return [*sections, ("The model", f"It is wherever {state.script} saves it.")]
     if state.state != "done":
-        return [*sections, ("Why it ended", state.finished.message)] if state.finished else sections
+        return [*explain_the_end(state, run), *sections] if state.is_down else sections
     package, loader = ("peft", "AutoPeftModelForCausalLM")
     if state.settings.get("adapter.type") == "none":
         package, loader = "transformers", "AutoModelForCausalLM"

@@ -1,20 +1,23 @@
 """For terminals without Unicode: applied to every line on its way out."""
 
 import locale
+import os
 
-import psutil
 from rich.cells import cell_len
 from rich.segment import Segment
 from textual.color import Color
 from textual.filter import LineFilter
 
 _LOOKALIKES = {
-    "+": "╭╮╰╯┌┐└┘✓",
+    "+": "╭╮╰╯┌┐└┘├┤✓",
     "-": "─–—░╌",
     "=": "━",
     "|": "│┃╎▏▕▊▎‖",
     "#": "█■▁▂▃▄▅▆▇▀▔▉▋▌▍◆",
-    ":": "▒",
+    ":": "▒┊",
+    "@": "★",
+    "[": "⟦",
+    "]": "⟧",
     "/": "▓",
     "%": "▚",
     "*": "●•↻",
@@ -48,9 +51,14 @@ class AsciiOnly(LineFilter):
 
 
 def locale_has_unicode() -> bool:
-    """Return whether the process began in a UTF-8 locale. Python itself turns the plain C locale into C.UTF-8."""
-    began_with = psutil.Process().environ()
-    named = next(filter(None, map(began_with.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "C")
-    return "utf" in named.lower() or (
-        "." not in named and named not in {"C", "POSIX"} and locale.getencoding() == "UTF-8"
+    """Return whether the locale is a UTF-8 one. Where none is named, as in a container, the terminal mostly is.
+
+    In the C locale, Python sets LC_CTYPE to C.UTF-8 for itself and for all that it starts. That says nothing.
+    """
+    named = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    if named[1] == "C.UTF-8":
+        del named[1]
+    first = next(filter(None, named), "C.UTF-8")
+    return "utf" in first.lower() or (
+        "." not in first and first not in {"C", "POSIX"} and locale.getencoding() == "UTF-8"
     )

@@ -1,5 +1,6 @@
 """The monitor's link to a run: events come in through its journal, and commands go out through its mailbox."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,12 +9,15 @@ from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.commands import Command, send
 from moro_core.run.directory import RunDirectory
-from moro_core.run.heartbeat import last_beat
+from moro_core.run.heartbeat import OPAQUE_TIMEOUT_SECONDS, last_beat
 from moro_core.run.loglines import log_line
 from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
 from moro_core.run.story import Incident
+from moro_tui.digest import Look
 from moro_tui.trainer_thread import TrainerThread
+
+_SECONDS_TO_ANSWER_WHILE_PAUSED = 1.5
 
 
 class Entry(NamedTuple):
@@ -23,6 +27,11 @@ class Entry(NamedTuple):
     line: str
     incident: Incident | None
 
+    @property
+    def is_of_a_fault(self) -> bool:
+        """Whether it belongs to a fault, or names the rows of a step that spiked and was trained all the same."""
+        return self.incident is not None or (isinstance(self.event, events.Notice) and bool(self.event.hard_step))
+
 
 @dataclass
 class News:
@@ -31,7 +40,7 @@ class News:
     starts_over: bool = False
     entries: list[Entry] = field(default_factory=list)
     answers: list[events.Answer] = field(default_factory=list)  # to this monitor's commands
-    lost: list[Command] = field(default_factory=list)  # taken by a trainer that died before it answered
+    lost: list[str] = field(default_factory=list)  # a message for each command that died with a trainer
 
 
 class Link:
@@ -48,6 +57,9 @@ class Link:
         self.stopping = self.wants_resume = False
         self.pending: dict[str, Command] = {}
         self._in_doubt: set[str] = set()  # those of them that were pending at a restart
+        self._busy_at = 0.0  # when a trainer that may yet answer those was last seen at work
+        self.last_look: Look | None = None  # the user's, before this one
+        self.for_a_clone: set[str] = set()  # rows to leave out, chosen after the run has ended
         self._reader = RunReader(run) if run else None
         if self._reader:
             self._reader.check_format()
@@ -70,12 +82,10 @@ class Link:
             self.state.state = "crashed"
         if self.pending and self.run and (beat := last_beat(self.run)) and beat.backlog and beat.backlog.answer:
             self._note_answer(beat.backlog.answer, news)
-        if self.state.ended:
-            self.pending.clear()
-        elif self.state.state == "restarting":
+        if self.state.ended or self.state.state == "restarting":
             self._in_doubt = set(self.pending)
-        elif self.state.state == "paused":
-            self._drop_those_in_doubt()  # no step will settle it, and a stale `resume` would invert the pause key
+        if self._in_doubt and (self.state.ended or self._is_idle_in_a_pause(news)):
+            self._give_up_those_in_doubt(news)
         news.urgent |= before[0] != self.state.state or news.starts_over or bool(news.answers or news.lost)
         news.changed |= news.urgent or before[1] != self.state.step
         return news
@@ -91,26 +101,38 @@ class Link:
             if isinstance(event, events.Answer):
                 self._note_answer(event, news)
             elif isinstance(event, events.Step):  # a new trainer answers what has reached it before its first
-                news.lost += self._drop_those_in_doubt()
+                self._give_up_those_in_doubt(news)
+            elif isinstance(event, events.Restart):  # it may be over before the next poll
+                self._in_doubt = set(self.pending)
         news.urgent |= bool(news.entries) or (state.state == "starting" and news.changed)
 
     def _note_answer(self, answer: events.Answer, news: News) -> None:
         if self.pending.pop(answer.id, None) is not None:
             news.answers.append(answer)
 
-    def _drop_those_in_doubt(self) -> list[Command]:
+    def _is_idle_in_a_pause(self, news: News) -> bool:
+        """Return whether a paused trainer has had the time to answer all that has reached it. No step will tell."""
+        beat = last_beat(self.run) if self.run else None
+        if self.state.state != "paused" or news.entries or not beat or beat.timeout >= OPAQUE_TIMEOUT_SECONDS:
+            self._busy_at = time.monotonic()
+        return time.monotonic() - self._busy_at > _SECONDS_TO_ANSWER_WHILE_PAUSED
+
+    def _give_up_those_in_doubt(self, news: News) -> None:
         in_doubt, self._in_doubt = self._in_doubt, set()
-        return [self.pending.pop(each) for each in list(self.pending) if each in in_doubt]
+        for command in [self.pending.pop(each) for each in list(self.pending) if each in in_doubt]:
+            message = f"The trainer died before it answered {command.action}. Send it again."
+            news.lost.append(message)
+            news.entries.append(Entry(events.Notice(level="warning", message=message), f"[WARN] {message}", None))
 
     def check_steerable(self) -> RunDirectory:
         if self.read_only:
             raise BadInput("This view is read-only.")
-        if self.state.ended or not self.run or not self.state.started:
+        if self.state.ended or not self.run or not (self.state.started or self.state.queued):
             raise BadInput("The run has ended." if self.state.ended else "The run has not started yet.")
         return self.run
 
-    def send(self, action: str, *arguments: str) -> None:
-        send(self.check_steerable(), command := Command(action, list(arguments)))
+    def send(self, action: str, *arguments: str, back_to: int | None = None) -> None:
+        send(self.check_steerable(), command := Command(action, list(arguments), back_to=back_to))
         self.pending[command.id] = command
 
     @property

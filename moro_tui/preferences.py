@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from moro_core.errors import BadInput
 from moro_core.files import write_atomically
 from moro_core.text import did_you_mean
 
+NO_KEY = "no_key_for_"  # the action is still in the command palette
 _HERE = Path(__file__).parent
 _BUNDLED = (_HERE / "bundled_themes", _HERE.parent / "themes")  # in a wheel, and in a checkout
 _VARIABLES = ("faint", "frame")
@@ -26,7 +27,8 @@ _MODIFIERS = {"ctrl", "shift", "alt"}
 class Preferences:
     """A file that is wrong is named in `problems` and passed over: it must not keep anyone from their run."""
 
-    def __init__(self, actions: Mapping[str, str]) -> None:
+    def __init__(self, actions: Mapping[str, str], give_way: Collection[str] = ()) -> None:
+        """`actions` has the usual keys. Those in `give_way` lose theirs if the user has another use for it."""
         self.folder = platformdirs.user_config_path("moro")
         self.problems: list[str] = []
         bundled = next(folder for folder in _BUNDLED if folder.is_dir())
@@ -39,7 +41,7 @@ class Preferences:
             except BadInput as problem:
                 self.problems.append(str(problem))
         try:
-            self.keys = _keys(self.folder / "keys.toml", actions)
+            self.keys = _keys(self.folder / "keys.toml", actions, give_way)
         except BadInput as problem:
             self.problems.append(str(problem))
 
@@ -74,7 +76,7 @@ class Preferences:
         return Theme(name=path.stem, dark=is_dark, variables=derived | variables, **colours)
 
 
-def _keys(path: Path, actions: Mapping[str, str]) -> dict[str, str]:
+def _keys(path: Path, actions: Mapping[str, str], give_way: Collection[str]) -> dict[str, str]:
     keys = _read(path) if path.exists() else {}
     for action, key in keys.items():
         if action not in actions:
@@ -82,6 +84,8 @@ def _keys(path: Path, actions: Mapping[str, str]) -> dict[str, str]:
         if not isinstance(key, str) or not all(part.strip() for part in key.split(",")):
             raise BadInput(f'{path}: write the key for {action} in quotes, like {action} = "ctrl+k".')
     keys = {action: ",".join(_key_name(path, part.strip()) for part in key.split(",")) for action, key in keys.items()}
+    users = {key for bound in keys.values() for key in bound.split(",")}
+    keys |= {action: f"{NO_KEY}{action}" for action in give_way if action not in keys and actions[action] in users}
     taken: dict[str, str] = {}
     for action, bound in (dict(actions) | keys).items():
         for key in bound.split(","):

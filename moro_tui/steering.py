@@ -8,17 +8,13 @@ from textual.app import App
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Worker
+from moro_core.run.going_back import cost_of_going_back, price_of_a_rollback
 from moro_core.run.state import RunState
-from moro_core.text import counted, duration, printable
+from moro_core.text import printable
 from moro_tui.dialogs.question import Question
-from moro_tui.handover import resume_in_background
 from moro_tui.link import Link
 
 _MARGIN_STEP_MB = 128
-
-
-def cost_of_going_back(state: RunState, step: int) -> str:
-    return f"{counted(max(0, state.step - step), 'step')}, about {duration(state.curve.seconds_after(step))}"
 
 
 def complain(app: App[Any], text: str) -> None:
@@ -26,6 +22,8 @@ def complain(app: App[Any], text: str) -> None:
 
 
 def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
+    from moro_tui.handover import resume_in_background
+
     def resume() -> None:
         try:
             resume_in_background(run)
@@ -48,9 +46,9 @@ class Steering:
     def __init__(self, app: App[Any], link: Link) -> None:
         self._app, self._link = app, link
 
-    def send(self, action: str, *arguments: str) -> bool:
+    def send(self, action: str, *arguments: str, back_to: int | None = None) -> bool:
         try:
-            self._link.send(action, *arguments)
+            self._link.send(action, *arguments, back_to=back_to)
         except BadInput as problem:
             complain(self._app, str(problem))
             return False
@@ -67,28 +65,22 @@ class Steering:
         if (step := max(state.certified, default=None) if step is None else step) not in state.certified:
             complain(self._app, "Only a certified checkpoint can be rolled back to.")
             return
-        later = sum(saved > (step or 0) for saved in state.checkpoints)
-        detail = f"Back to step {step}: {cost_of_going_back(state, step or 0)}. The learning rate stays."
-        if later:
-            detail += f" This removes {counted(later, 'later checkpoint')}."
+        detail = price_of_a_rollback(state, step or 0)
         choices = {"y": ("roll back", partial(self.send, "rollback", str(step)))}
         self._app.push_screen(Question(f"Roll back to step {step}?", detail, choices))
 
     def edit_thresholds(self) -> None:
         from moro_tui.dialogs.thresholds import Thresholds
 
-        def apply(edits: list[str] | None) -> None:
-            if edits:
-                self.send("set", *edits)
-
         if self._is_steerable():
-            self._app.push_screen(Thresholds(self._link.state.settings, self._link.state.steered), apply)
+            state = self._link.state
+            self._app.push_screen(Thresholds(state.settings, state.steered, partial(self.send, "set")))
 
     def drain(self, worker: Worker) -> None:
         if self._is_steerable():
             has_a_spare = any(each.state == "spare" for each in self._link.state.workers)
             after = "A spare takes its place." if has_a_spare else "No spare is ready, so the run goes on with fewer."
-            detail = printable(
+            detail = (
                 f"It leaves {worker.host} after this step, until the run is launched again. No step is lost. {after}"
             )
             choices = {"y": ("drain", partial(self.send, "drain", str(worker.rank)))}
@@ -96,8 +88,10 @@ class Steering:
 
     def stop(self) -> None:
         if self._is_steerable():
-            detail = "A checkpoint is saved first, so no finished step is lost."
-            self._app.push_screen(Question("Stop training?", detail, {"y": ("stop", partial(self.send, "stop"))}))
+            question, detail = "Stop training?", "A checkpoint is saved first, so no finished step is lost."
+            if self._link.state.state == "queued":
+                question, detail = "Take it out of the queue?", "It keeps its settings, and can be resumed later."
+            self._app.push_screen(Question(question, detail, {"y": ("stop", partial(self.send, "stop"))}))
 
     def resume(self) -> None:
         link = self._link

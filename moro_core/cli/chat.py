@@ -1,5 +1,6 @@
 """`moro chat`"""
 
+import json
 import sys
 from contextlib import ExitStack, closing, suppress
 from importlib import import_module
@@ -38,6 +39,7 @@ def chat(
     device: Device = None,
     model: BaseModel = None,
     overrides: Overrides = None,
+    json_lines: Annotated[bool, typer.Option("--json-lines", hidden=True)] = False,
 ) -> None:
     """Talk to a run's model. The run need not have finished, and the answers are greedy."""
     if prompt is not None and not prompt.strip():
@@ -51,7 +53,8 @@ def chat(
             progress.begin("Starting PyTorch")
             with here_to_stay():
                 from moro_core.evaluation.chat import open_chat
-            talk = _Talk(held.enter_context(open_chat(chosen, device, journal, progress)), system, max_new_tokens)
+            opened = held.enter_context(open_chat(chosen, device, journal, progress))
+            talk = (_TalkInJsonLines if json_lines else _Talk)(opened, system, max_new_tokens)
             journal.inform(f"The tuned model is that of step {chosen.step:,} of {chosen.state.total_steps:,}")
         talk.run_command("/base" if base else "/tuned")
         if prompt:
@@ -119,8 +122,7 @@ class _Talk:
         def show(piece: str) -> None:
             if piece := piece if pieces else piece.lstrip():
                 pieces.append(piece)
-                sys.stdout.write("\t".join(map(printable, piece.split("\t"))) if sys.stdout.isatty() else piece)
-                sys.stdout.flush()
+                self._write(piece)
 
         system = [Turn("system", self._system)] if self._system else []
         try:
@@ -132,12 +134,27 @@ class _Talk:
         if not has_stopped:
             _tell("[WARN] The answer was cut at its limit. --max-new-tokens sets that.")
 
+    def _write(self, piece: str) -> None:
+        sys.stdout.write("\t".join(map(printable, piece.split("\t"))) if sys.stdout.isatty() else piece)
+        sys.stdout.flush()
+
     def _read(self) -> str:
         is_seen = sys.stdin.isatty() and sys.stdout.isatty()
         lines = [input(f"{self._chat.models.side}> " if is_seen else "")]
         while lines[-1].endswith("\\"):
             lines[-1:] = lines[-1][:-1], input("... " if is_seen else "")
         return "\n".join(lines)
+
+
+class _TalkInJsonLines(_Talk):
+    """A conversation with the monitor, which has to know where an answer ends."""
+
+    def _write(self, piece: str) -> None:
+        print(json.dumps({"text": piece}), flush=True)
+
+    def _read(self) -> str:
+        print(json.dumps({"ready": self._chat.models.side}), flush=True)
+        return input()
 
 
 def _tell(text: str) -> None:

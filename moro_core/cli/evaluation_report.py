@@ -1,6 +1,7 @@
 """What `moro eval` prints."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from moro_core.run.evaluations import COLUMNS, MEASURES, AnswerPair, Evaluation, JudgedAnswer, Place, Significance
@@ -32,11 +33,21 @@ def _heading(result: Evaluation, chosen: ChosenStep) -> Iterator[str]:
 
 
 def _table(result: Evaluation) -> Iterator[str]:
-    if rows := list(result.table()):
-        widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
-        for cells in (COLUMNS, *rows):
-            padded = (f"{cell:{side}{width}}" for cell, side, width in zip(cells, "<>>><<", widths, strict=True))
-            yield "  ".join(padded).rstrip()
+    """Yield the table, with no intervals if the terminal is too narrow for them."""
+    if not (rows := list(result.table())):
+        return
+    lines = _aligned([COLUMNS, *rows])
+    if max(map(len, lines)) > shutil.get_terminal_size((10_000, 24)).columns:
+        lines = _aligned([[cell.partition(" (")[0] for cell in cells] for cells in (COLUMNS, *rows)])
+    yield from lines
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = (
+        [f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>><<", widths, strict=True)] for row in rows
+    )
+    return ["  ".join(cells).rstrip() for cells in padded]
 
 
 def _in_words(result: Evaluation) -> Iterator[str]:

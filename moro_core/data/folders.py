@@ -47,6 +47,10 @@ def in_folder(folder: Path, *, as_first_released: bool = False) -> list[Path]:
     raise BadInput(f"{folder} holds no data file. moro looks for {', '.join(sum(kinds, ()))}, also compressed.")
 
 
+def is_named_like_data(path: Path) -> bool:
+    return plain_suffix(path) in sum(_ROWS, _TEXT)
+
+
 def not_read(folder: Path, taken: list[Path]) -> Iterator[str]:
     """Yield a note on what else is in a folder, if anything is."""
     used = {path.relative_to(folder).parts[0] for path in taken} | _DESCRIPTIONS | {"state.json"}

@@ -43,7 +43,7 @@ class RunState:
 
     curve: Curve = field(default_factory=Curve)
     abandoned: deque[Curve] = field(default_factory=lambda: deque(maxlen=_BRANCHES_KEPT))
-    spikes: list[events.Divergence] = field(default_factory=list)
+    divergences: list[events.Divergence] = field(default_factory=list)
     validations: list[events.Validation] = field(default_factory=list)
     heals: list[events.Heal] = field(default_factory=list)
     remedies: Counter[int] = field(default_factory=Counter)  # how often each level was used
@@ -161,8 +161,7 @@ class RunState:
 
     def _on_divergence(self, event: events.Divergence) -> None:
         self.state, self.damage = "healing", None if event.injected else event
-        if event.loss is not None:
-            self.spikes.append(event)
+        self.divergences.append(event)
 
     def _on_finding(self, event: events.Finding) -> None:
         self.findings.append(event)

@@ -1,39 +1,46 @@
 """What the dialogs share."""
 
-from typing import TypeVar
-
-from textual.await_complete import AwaitComplete
-from textual.containers import Horizontal, VerticalScroll
+from textual import events
+from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
-from textual.screen import ModalScreen
+from textual.style import Style
 from textual.widgets import Static
 
 from moro_core.text import printable
 
-Result = TypeVar("Result")
+_KEY_NAMES = {"escape": "esc", "up": "↑↓"}
 
 
-class Dialog(ModalScreen[Result]):
-    def dismiss(self, result: Result | None = None) -> AwaitComplete:
-        """Close the dialog once. Keys that arrive together, as after a stall, can ask for this twice."""
-        return super().dismiss(result) if self.is_active else AwaitComplete()
-
-
-class Frame(VerticalScroll):
+class Frame(Vertical):
     def __init__(self, title: str, classes: str = "") -> None:
         super().__init__(classes=classes)
         self.border_title = Content(printable(title))
 
 
-class _Hint(Static):
-    def __init__(self, key: str, deed: str) -> None:
-        super().__init__(Content.assemble(("esc" if key == "escape" else key, "bold $accent"), f" {deed}"))
-        self._key = key
+class Body(VerticalScroll):
+    """Text that scrolls up and down, and leaves the other two arrow keys to its screen."""
 
-    def on_click(self) -> None:
-        self.app.simulate_key(self._key)
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in {"scroll_left", "scroll_right"}
 
 
-def key_hints(deeds: dict[str, str]) -> Horizontal:
-    """Return the hints for a dialog's keys. A click on one is a press of its key."""
-    return Horizontal(*(_Hint(key, deed) for key, deed in deeds.items()), classes="hints")
+class Hints(Static):
+    """A dialog's keys, and what each does. A click on one is a press of its key."""
+
+    def __init__(self, deeds: dict[str, str]) -> None:
+        super().__init__(_hints(deeds))
+
+    def show(self, deeds: dict[str, str]) -> None:
+        self.update(_hints(deeds))
+
+    def on_click(self, event: events.Click) -> None:
+        if key := event.style.meta.get("key"):
+            self.app.simulate_key(key)
+
+
+def _hints(deeds: dict[str, str]) -> Content:
+    hints = []
+    for key, deed in deeds.items():
+        hint = Content.assemble((_KEY_NAMES.get(key, key), "bold $accent"), f" {deed}")
+        hints.append(hint.stylize(Style.from_meta({"key": key})))
+    return Content("   ").join(hints)

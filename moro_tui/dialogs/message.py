@@ -1,28 +1,45 @@
 """Text to be read, in sections with headings."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
+from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from moro_core.text import printable
-from moro_tui.actions import QUIT
-from moro_tui.dialogs.frame import Dialog, Frame, key_hints
+from moro_tui import actions
+from moro_tui.dialogs.frame import Body, Frame, Hints
+
+Sections = Sequence[tuple[str, str | Sequence[tuple[str, str]]]]
+"""Each has a heading, and either text or pairs of a key and its meaning."""
+
+_WIDEST, _FRAME_AND_SCROLLBAR, _KEY_WIDTH = 78, 7, 6
 
 
-class Message(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), QUIT]
+class Message(ModalScreen[None]):
+    AUTO_FOCUS = "Body"
+    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), actions.BY_NAME["quit"]]
 
-    def __init__(self, title: str, sections: list[tuple[str, str]], *, is_error: bool = False) -> None:
+    def __init__(self, title: str, sections: Sections, *, is_error: bool = False) -> None:
         super().__init__()
         self._heading, self.sections, self._is_error = title, sections, is_error
 
     def compose(self) -> ComposeResult:
         with Frame(self._heading, classes="-reading -error" if self._is_error else "-reading"):
-            for heading, text in self.sections:
-                yield Static(
-                    Content.assemble((heading and f"{heading}\n", "bold $primary"), printable(text)), classes="section"
-                )
-            yield key_hints({"escape": "close", "q": "quit"})
+            with Body():
+                for heading, content in self.sections:
+                    text = Content(printable(content)) if isinstance(content, str) else self._in_two_columns(content)
+                    yield Static(
+                        Content.assemble((heading and f"{heading}\n", "bold $primary"), text), classes="section"
+                    )
+            yield Hints({"escape": "close", "q": "quit"})
+
+    def _in_two_columns(self, pairs: Sequence[tuple[str, str]]) -> Content:
+        width, lines = max(10, min(_WIDEST, self.app.size.width) - _FRAME_AND_SCROLLBAR - _KEY_WIDTH - 2), []
+        for key, meaning in pairs:
+            for position, line in enumerate(Content(meaning).wrap(width)):
+                lines.append(Content.assemble((f"{'' if position else key:>{_KEY_WIDTH}}  ", "bold $accent"), line))
+        return Content("\n").join(lines)

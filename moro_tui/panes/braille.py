@@ -1,5 +1,7 @@
 """Curves in braille: each character cell is two dots wide and four high."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,6 +37,24 @@ def glyph(bits: int) -> str:
     return chr(0x2800 + bits) if bits else " "
 
 
+def part_between(xs: Floats, first: float, last: float) -> slice:
+    # With whole numbers, numpy need not turn a million steps into floats.
+    return slice(np.searchsorted(xs, math.ceil(first)), np.searchsorted(xs, math.floor(last), side="right"))
+
+
+def between(xs: Floats, ys: Floats, first: float, last: float) -> tuple[Floats, Floats]:
+    part = part_between(xs, first, last)
+    return xs[part], ys[part]
+
+
+def running_mean(xs: Floats, ys: Floats, span: int, points: int) -> tuple[Floats, Floats]:
+    """Return the mean of the `span` values around each of a few evenly spread points."""
+    at = np.linspace(0, len(xs) - 1, min(len(xs), points)).round().astype(np.int64)
+    around = (ys[max(0, middle - span // 2) : middle + span // 2 + 1 : span // 256 + 1] for middle in at.tolist())
+    finite = (values[np.isfinite(values)] for values in around)
+    return xs[at], np.array([values.sum() / len(values) if len(values) else np.nan for values in finite])
+
+
 def reduced(xs: Floats, ys: Floats, buckets: int) -> tuple[Floats, Floats]:
     """Return the least and the greatest of each bucket: all that a chart of that many columns can show."""
     if len(xs) <= 4 * buckets:
@@ -45,6 +65,7 @@ def reduced(xs: Floats, ys: Floats, buckets: int) -> tuple[Floats, Floats]:
 
 
 def sparkline(ys: Floats, width: int) -> str:
+    ys = ys[:: len(ys) // 10_000 + 1]
     ys = ys[np.isfinite(ys)]
     if not len(ys):
         return ""

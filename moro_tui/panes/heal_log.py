@@ -45,6 +45,9 @@ class HealLog(ScrollView, can_focus=True):
     class Opened(Message):
         """An entry was clicked twice."""
 
+    class Chosen(Message):
+        """An entry was chosen."""
+
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -159,6 +162,7 @@ class HealLog(ScrollView, can_focus=True):
 
     def _choose(self, place: int) -> None:
         self.chosen, self._follows = place, False
+        self.post_message(self.Chosen())
         row = bisect_left(self._rows, (place, ""))
         self.scroll_to_region(Region(0, row, 1, 1), animate=False, immediate=True, force=True, x_axis=False)
         self.refresh()

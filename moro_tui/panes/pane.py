@@ -1,5 +1,9 @@
 """What the panes share: they are drawn as lines, and only the lines that changed are sent to the terminal."""
 
+from collections.abc import Iterable
+from itertools import accumulate
+
+from textual import events
 from textual.content import Content
 from textual.geometry import Region
 from textual.strip import Strip
@@ -45,27 +49,54 @@ class Lines(Widget):
         return self._strips[y]
 
 
+class Clickable(Lines):
+    """A row of labels that can be clicked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ends: list[int] = []
+
+    def in_a_row(self, labels: list[Content]) -> Content:
+        self._ends = list(accumulate(label.cell_length for label in labels))
+        return Content.assemble(*labels)
+
+    def clicked(self, event: events.Click) -> int | None:
+        """Return the position of the label under the mouse."""
+        return next((position for position, end in enumerate(self._ends) if event.x < end), None)
+
+
 class Framed(Lines, can_focus=True):
     """A pane that draws its own frame, because a change to Textual's border title repaints the whole widget."""
 
     ALLOW_MAXIMIZE = True
 
+    @property
+    def colour(self) -> str:
+        return "$primary" if self.has_focus else FRAME
+
     def heading(self) -> list[str]:
         """Return the title's parts, the most important first: the last ones are left out where there is no room."""
         raise NotImplementedError
+
+    def legend(self) -> Iterable[Content]:
+        """Return what goes into the bottom of the frame, as far as there is room."""
+        return ()
 
     def body(self, width: int, height: int) -> list[Content]:
         raise NotImplementedError
 
     def draw(self, width: int, height: int) -> list[Content]:
-        parts, colour = [part for part in self.heading() if part], "$primary" if self.has_focus else FRAME
-        while len(parts) > 1 and len(" · ".join(parts)) > width - 6:
-            parts.pop()
-        title = Content.styled(one_line(" · ".join(parts)), "bold").truncate(width - 6, ellipsis=True)
-        top = Content.assemble(("╭─ ", colour), title, (f" {'─' * (width - 5 - title.cell_length)}╮", colour))
-        rows = (self.body(width - 4, height - 2) + [Content()] * height)[: height - 2] if height > 2 else []
-        sides = [Content.assemble(("│ ", colour), fitted(row, width - 4), (" │", colour)) for row in rows]
-        return [top, *sides, Content.styled(f"╰{'─' * (width - 2)}╯", colour)]
+        rows = self.body(width - 4, height - 2) if height > 2 else []
+        title = as_many_as_fit([Content(one_line(part)) for part in self.heading() if part], " · ", width - 6)
+        return [
+            border("╭╮", title.stylize("bold"), width, self.colour),
+            *self.between_sides(rows, width, height - 2),
+            border("╰╯", as_many_as_fit(list(self.legend()), "  ", width - 6), width, self.colour),
+        ]
+
+    def between_sides(self, rows: list[Content], width: int, height: int) -> list[Content]:
+        left, right, filled = ("│ ", self.colour), (" │", self.colour), (rows + [Content()] * height)[: max(0, height)]
+        return [Content.assemble(left, fitted(row, width - 4), right) for row in filled]
 
     def watch_has_focus(self, _has_focus: bool) -> None:
         self.redraw()
@@ -83,6 +114,21 @@ class Pane(OfARun, Framed):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.link = link
+
+
+def border(corners: str, title: Content, width: int, colour: str) -> Content:
+    """Return the top or the bottom of a frame."""
+    if not title:
+        return Content.styled(f"{corners[0]}{'─' * (width - 2)}{corners[1]}", colour)
+    title = title.truncate(max(1, width - 6), ellipsis=True)
+    rest = f" {'─' * (width - 5 - title.cell_length)}{corners[1]}"
+    return Content.assemble((f"{corners[0]}─ ", colour), title, (rest, colour))
+
+
+def as_many_as_fit(parts: list[Content], joint: str, width: int) -> Content:
+    """Join the first parts, and at least one."""
+    ends = accumulate(part.cell_length + len(joint) for part in parts)
+    return Content(joint).join(parts[: max(1, sum(end - len(joint) <= width for end in ends))])
 
 
 def fitted(line: Content, width: int) -> Content:

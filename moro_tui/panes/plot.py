@@ -1,17 +1,25 @@
 """Several series on one pair of axes, as lines of text."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from textual.content import Content
 
 from moro_tui.panes import braille
 from moro_tui.panes.braille import Floats
-from moro_tui.panes.pane import FAINT, FRAME
+from moro_tui.panes.pane import FAINT
+from moro_tui.panes.scale import Scale, round_steps
 
 AXIS_WIDTH = 7
+_COLUMNS_PER_TICK = 11
+
+Mark = tuple[float, str, str]
+"""A step, a text and its style."""
 
 
 @dataclass
@@ -20,94 +28,97 @@ class Series:
     ys: Floats
     style: str
     mark: str = ""  # drawn as single points with this character, and not as a line
-    sets_range: bool = True
+    beyond_the_range: Literal["widens", "hidden", "pinned"] = "widens"  # pinned: to the edge, like a NaN
+
+    @classmethod
+    def of_points(cls, points: Iterable[tuple[float, float | None]], style: str, mark: str = "") -> "Series":
+        xs, ys = np.array(sorted(points, key=itemgetter(0)), np.float64).reshape(-1, 2).T
+        return cls(xs, ys, style, mark)
 
 
 @dataclass(frozen=True)
 class Axes:
     first: float
     last: float
-    width: int
+    width: int  # without the labels on the left
     height: int
     log: bool = False
+    axis_width: int = AXIS_WIDTH
 
     def column(self, x: float) -> int:
-        return int(round((x - self.first) / (self.last - self.first) * (2 * self.width - 1)) // 2)
+        return int(self._columns(np.array([x]))[0])
 
     def x_at(self, column: int) -> float:
         return self.first + (self.last - self.first) * (column + 0.5) / self.width
 
-    def rows(self, series: list[Series], cursor: float | None = None) -> list[Content]:
-        """Draw the series, the later ones over the earlier."""
+    def rows(self, series: list[Series], verticals: Iterable[Mark] = ()) -> list[Content]:
+        """Draw vertical lines, and over them the series, the later ones over the earlier."""
         visible = [self._visible(each) for each in series]
-        values = np.concatenate([[], *(each.ys[np.isfinite(each.ys)] for each in visible if each.sets_range)])
-        low, high = _rounded_out(values.min(), values.max()) if len(values) else (0.0, 1.0)
+        scale = self._scale(visible)
         cells = [[(" ", "")] * self.width for _ in range(self.height)]
-        if cursor is not None and self.first <= cursor <= self.last:
-            for row in cells:
-                row[self.column(cursor)] = ("│", FRAME)
+        for x, glyph, style in verticals:
+            if self.first <= x <= self.last:
+                column = self.column(x)
+                for row in cells:
+                    row[column] = (glyph, style)
         for each in visible:
-            self._paint(cells, each, (each.ys - low) / (high - low))
+            (self._paint_points if each.mark else self._paint_line)(cells, each, scale)
 
-        labelled, rows = set(np.rint(np.linspace(0, self.height - 1, 2 + self.height // 5))), []
+        labels, rows = scale.labels(), []
         for y, row in enumerate(cells):
-            value = high - (high - low) * y / max(1, self.height - 1)
-            label = number(10**value if self.log else value) if y in labelled else ""
-            spans = [("".join(text for text, _ in run), style) for style, run in groupby(row, key=lambda cell: cell[1])]
-            rows.append(Content.assemble((f"{label:>{AXIS_WIDTH - 1}} ", FAINT), *spans))
+            label = f"{labels.get(y, ''):>{self.axis_width - 1}} " if self.axis_width else ""
+            spans = [("".join(map(itemgetter(0), run)), style) for style, run in groupby(row, key=itemgetter(1))]
+            rows.append(Content.assemble((label, FAINT), *spans))
         return rows
 
-    def marks(self, marks: list[tuple[float, str, str]]) -> Content:
+    def ticks(self) -> list[Mark]:
+        return [(x, f"{x:,}", FAINT) for x in round_steps(self.first, self.last, self.width // _COLUMNS_PER_TICK)]
+
+    def marks(self, marks: list[Mark]) -> Content:
         """Return a row of labels at their x. Earlier ones win where two would touch."""
         placed: list[tuple[int, str, str]] = []
-        taken = np.zeros(self.width + 1, dtype=np.bool_)
-        for x, label, style in marks:
-            at = max(0, min(self.column(x), self.width - len(label)))
-            if self.first - 1 <= x <= self.last and not taken[max(0, at - 1) : at + len(label) + 1].any():
-                taken[at : at + len(label)] = True
+        taken = bytearray(self.width + 1)
+        columns = self._columns(np.array([x for x, _, _ in marks], np.float64)).tolist()
+        for column, (x, label, style) in zip(columns, marks, strict=True):
+            at = max(0, min(column, self.width - len(label)))
+            if self.first <= x <= self.last and not any(taken[max(0, at - 1) : at + len(label) + 1]):
+                taken[at : at + len(label)] = b"\1" * len(label)
                 placed.append((at, label, style))
         parts: list[str | tuple[str, str]] = []
-        end = -AXIS_WIDTH
+        end = -self.axis_width
         for at, label, style in sorted(placed):
             parts += [" " * (at - end), (label, style)]
             end = at + len(label)
         return Content.assemble(*parts)
 
+    def _columns(self, xs: Floats) -> NDArray[np.int64]:
+        return np.rint((xs - self.first) / (self.last - self.first) * (2 * self.width - 1)).astype(np.int64) // 2
+
     def _visible(self, series: Series) -> Series:
-        inside = slice(np.searchsorted(series.xs, self.first), np.searchsorted(series.xs, self.last, side="right"))
-        xs, ys = braille.reduced(series.xs[inside], series.ys[inside], 2 * self.width)
-        ys = ys.astype(np.float64)
-        if self.log:
-            ys = np.log10(np.where(ys > 0, ys, np.nan))
-        return Series(xs.astype(np.float64), ys, series.style, series.mark, series.sets_range)
+        xs, ys = braille.between(series.xs, series.ys, self.first, self.last)
+        if not series.mark:  # a point must stay where it is
+            xs, ys = braille.reduced(xs, ys, 2 * self.width)
+        return replace(series, xs=xs.astype(np.float64), ys=ys.astype(np.float64))
 
-    def _paint(self, cells: list[list[tuple[str, str]]], series: Series, ys: Floats) -> None:
-        ys = np.where((ys >= 0) & (ys <= 1), ys, np.nan)
-        if series.mark:
-            for x, y in zip(series.xs[np.isfinite(ys)], ys[np.isfinite(ys)], strict=True):
-                cells[round((1 - y) * (self.height - 1))][self.column(x)] = (series.mark, series.style)
-            return
-        dots = braille.plot((series.xs - self.first) / (self.last - self.first), ys, self.width, self.height)
-        for y, x in zip(*dots.nonzero(), strict=True):
+    def _scale(self, series: list[Series]) -> Scale:
+        values = np.concatenate([[], *(each.ys for each in series if each.beyond_the_range == "widens")])
+        values = values[(np.abs(values) < 1e30) & ((values > 1e-30) | (not self.log))]
+        low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
+        return Scale.of(low, high, self.height, log=self.log, has_ticks=self.axis_width > 0)
+
+    def _paint_points(self, cells: list[list[tuple[str, str]]], series: Series, scale: Scale) -> None:
+        shares = scale.shares(series.ys)
+        if series.beyond_the_range == "pinned":
+            shares = np.nan_to_num(shares, nan=1).clip(0, 1)
+        inside = (shares >= 0) & (shares <= 1)
+        rows, columns = scale.rows_of(shares[inside]).tolist(), self._columns(series.xs[inside]).tolist()
+        for row, column in set(zip(rows, columns, strict=True)):
+            cells[int(row)][column] = (series.mark, series.style)
+
+    def _paint_line(self, cells: list[list[tuple[str, str]]], series: Series, scale: Scale) -> None:
+        xs, shares = (series.xs - self.first) / (self.last - self.first), scale.shares(series.ys)
+        dots = braille.plot(xs, shares, self.width, self.height)
+        ys, columns = dots.nonzero()
+        for y, x, bits in zip(ys.tolist(), columns.tolist(), dots[ys, columns].tolist(), strict=True):
             below = ord(cells[y][x][0]) - 0x2800
-            cells[y][x] = (braille.glyph(int(dots[y, x]) | (below if 0 < below < 256 else 0)), series.style)
-
-
-def number(value: float) -> str:
-    """Write a number in at most six characters."""
-    if value and not 0.01 <= abs(value) < 1e6:
-        return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
-    return f"{value:.2f}" if abs(value) < 100 else f"{value:.0f}"
-
-
-def round_up(value: float) -> float:
-    """Round up to the next of a few round numbers, so that an axis holds still from one step to the next."""
-    unit = 10.0 ** math.floor(math.log10(value))
-    return next(unit * each for each in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12) if unit * each >= value)
-
-
-def _rounded_out(low: float, high: float) -> tuple[float, float]:
-    span = max(high - low, abs(high) / 25) or 1.0
-    unit = 10.0 ** math.floor(math.log10(span / 4))
-    low, high = math.floor(low / unit) * unit, math.ceil(high / unit) * unit
-    return low - unit * 1e-6 if low else low, max(high, low + unit) + unit * 1e-6
+            cells[y][x] = (braille.glyph(bits | (below if 0 < below < 256 else 0)), series.style)

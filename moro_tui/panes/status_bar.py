@@ -6,11 +6,12 @@ from textual.content import Content
 
 from moro_core.errors import ExitCode
 from moro_core.run.state import RunState
-from moro_core.text import duration
+from moro_core.text import duration, when
 from moro_tui.link import Link
-from moro_tui.panes.pane import FAINT, Lines, OfARun, bar, fitted, one_line
+from moro_tui.panes.pane import FAINT, Lines, OfARun, as_many_as_fit, bar, fitted, one_line
 
 _BADGES = {
+    "queued": ("○", "$secondary"),
     "starting": ("○", "$secondary"),
     "training": ("●", "$success"),
     "healing": ("▲", "$warning"),
@@ -20,7 +21,7 @@ _BADGES = {
     "done": ("✓", "$success"),
     "stopped": ("■", "$warning"),
 }
-_LEAST_FOR_THE_NAME = 16
+_LEAST_FOR_THE_NAME, _WIDTH_FOR_THE_TIME_LEFT = 16, 120
 
 
 def activity_of(state: RunState) -> str:
@@ -47,22 +48,26 @@ class StatusBar(OfARun, Lines):
             share, eta = state.step / state.total_steps, state.eta_seconds
             extras = [Content(f"{state.step:,}/{state.total_steps:,}"), bar(share, width // 4 - 12, "$primary")]
             extras += [Content(f"{int(share * 100)}%")]
-            extras += [Content(f"ETA {duration(eta)}")] if eta and state.state in {"training", "healing"} else []
+            if eta and state.last_step and state.state in {"training", "healing"}:
+                left = f", in {duration(eta)}" if width >= _WIDTH_FOR_THE_TIME_LEFT else ""
+                extras.append(Content(f"ends {when(state.last_step.time + eta)}{left}"))
             while extras and sum(len(part) + 2 for part in parts + extras) > width - _LEAST_FOR_THE_NAME:
                 extras.pop(min(1, len(extras) - 1))
             parts += extras
         right = Content("  ").join(parts)
-        return [Content.assemble(" ", fitted(self._names(), max(1, width - right.cell_length - 4)), "  ", right)]
+        room = max(1, width - right.cell_length - 4)
+        return [Content.assemble(" ", fitted(self._names(room), room), "  ", right)]
 
-    def _names(self) -> Content:
+    def _names(self, width: int) -> Content:
         settings = self.state.settings
         if not settings:
             return Content.styled("moro", "bold $primary")
         method = f"LoRA r{settings.get('adapter.r')}" if settings.get("adapter.type") == "lora" else "all weights"
-        details = one_line(f" · {PurePath(settings.get('model.name', '')).name} · {method}")
-        return Content.assemble(
-            ("moro  ", "bold $primary"), (one_line(settings.get("project.name")), "bold"), (details, FAINT)
-        )
+        name = Content.styled(one_line(settings.get("project.name")), "bold")
+        if name.cell_length + len("moro  ") <= width:
+            name = Content.assemble(("moro  ", "bold $primary"), name)
+        details = (PurePath(str(settings.get("model.name", ""))).name, method)
+        return as_many_as_fit([name, *(Content.styled(one_line(text), FAINT) for text in details)], " · ", width)
 
     def _notes(self) -> list[Content]:
         actions = ", ".join(dict.fromkeys(command.action for command in self.link.pending.values()))

@@ -1,105 +1,126 @@
-"""The main screen: its panes, and the keys."""
+"""The first screen of a run: its panes, and their keys. It follows the run for all the run's other screens too."""
 
 import re
 import time
-from functools import cached_property
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
-from textual.screen import Screen
-from textual.widgets import Input, Static
+from textual.widgets import Input
 
-from moro_core.text import date_and_time, printable
+from moro_core.run.directory import RunDirectory
+from moro_core.text import date_and_time
 from moro_tui import actions
 from moro_tui.dialogs.field import Field
-from moro_tui.dialogs.message import Message
-from moro_tui.explanations import explain, summary
+from moro_tui.dialogs.message import Message, Sections
+from moro_tui.digest import last_look, note_a_look
+from moro_tui.explanations import explain, explain_the_end, summary
 from moro_tui.link import Link, News
-from moro_tui.panes.chart import Chart
+from moro_tui.panes.chart import Chart, SmallCharts
+from moro_tui.panes.chart_view import ChartView
 from moro_tui.panes.gauge import MemoryGauge
 from moro_tui.panes.heal_log import HealLog
-from moro_tui.panes.key_bar import KeyBar
 from moro_tui.panes.ladder import LadderPane
-from moro_tui.panes.status_bar import StatusBar
+from moro_tui.panes.tabs import MONITOR
 from moro_tui.panes.workers import WorkersPane
 from moro_tui.replay import Replay
-from moro_tui.steering import Steering, complain
+from moro_tui.screens.of_a_run import RunScreen
+from moro_tui.steering import complain
 
 _POLL_SECONDS = 0.25
-_SECONDS_BETWEEN_ROUTINE_FRAMES = 0.95  # each frame takes the interpreter from a trainer in the same process
-_STEERING = {binding.action.partition("(")[0] for binding in actions.STEERING}
+# Each frame takes the interpreter from a trainer in the same process, and crosses the connection.
+_SECONDS_BETWEEN_ROUTINE_FRAMES, _FRAMES_BETWEEN_SMALL_CHARTS, _SHARE_FOR_DRAWING = 0.95, 4, 0.01
 _REPLAY = {binding.action.partition("(")[0] for binding in actions.REPLAY}
-_BANNERS = {
-    "dead": "The trainer has died.",
-    "hung": "The trainer has fallen silent.",
-    "stopped": "The run is stopped.",
-    "crashed": "The run has ended on an error.",
-    "gave_up": "The run has given up.",
-}
+_MARKS = [
+    ("•  ★", "A validation, and the best whose weights are kept"),
+    ("◆  ◇", "A certified checkpoint, and one that is not yet"),
+    ("▼2", "A heal, and its level"),
+    ("✗", "A rejected step. At the edge, it lies beyond the chart."),
+    ("╌", "The loss above which a step is a spike"),
+    ("┊", "The start of an epoch"),
+]
 
 
-class Monitor(Screen[None]):
+class Monitor(RunScreen):
+    TAB = MONITOR
     AUTO_FOCUS = "HealLog"
-    ALLOW_SELECT = False
-    ALLOW_IN_MAXIMIZED_VIEW = "Footer, StatusBar, #find"
-    BINDINGS: ClassVar[list[BindingType]] = list(actions.ALL)
+    ALLOW_IN_MAXIMIZED_VIEW = "KeyBar, StatusBar, VerdictLine, #find"
+    BINDINGS: ClassVar[list[BindingType]] = [*actions.REPLAY, *actions.CHART, *actions.LOG, actions.BY_NAME["drain"]]
+    KEY_BAR = (
+        *("play", "next_heal", "faster", "resume", "pause", "roll_back", "explain", "cursor_left", "thresholds"),
+        *("drain", "chat", "evaluate", "export", "clone", "checkpoint", "smoothing", "filter", "margin_up"),
+    )
 
     def __init__(self, link: Link) -> None:
-        super().__init__()
-        self.link = link
-        self._status, self._chart, self._heal_log = StatusBar(link), Chart(link), HealLog()
-        self._gauge, self._ladder = MemoryGauge(link), LadderPane(link)
-        self._workers = WorkersPane(link)
-        self._banner, self._finder = Static(id="banner", markup=False), Field(id="find", compact=True)
-        self._is_stale, self._drawn_at, self._ending_shown, self._activity = False, 0.0, False, ""
+        super().__init__(link)
+        self.view = ChartView(link)
+        self._chart, self._small_charts, self._heal_log = Chart(self.view), SmallCharts(self.view), HealLog()
+        self._gauge, self._ladder, self._workers = MemoryGauge(link), LadderPane(link), WorkersPane(link)
+        self._finder = Field(id="find", compact=True)
+        self._is_stale, self._next_frame_at, self._frames, self._ending_shown = False, 0.0, 0, False
+        self._small_charts_are_stale = False
 
-    @cached_property
-    def steering(self) -> Steering:
-        return Steering(self.app, self.link)
+    @property
+    def chosen_step(self) -> int | None:
+        return self.view.cursor.step if self.view.cursor else None
 
     def compose(self) -> ComposeResult:
-        yield self._status
-        yield self._banner
+        yield from self.header()
         with Horizontal(id="top"):
             yield Vertical(self._chart, self._gauge)
+            yield self._small_charts
             yield self._ladder
         yield self._workers
         yield self._heal_log
         yield self._finder
-        yield KeyBar(show_command_palette=False)
+        yield self.key_bar
 
     def on_mount(self) -> None:
         self._poll()
+        if (run := self._run_to_remember) and not self.link.owns_run:
+            self.link.last_look = last_look(run, self.state)
+            note_a_look(run, self.state)
         self.set_interval(_POLL_SECONDS, self._poll)
 
+    def on_unmount(self) -> None:
+        if run := self._run_to_remember:
+            note_a_look(run, self.state)
+
+    @property
+    def _run_to_remember(self) -> RunDirectory | None:
+        return None if isinstance(self.link, Replay) else self.link.run
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "resume":
-            return self.link.can_resume
-        if action in _STEERING:
-            applies = action != "drain" or bool(self.link.state.workers)
-            return applies and not self.link.read_only and not self.link.state.ended
-        return action not in _REPLAY or isinstance(self.link, Replay)
+        if action in _REPLAY:
+            return isinstance(self.link, Replay)
+        return (action != "drain" or bool(self.state.workers)) and super().check_action(action, parameters)
+
+    def label_of(self, binding: Binding) -> str:
+        if binding.id == "explain":
+            return "its rows" if self.view.cursor and self._heal_log.chosen is None else ""
+        return "" if binding.id == "cursor_left" and self.view.cursor else super().label_of(binding)
+
+    def more_help(self) -> Sections:
+        return [("In the chart", _MARKS)]
 
     def _poll(self) -> None:
-        trainer = self.link.trainer
+        link, trainer = self.link, self.link.trainer
         trainer_ended = trainer is not None and trainer.ended  # asked first, so that its last events are read
-        self._show(self.link.poll())
-        if (self.link.stopping and not trainer and self.link.state.ended) or (
-            trainer and trainer_ended and trainer.stop.reason
-        ):
+        self._show(link.poll())
+        if (link.stopping and not trainer and link.state.ended) or (trainer and trainer_ended and trainer.stop.reason):
             self.app.exit()
+        elif self._ending_shown or not self.is_active:
+            return
         elif trainer and trainer_ended and trainer.failed and not trainer.needs_a_new_process():
             why = re.sub(r"(?m)^\[[A-Z ]+\] ", "", trainer.closing_line)
             self._announce(Message("The run could not go on", [("", why)], is_error=True))
-        elif self.link.state.state == "done" and self.link.owns_run and self.link.run:
-            self._announce(Message("Finished", summary(self.link.state, self.link.run)))
+        elif link.state.state == "done" and link.owns_run and link.run:
+            self._announce(Message("Finished", summary(link.state, link.run)))
 
     def _announce(self, ending: Message) -> None:
-        if not self._ending_shown:
-            self._ending_shown = True
-            self.app.push_screen(ending)
+        self._ending_shown = True
+        self.app.push_screen(ending)
 
     def _show(self, news: News) -> None:
         if news.starts_over:
@@ -108,81 +129,47 @@ class Monitor(Screen[None]):
         for answer in news.answers:
             if answer.status == "refused":
                 complain(self.app, f"Refused {answer.action}: {answer.message}")
-        for command in news.lost:
-            complain(self.app, f"The trainer died before it answered {command.action}. Send it again.")
-        self._is_stale |= news.changed or bool(self.link.state.workers)  # their heartbeats age
-        if bool(self.link.state.workers) != self._workers.display:
-            self._workers.redraw()
-            self.refresh_bindings()
-        if self._is_stale and (news.urgent or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_ROUTINE_FRAMES):
-            self._is_stale, self._drawn_at = False, time.monotonic()
+        for message in news.lost:
+            complain(self.app, message)
+        self._is_stale |= news.changed or bool(self.state.workers)  # their heartbeats age
+        self._small_charts_are_stale |= news.changed
+        if not self.is_current:
+            return
+        if news.urgent or (
+            (self._is_stale or self._small_charts_are_stale) and time.monotonic() >= self._next_frame_at
+        ):
+            self._draw_a_frame(is_urgent=news.urgent)
+        elif self.link.stopping or self.link.pending:
+            self.status_bar.redraw()
+
+    def _draw_a_frame(self, *, is_urgent: bool) -> None:
+        began, self._frames = time.thread_time(), self._frames + 1
+        if self._is_stale:
             for pane in (self._chart, self._gauge, self._ladder, self._workers):
                 pane.redraw()
-            self._status.redraw()
-        elif self.link.stopping or self.link.pending:
-            self._status.redraw()
-        self._update_banner()
-
-    def _update_banner(self) -> None:
-        state = self.link.state
-        if (activity := state.state if state.state in (*_BANNERS, "done") else "") != self._activity:
-            self._activity = activity
-            self.refresh_bindings()
-            resume = f" Press {self._key_of('resume')} to resume it." if self.link.can_resume else ""
-            if state.script and state.ended and state.is_down:
-                resume = printable(f" Run {state.script} again to resume it.")
-            self._banner.update(_BANNERS.get(activity, "") + resume)
-            self._banner.display = activity in _BANNERS and self.link.run is not None
-
-    def _key_of(self, name: str) -> str:
-        bound = (each.binding for each in self.active_bindings.values() if each.binding.id == name)
-        return self.app.get_key_display(next(bound, actions.ALL[actions.NAMES.index(name)]))
-
-    def _send(self, action: str) -> None:
-        self.steering.send(action)
-        self._status.redraw()
-
-    def action_pause(self) -> None:
-        self._send("resume" if self.link.pausing else "pause")
-
-    def action_checkpoint(self) -> None:
-        self._send("checkpoint")
-
-    def action_margin(self, direction: int) -> None:
-        self.steering.move_margin(direction)
-        self._status.redraw()
-
-    def action_roll_back(self) -> None:
-        self.steering.roll_back()
-
-    def action_thresholds(self) -> None:
-        self.steering.edit_thresholds()
+            self.redraw_the_header()
+        if (is_urgent and self.state.state != "training") or self._frames % _FRAMES_BETWEEN_SMALL_CHARTS == 0:
+            self._small_charts.redraw()
+            self._small_charts_are_stale = False
+        wait = max(_SECONDS_BETWEEN_ROUTINE_FRAMES, min(5, (time.thread_time() - began) / _SHARE_FOR_DRAWING))
+        self._is_stale, self._next_frame_at = False, time.monotonic() + wait
 
     def action_drain(self) -> None:
         if not self._workers.has_focus:
             self.set_focus(self._workers)
-            self.notify(f"Choose a worker with the arrow keys, then press {self._key_of('drain')} again.", markup=False)
+            self.notify(f"Choose a worker with the arrow keys, then press {self.key_of('drain')} again.", markup=False)
         elif worker := self._workers.chosen:
             self.steering.drain(worker)
-
-    def action_stop(self) -> None:
-        self.steering.stop()
-
-    def action_resume(self) -> None:
-        self.steering.resume()
-
-    def action_leave(self) -> None:
-        self.steering.leave()
 
     def action_play(self) -> None:
         if isinstance(self.link, Replay):
             self.link.playing = not self.link.playing
-            self._status.redraw()
+            self.status_bar.redraw()
 
     def action_speed(self, factor: float) -> None:
         if isinstance(self.link, Replay):
             self.link.change_speed(factor)
-            self._status.redraw()
+            self.status_bar.redraw()
 
     def action_jump(self, direction: int) -> None:
         if isinstance(self.link, Replay):
@@ -190,16 +177,32 @@ class Monitor(Screen[None]):
             self._poll()
 
     def action_chart(self, change: str) -> None:
-        getattr(self._chart, change)()
-        self._chart.redraw()
+        before = self.view.cursor
+        getattr(self.view, change)()
+        if self.view.cursor != before and self._heal_log.chosen is not None:
+            self._heal_log.action_scroll_end()  # Enter is for what was chosen last
+        self.on_chart_pane_changed()
+
+    def on_chart_pane_changed(self) -> None:
+        for pane in (self._chart, self._small_charts, self.key_bar):
+            pane.redraw()
+
+    def on_heal_log_chosen(self) -> None:
+        self.key_bar.redraw()
 
     def action_explain(self) -> None:
-        log = self._heal_log
-        candidates = log.entries if log.chosen is None else [log.entries[log.chosen]]
-        if entry := next(
-            (each for each in reversed(candidates) if each.incident), candidates[-1] if candidates else None
-        ):
-            self.app.push_screen(Message(date_and_time(entry.event.time), explain(entry, self.link.state)))
+        log, state = self._heal_log, self.state
+        if log.chosen is None and self.view.cursor:
+            from moro_tui.screens.samples import Samples
+
+            self.app.push_screen(Samples(self.link, self.view.cursor.step, self.view.rejection))
+        elif log.chosen is None and state.is_down and self.link.run:
+            self.app.push_screen(Message("Why it is not training", explain_the_end(state, self.link.run)))
+        else:
+            candidates = log.entries if log.chosen is None else [log.entries[log.chosen]]
+            faults = (each for each in reversed(candidates) if each.is_of_a_fault)
+            if (entry := next(faults, candidates[-1] if candidates else None)) and self.link.run:
+                self.app.push_screen(Message(date_and_time(entry.event.time), explain(entry, state, self.link.run)))
 
     def on_heal_log_opened(self) -> None:
         self.action_explain()
@@ -229,29 +232,15 @@ class Monitor(Screen[None]):
             self.on_input_submitted()
         elif self._heal_log.chosen is not None:
             self._heal_log.action_scroll_end()
-        elif len(self.app.screen_stack) > 1:
-            self.app.pop_screen()
+            self.key_bar.redraw()
+        elif self.view.cursor:
+            self.view.cursor = None
+            self.on_chart_pane_changed()
+        else:
+            super().action_back()
 
     def action_toggle_maximise(self) -> None:
         if self.maximized:
             self.minimize()
         elif self.focused:
             self.maximize(self.focused, container=False)
-
-    def action_open(self, name: str) -> None:
-        from moro_tui.screens.details import SCREENS
-
-        self.app.push_screen(SCREENS[name](self.link, self.steering))
-
-    def action_summary(self) -> None:
-        if self.link.run:
-            self.app.push_screen(Message("Summary", summary(self.link.state, self.link.run)))
-
-    def action_help(self) -> None:
-        active = {each.binding.id for each in self.active_bindings.values()}
-        sections = [
-            (title, "\n".join(f"{self._key_of(str(key.id)):>6}  {key.tooltip}" for key in group if key.id in active))
-            for title, group in actions.GROUPS.items()
-        ]
-        marks = "▼2 a heal and its level   ◆ certified   ◇ not yet   • validation\n╌ spike threshold   ✗ rejected spike"
-        self.app.push_screen(Message("Keys", [*(each for each in sections if each[1]), ("In the chart", marks)]))

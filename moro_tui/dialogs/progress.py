@@ -1,0 +1,92 @@
+"""A `moro` command while it runs, and then what it has printed."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Static
+
+from moro_core.text import duration, printable
+from moro_tui.dialogs.frame import Body, Frame, Hints
+from moro_tui.process import MoroProcess, command_line
+
+_FRAME_AND_SCROLLBAR, _WIDEST = 7, 110
+
+
+class Progress(ModalScreen[None]):
+    AUTO_FOCUS = "Body"
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "stop"), ("enter", "close")]
+
+    def __init__(self, title: str, arguments: Sequence[str], then: Callable[[], object] | None = None) -> None:
+        """With `then`, the dialog closes by itself when the command has succeeded, and calls that."""
+        super().__init__()
+        self._heading, self._arguments, self._then = title, arguments, then
+        self._text, self._hints = Static(classes="section"), Hints({"escape": "stop it"})
+        self._began, self._was_interrupted, self._shown = time.monotonic(), False, Content()
+
+    def compose(self) -> ComposeResult:
+        with Frame(self._heading, classes="-report"):
+            yield Body(self._text)
+            yield self._hints
+
+    def on_mount(self) -> None:
+        self._process = MoroProcess(self._arguments, min(_WIDEST, self.app.size.width) - _FRAME_AND_SCROLLBAR)
+        self._timer = self.set_interval(0.2, self._poll)
+        self._poll()
+
+    def on_unmount(self) -> None:
+        self._process.close()
+
+    def action_stop(self) -> None:
+        """Interrupt the command, which may then report what it has so far. A second press ends it at once."""
+        if self._process.code is not None:
+            self.dismiss()
+        elif self._was_interrupted:
+            self._process.kill()
+        else:
+            self._was_interrupted = True
+            self._process.interrupt()
+            self._hints.show({"escape": "end it at once"})
+
+    def action_close(self) -> None:
+        if self._process.code is not None:
+            self.dismiss()
+
+    def _poll(self) -> None:
+        (process := self._process).poll()
+        if process.code == 0 and self._then and self.is_active:
+            self._timer.stop()
+            self.dismiss()
+            self._then()
+            return
+        parts = [Content.styled(printable(f"$ {command_line(self._arguments)}\n"), "$accent"), *self._report()]
+        if not (text := Content("\n").join(parts)).is_same(self._shown):
+            self._shown = text
+            self._text.update(text)
+        if process.code is None:
+            self.query_one(Body).scroll_end(animate=False)
+        elif process.code or not self._then:
+            self._timer.stop()
+            self.query_one(Body).scroll_home(animate=False)
+            self._hints.show({"up": "scroll", "escape": "close"})
+
+    def _report(self) -> list[Content]:
+        process = self._process
+        output = [Content(printable(process.output.rstrip()))] if process.output.strip() else []
+        messages = [Content.styled(printable(line), "$faint") for line in process.messages]
+        if process.code is None:
+            bar = printable(process.progress) or "Working…"
+            return [
+                *messages[-4:],
+                *output,
+                Content.styled(f"{bar}  {duration(int(time.monotonic() - self._began) + 1)}", "bold"),
+            ]
+        if self._was_interrupted:
+            return [*output, Content.styled("It was stopped.", "$warning")]
+        if process.code:
+            return [*output, Content.styled(f"✗ {printable(process.problem)}", "$error")]
+        return [Content.styled("✓ Done", "bold $success"), *output, Content(), *messages]

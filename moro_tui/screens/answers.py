@@ -1,0 +1,188 @@
+"""The fixed prompts, with the reference and the answer at each validation side by side."""
+
+from collections import defaultdict
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.content import Content
+from textual.widgets import Input, Static
+
+from moro_core.run.answers import Answer, read_answers
+from moro_core.run.ledger import Origin
+from moro_core.run.verdict import best_step
+from moro_core.text import printable
+from moro_tui import actions
+from moro_tui.dialogs.field import Field
+from moro_tui.dialogs.frame import Body
+from moro_tui.headline import loss
+from moro_tui.link import Link
+from moro_tui.panes.pane import FAINT, FRAME, fitted
+from moro_tui.screens.of_a_run import RunScreen
+
+_NARROWEST_COLUMN, _LINES_OF_A_PROMPT, _CHARACTERS_OF_A_PROMPT, _LINES_OF_AN_ANSWER = 28, 2, 600, 5
+_GAP = " │ "
+
+
+class Answers(RunScreen):
+    TAB = "answers"
+    AUTO_FOCUS = "#answers"
+    KEY_BAR = ("cursor_left", "chat", "evaluate", "export", "maximise", "back", "filter")
+    BINDINGS: ClassVar[list[BindingType]] = [
+        actions.reused("cursor_left", "move(-1)", "Choose the validation before", "validation"),
+        actions.reused("cursor_right", "move(1)", "Choose the validation after"),
+        actions.reused("maximise", "toggle_whole", "Show long prompts and answers whole, or only in part", "whole"),
+        actions.reused("filter", "find", "Show only prompts and answers with some text"),
+    ]
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._by_prompt: dict[Origin, dict[int, Answer]] = {}
+        self._steps: list[int] = []  # after the first
+        self._picked: int | None = None  # None: the newest
+        self._read_for: object = None
+        self._shows_them_whole = False
+        self._columns, self._text = Static(id="columns"), Static()
+        self._finder = Field(id="find", placeholder="Filter", compact=True)
+
+    @property
+    def chosen_step(self) -> int | None:
+        return self._picked
+
+    def compose(self) -> ComposeResult:
+        yield from self.header()
+        yield self._columns
+        yield Body(self._text, id="answers")
+        yield from (self._finder, self.key_bar)
+
+    def on_mount(self) -> None:
+        self._follow()
+        self.set_interval(1, self._follow)
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def action_move(self, direction: int) -> None:
+        if self._steps:
+            self._picked = self._steps[max(0, min(len(self._steps) - 1, self._position + direction))]
+            self._draw()
+
+    def action_toggle_whole(self) -> None:
+        self._shows_them_whole = not self._shows_them_whole
+        self._draw()
+
+    def action_find(self) -> None:
+        self._finder.display = True
+        self.set_focus(self._finder)
+
+    def on_input_changed(self, _event: Input.Changed) -> None:
+        self._draw()
+
+    def on_input_submitted(self) -> None:
+        self._finder.display = False
+        self.set_focus(self.query_one("#answers"))
+
+    def action_back(self) -> None:
+        if self._finder.display or self._finder.value:
+            self._finder.value = ""
+            self.on_input_submitted()
+        else:
+            super().action_back()
+
+    @property
+    def _position(self) -> int:
+        return self._steps.index(self._picked) if self._picked in self._steps else len(self._steps) - 1
+
+    def _follow(self) -> None:
+        now = self.state.rewinds, len(self.state.validations), self.state.ready
+        if not self.link.run or now == self._read_for:
+            return
+        self._read_for, by_prompt = now, defaultdict[Origin, dict[int, Answer]](dict)
+        for each in read_answers(self.link.run, self.state):
+            for answer in each.answers:
+                by_prompt[Origin(answer.file, answer.line, answer.row)][each.step] = answer
+        self._by_prompt, self._steps = by_prompt, sorted({step for each in by_prompt.values() for step in each} - {0})
+        self._draw()
+
+    def _draw(self) -> None:
+        if not self._by_prompt:
+            self._columns.update("")
+            self._text.update(Content.styled(self._why_there_are_none(), FAINT))
+            return
+        room = self.app.size.width - 3
+        steps = self._steps_in_view(max(1, room // _NARROWEST_COLUMN - 2))
+        width = max(4, (room - len(_GAP) * (len(steps) + 1)) // (len(steps) + 2))
+        titles = [Content.styled("Reference", "bold"), *map(self._title, [0, *steps])]
+        self._columns.update(_side_by_side([title.wrap(width) for title in titles], width))
+        blocks, sought = [], self._finder.value.casefold()
+        for origin, answers in self._by_prompt.items():
+            first = next(iter(answers.values()))
+            if any(sought in f"{each.prompt} {each.reference} {each.answer}".casefold() for each in answers.values()):
+                cells = [Content(_plain(first.reference)), *(_shown(answers.get(step)) for step in (0, *steps))]
+                columns, prompt = (
+                    [cell.wrap(width) for cell in cells],
+                    [Content.styled(_plain(first.prompt), "$primary")],
+                )
+                if not self._shows_them_whole:
+                    most = max(_LINES_OF_AN_ANSWER, self.app.size.height // 5)
+                    columns, prompt = [_at_most(most, lines) for lines in columns], _end_of(first.prompt, room)
+                rule = Content.styled(printable(f"── {origin.brief} {'─' * room}"), FRAME).truncate(room)
+                blocks.append(Content("\n").join([rule, *prompt, _side_by_side(columns, width)]))
+        self._text.update(Content("\n").join(blocks) if blocks else Content.styled("None has that text.", FAINT))
+
+    def _steps_in_view(self, count: int) -> list[int]:
+        first = max(0, min(self._position - count // 2, len(self._steps) - count))
+        return self._steps[first : first + count]
+
+    def _title(self, step: int) -> Content:
+        validated = next((each.loss for each in self.state.validations if each.step == step), None)
+        figures = (f" {loss(validated)}{' ★' if step and step == best_step(self.state) else ''}", FAINT)
+        if not step:
+            return Content.assemble(
+                ("Start" if self.state.settings.get("adapter.start_from") else "Base", "bold"), figures
+            )
+        style = "bold reverse $primary" if step == self._steps[self._position] else "bold"
+        before, after = ("‹ " if step != self._steps[0] else ""), (" ›" if step != self._steps[-1] else "")
+        is_chosen = step == self._steps[self._position]
+        return Content.assemble((f"{before}Step {step:,}{after}" if is_chosen else f"Step {step:,}", style), figures)
+
+    def _why_there_are_none(self) -> str:
+        state = self.state
+        if state.script:
+            return "moro writes no answers for a script."
+        if state.ready and not state.ready.validation_samples:
+            return "There are no answers, since no row is held out. dataset.validation_ratio sets their share."
+        if state.settings and not state.settings.get("evaluation.prompts"):
+            return "There are no answers, since the run has no evaluation.prompts."
+        return "The run has no answers." if state.ended else "The first answers come with the next validation."
+
+
+def _end_of(prompt: str, width: int) -> list[Content]:
+    words = " ".join(prompt[-_CHARACTERS_OF_A_PROMPT:].split())
+    if len(words) > (room := _LINES_OF_A_PROMPT * (width - 10)):
+        words = f"…{words[-room:]}"
+    return [Content.styled(printable(words), "$primary")]
+
+
+def _at_most(count: int, lines: list[Content]) -> list[Content]:
+    return lines if len(lines) <= count else [*lines[: count - 1], Content.styled("…", FAINT)]
+
+
+def _shown(answer: Answer | None) -> Content:
+    if answer is None:
+        return Content.styled("not asked", FAINT)
+    if answer.stopped and answer.answer.strip() == answer.reference.strip():
+        return Content.styled(f"✓ {_plain(answer.answer)}", "$success")
+    return Content.assemble(_plain(answer.answer), ("" if answer.stopped else " [cut]", FAINT))
+
+
+def _plain(text: str) -> str:
+    return printable(text.strip().expandtabs(4))
+
+
+def _side_by_side(columns: list[list[Content]], width: int) -> Content:
+    height, gap = max(map(len, columns)), Content.styled(_GAP, FRAME)
+    padded = [[*column, *[Content()] * (height - len(column))] for column in columns]
+    return Content("\n").join(
+        gap.join(fitted(cell.rstrip(), width) for cell in row) for row in zip(*padded, strict=True)
+    )
