@@ -17,6 +17,8 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
 from moro_tui.process import as_typed
 
+_PLAIN_IN_A_LIST = re.compile(r"(?!null$)[\w/][\w./-]*(:\d+)*", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -111,6 +113,8 @@ def typed(value: Any) -> str:
     """Return a setting's value as it is written after --set."""
     if isinstance(value, float):
         return f"{value:.10g}"
+    if isinstance(value, list) and all(isinstance(each, str) and _PLAIN_IN_A_LIST.fullmatch(each) for each in value):
+        return f"[{', '.join(value)}]"
     is_plain = isinstance(value, str) and value.isprintable() and value not in {"", "null"} and value[0] not in "[{\"' "
     return value if is_plain else as_yaml(value)
 

@@ -5,6 +5,7 @@ arrow key before it, and land in another field than the user meant, or steer the
 """
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -19,28 +20,41 @@ class KeyOrder:
     """Holds each key back until the one before it has had its whole effect."""
 
     def __init__(self, app: App[Any]) -> None:
-        self._app, self._waiting = app, asyncio.Queue[events.Event]()
+        self._app, self._waiting, self._has_keys = app, deque[events.Event](), asyncio.Event()
         self._admitted: events.Event | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._has_keys.is_set()
 
     def holds_back(self, event: events.Event) -> bool:
         """Take a key that has just arrived. The app gets it again when its turn has come."""
         is_new = isinstance(event, events.Key | events.Paste) and not event.is_forwarded and event is not self._admitted
         if is_new:
-            self._waiting.put_nowait(event)
+            self._waiting.append(event)
+            self._has_keys.set()
         return is_new
 
     async def admit_in_turn(self) -> None:
-        while True:
-            self._admitted = await self._waiting.get()
-            self._app.post_message(self._admitted)
-            await _caught_up(self._app)
-            for _ in range(2):  # the key goes up from the focus to the app, and then so does what it has caused
-                for node in (self._app.focused or self._app.screen).ancestors_with_self:
-                    await _caught_up(node)
-            self._waiting.task_done()
+        while await self._has_keys.wait():
+            while self._waiting:
+                await self._admit(self._waiting.popleft())
+            self._has_keys.clear()
 
-    async def all_handled(self) -> None:
-        await self._waiting.join()
+    async def _admit(self, key: events.Event) -> None:
+        screen, self._admitted = self._app.screen, key
+        self._app.post_message(key)
+        await _caught_up(self._app)
+        for _ in range(2):  # the key goes up from the focus to the app, and then so does what it has caused
+            for node in (self._app.focused or self._app.screen).ancestors_with_self:
+                await _caught_up(node)
+        if _is_enter(key) and self._app.screen is not screen:
+            while self._waiting and _is_enter(self._waiting[0]):  # pressed again out of impatience, unseen
+                self._waiting.popleft()
+
+
+def _is_enter(event: events.Event) -> bool:
+    return isinstance(event, events.Key) and event.key == "enter"
 
 
 async def _caught_up(node: MessagePump) -> None:

@@ -29,6 +29,7 @@ from moro_core.run.faults import StopRequested
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed, printable, size
 from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.frame import text_width
 from moro_tui.dialogs.launch import LaunchForm
 from moro_tui.dialogs.picker import Choice, Picker
 from moro_tui.draft import Draft, assignments_in
@@ -52,7 +53,7 @@ class NewRun:
                 self._show_the_reading(Draft(TrainOptions(data=[source], model=MODELS[ModelSize.small])))
 
         question = "Which data is to be learned? Pick a file, or type a path, a glob or hf:OWNER/NAME."
-        self._app.push_screen(Picker("New run, 1 of 4: the data", question, _files), picked)
+        self._app.push_screen(Picker("New run, 1 of 4: the data", question, _files, picked))
 
     def _show_the_reading(self, draft: Draft) -> None:
         self._app.push_screen(_Reading(draft, self._pick_a_model, self.pick_a_file))
@@ -65,7 +66,7 @@ class NewRun:
                 self._show_the_reading(draft)
 
         question = "Which model is to be tuned? Pick one, or type a name on the Hub or a folder."
-        self._app.push_screen(Picker("New run, 3 of 4: the model", question, self._models), picked)
+        self._app.push_screen(Picker("New run, 3 of 4: the model", question, self._models, picked))
 
     def _start(self, draft: Draft, rows: int) -> None:
         go_back = partial(self._pick_a_model, draft, rows)
@@ -147,7 +148,7 @@ class _Reading(Form):
                     checked_survey(draft.settings().dataset, progress),
                     "The columns are a guess. Check them.",
                 )
-            report = _described(survey, draft, note), survey.usable
+            report = _described(survey, draft, note, text_width(self.app)), survey.usable
         except BadInput as problem:
             report = problem
         except StopRequested:
@@ -157,12 +158,12 @@ class _Reading(Form):
 
     def _show(self, draft: Draft, report: tuple[Content, int] | BadInput) -> None:
         if draft != self._draft:
-            self._read_with = self.fields["settings"].value = _joined(draft)
+            self._read_with = self.fields["settings"].rewrite(_joined(draft))
         self._draft, self._report = draft, report
         self.check()
 
 
-def _described(survey: Survey, draft: Draft, note: str) -> Content:
+def _described(survey: Survey, draft: Draft, note: str, width: int) -> Content:
     dataset, tokens = draft.settings().dataset, ByteTokens()
     found = f"✓ {counted(survey.usable, 'row')} of {listed(list(survey.shapes))} ({', '.join(survey.containers)})"
     warnings = [
@@ -182,7 +183,7 @@ def _described(survey: Survey, draft: Draft, note: str) -> Content:
         lines += [Content.styled(printable(f"{first.origin.brief}, with what is ⟦trained⟧:"), "bold")]
         lines += [marked(passages[:4], _CHARACTERS_OF_A_PASSAGE)]
     flags = replace(draft, options=replace(draft.options, model=None)).flags()
-    return Content("\n").join([*lines, Content.styled(printable(f"$ {command_line(['data', *flags])}"), "$accent")])
+    return Content("\n").join([*lines, command_line(["data", *flags], width)])
 
 
 def _joined(draft: Draft) -> str:

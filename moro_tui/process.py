@@ -11,13 +11,29 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from textual.content import Content
+
 from moro_core.launch.process import MORO
+from moro_core.text import printable
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def command_line(arguments: Sequence[str]) -> str:
-    return shlex.join(["moro", *arguments])
+def command_line(arguments: Sequence[str], width: int) -> Content:
+    """Return a command as it could be typed, with no line break between a flag and its value."""
+    parts = ["$ moro"]
+    for earlier, word in zip(["", *arguments], map(shlex.quote, arguments), strict=False):
+        if earlier.startswith("--") and not word.startswith("--"):
+            parts[-1] += f" {word}"
+        else:
+            parts.append(word)
+    lines = parts[:1]
+    for part in parts[1:]:
+        if len(lines[-1]) + len(part) + 3 <= width:
+            lines[-1] += f" {part}"
+        else:
+            lines[-1:] = f"{lines[-1]} \\", f"  {part}"
+    return Content.styled(printable("\n".join(lines)), "$accent")
 
 
 def as_typed(path: Path | str) -> str:

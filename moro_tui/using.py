@@ -12,8 +12,9 @@ from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
 from moro_core.run.verdict import best_step
-from moro_core.text import listed, printable
+from moro_core.text import listed
 from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.frame import text_width
 from moro_tui.dialogs.launch import LaunchForm
 from moro_tui.dialogs.progress import Progress
 from moro_tui.draft import Draft
@@ -71,7 +72,7 @@ class _CommandForm(Form):
         return [word for name in ("step", *names) if (text := self.values[name]) for word in (f"--{name}", text)]
 
     def outcome(self) -> Content:
-        return Content.styled(printable(f"$ {command_line(self.arguments())}"), "$accent")
+        return command_line(self.arguments(), text_width(self.app))
 
     def submit(self) -> None:
         self.app.switch_screen(Progress(self._title, self.arguments()))

@@ -32,6 +32,8 @@ class Form(ModalScreen[None]):
         ("escape", "cancel"),
         Binding("down", "app.focus_next", priority=True),  # or on a small screen the dialog would scroll instead
         Binding("up", "app.focus_previous", priority=True),
+        ("pagedown", "scroll(1)"),
+        ("pageup", "scroll(-1)"),
     ]
 
     def __init__(self, title: str, blanks: Sequence[Blank]) -> None:
@@ -81,6 +83,9 @@ class Form(ModalScreen[None]):
     def on_input_submitted(self) -> None:
         if self.check():
             self.submit()
+
+    def action_scroll(self, direction: int) -> None:
+        self.query_one(Body).scroll_relative(y=5 * direction, animate=False)
 
     def action_cancel(self) -> None:
         self.dismiss()

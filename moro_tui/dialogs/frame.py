@@ -1,6 +1,9 @@
 """What the dialogs share."""
 
+from typing import Any
+
 from textual import events
+from textual.app import App
 from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
 from textual.style import Style
@@ -8,7 +11,13 @@ from textual.widgets import Static
 
 from moro_core.text import printable
 
+_FRAME_AND_SCROLLBAR = 7
 _KEY_NAMES = {"escape": "esc", "up": "↑↓"}
+
+
+def text_width(app: App[Any], frame_width: int = 78) -> int:
+    """Return the room for text in a dialog, by its width in the stylesheet."""
+    return max(20, min(frame_width, app.size.width) - _FRAME_AND_SCROLLBAR)
 
 
 class Frame(Vertical):

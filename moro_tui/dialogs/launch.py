@@ -17,6 +17,7 @@ from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.text import counted, printable, size
 from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.frame import text_width
 from moro_tui.dialogs.progress import Progress
 from moro_tui.draft import Draft, assignments_in, typed, words_in
 from moro_tui.link import Link
@@ -78,7 +79,7 @@ class LaunchForm(Form):
 
     def outcome(self) -> Content:
         draft, lines = self._draft(), [Content.styled(note, "$warning") for note in self._first.notes]
-        command = Content.styled(printable(f"$ {command_line(draft.launch(self._after()))}"), "$accent")
+        command = command_line(draft.launch(self._after()), text_width(self.app))
         if self._plan:
             is_stale = self._planner is None and self._planned != draft.flags()
             lines.append(
@@ -134,7 +135,7 @@ class LaunchForm(Form):
         assignments = shlex.join(f"{key}={text}" for key, text in advice.items())
         if advice and self._follows_advice and not self.values["after"]:  # a live run's memory will be free by then
             self._follows_advice = False
-            self.fields["others"].value = f"{self.values['others']} {assignments}".strip()
+            self.fields["others"].rewrite(f"{self.values['others']} {assignments}".strip())
             self.action_plan()
             return
         with suppress(BadInput):

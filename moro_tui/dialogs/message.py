@@ -11,12 +11,12 @@ from textual.widgets import Static
 
 from moro_core.text import printable
 from moro_tui import actions
-from moro_tui.dialogs.frame import Body, Frame, Hints
+from moro_tui.dialogs.frame import Body, Frame, Hints, text_width
 
 Sections = Sequence[tuple[str, str | Sequence[tuple[str, str]]]]
 """Each has a heading, and either text or pairs of a key and its meaning."""
 
-_WIDEST, _FRAME_AND_SCROLLBAR, _KEY_WIDTH = 78, 7, 6
+_KEY_WIDTH = 6
 
 
 class Message(ModalScreen[None]):
@@ -38,7 +38,7 @@ class Message(ModalScreen[None]):
             yield Hints({"escape": "close", "q": "quit"})
 
     def _in_two_columns(self, pairs: Sequence[tuple[str, str]]) -> Content:
-        width, lines = max(10, min(_WIDEST, self.app.size.width) - _FRAME_AND_SCROLLBAR - _KEY_WIDTH - 2), []
+        width, lines = text_width(self.app) - _KEY_WIDTH - 2, []
         for key, meaning in pairs:
             for position, line in enumerate(Content(meaning).wrap(width)):
                 lines.append(Content.assemble((f"{'' if position else key:>{_KEY_WIDTH}}  ", "bold $accent"), line))

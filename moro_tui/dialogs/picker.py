@@ -20,23 +20,27 @@ class Choice(NamedTuple):
     leads_on: bool = False  # like a folder: choosing it only types it
 
 
-class Picker(ModalScreen[str]):
-    """Returns the chosen value, or None."""
-
+class Picker(ModalScreen[None]):
     AUTO_FOCUS = "Field"
     BINDINGS: ClassVar[list[BindingType]] = [
-        ("escape", "dismiss"),
+        ("escape", "cancel"),
         Binding("down", "move(1)", priority=True),
         Binding("up", "move(-1)", priority=True),
         Binding("tab", "complete", priority=True),
     ]
 
     def __init__(
-        self, title: str, question: str, choices_for: Callable[[str], Sequence[Choice]], typed: str = ""
+        self,
+        title: str,
+        question: str,
+        choices_for: Callable[[str], Sequence[Choice]],
+        then: Callable[[str | None], None],
     ) -> None:
+        """`then` is given the chosen value, or None."""
         super().__init__()
+        self._then = then
         self._heading, self._question, self._choices_for = title, question, choices_for
-        self._field = Field(typed, placeholder="Type to search", compact=True, select_on_focus=False)
+        self._field = Field(placeholder="Type to search", compact=True, select_on_focus=False)
         self._list, self._choices = OptionList(compact=True), list[Choice]()
         self._list.can_focus = False
 
@@ -69,7 +73,12 @@ class Picker(ModalScreen[str]):
         if (choice := self._choices[self._list.highlighted]).leads_on:
             self.action_complete()
         else:
-            self.dismiss(choice.value)
+            self.dismiss()
+            self._then(choice.value)
+
+    def action_cancel(self) -> None:
+        self.dismiss()
+        self._then(None)
 
     def on_option_list_option_selected(self) -> None:
         self.on_input_submitted()

@@ -11,10 +11,10 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from moro_core.text import duration, printable
-from moro_tui.dialogs.frame import Body, Frame, Hints
+from moro_tui.dialogs.frame import Body, Frame, Hints, text_width
 from moro_tui.process import MoroProcess, command_line
 
-_FRAME_AND_SCROLLBAR, _WIDEST = 7, 110
+_WIDTH = 110
 
 
 class Progress(ModalScreen[None]):
@@ -34,7 +34,7 @@ class Progress(ModalScreen[None]):
             yield self._hints
 
     def on_mount(self) -> None:
-        self._process = MoroProcess(self._arguments, min(_WIDEST, self.app.size.width) - _FRAME_AND_SCROLLBAR)
+        self._process = MoroProcess(self._arguments, text_width(self.app, _WIDTH))
         self._timer = self.set_interval(0.2, self._poll)
         self._poll()
 
@@ -63,7 +63,7 @@ class Progress(ModalScreen[None]):
             self.dismiss()
             self._then()
             return
-        parts = [Content.styled(printable(f"$ {command_line(self._arguments)}\n"), "$accent"), *self._report()]
+        parts = [command_line(self._arguments, text_width(self.app, _WIDTH)), Content(), *self._report()]
         if not (text := Content("\n").join(parts)).is_same(self._shown):
             self._shown = text
             self._text.update(text)

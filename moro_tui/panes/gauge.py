@@ -1,5 +1,7 @@
 """The memory gauge: other processes, this run, its cache, its peak, and the line at which the margin begins."""
 
+from itertools import accumulate
+
 from textual.content import Content
 
 from moro_core.run import events
@@ -41,9 +43,7 @@ class MemoryGauge(Pane):
     def body(self, width: int, height: int) -> list[Content]:
         if not (budget := self.state.budget):
             return [Content.styled("░" * width, FRAME)]
-        # Other processes are drawn only as far as they eat into what was declared.
-        whole_mb = max(min(budget.declared_mb or budget.total_mb, budget.total_mb), 1.0)
-        others_mb = max(0.0, whole_mb - budget.usable_mb - budget.margin_mb)
+        whole_mb, others_mb, colour = _whole_mb(budget), _others_mb(budget), self._colour
         cache_mb = self.state.last_step.cache_mb if self.state.last_step else 0.0
 
         def column(mb: float) -> int:
@@ -53,7 +53,6 @@ class MemoryGauge(Pane):
         held, used, peak = (
             column(others_mb + mb) for mb in (self._used_mb - cache_mb, self._used_mb, self.state.peak_mb)
         )
-        colour = "$warning" if self._used_mb > 0.9 * budget.usable_mb else "$success"
         cells = [("░", FRAME)] * width
         cells[:used] = [("▚", colour)] * used
         cells[: max(held, others + 1)] = [("█", colour)] * max(held, others + 1)
@@ -62,21 +61,44 @@ class MemoryGauge(Pane):
             cells[peak] = ("╎", "$foreground")
         cells[line:] = [("┃", "bold $error"), *[("▓", "$error 40%")] * (width - line - 1)]
 
-        legend = [
-            ("┃", "$error", f"margin {budget.margin_mb:,.0f} MB"),
-            ("╎", "$foreground", f"peak {size(max(self.state.peak_mb, self._used_mb))}"),
-            ("■", colour, "this run"),
-        ]
-        if cache_mb:
-            legend.append(("▚", colour, f"cache {size(cache_mb)}"))
-        if others:
-            legend.append(("▒", FAINT, f"others {size(budget.others_mb)}"))
-        while len(legend) > 1 and sum(len(text) + 4 for _, _, text in legend) - 2 > width:
-            legend.pop()
-        keys = Content("  ").join(
-            Content.assemble((mark, style), (f" {text}", FAINT)) for mark, style, text in reversed(legend)
-        )
+        keys = self._keys(width)[0]
         return [Content.assemble(*cells).simplify(), keys, *(_other_gpu(gpu, width) for gpu in self._gpus[1:])]
+
+    def legend(self) -> list[Content]:
+        in_the_body, rest = self._keys(self.size.width - 4)
+        return rest if self.size.height > 3 else [in_the_body]
+
+    @property
+    def _colour(self) -> str:
+        budget = self.state.budget
+        return "$warning" if budget and self._used_mb > 0.9 * budget.usable_mb else "$success"
+
+    def _keys(self, width: int) -> tuple[Content, list[Content]]:
+        """Return a line that explains the bar's marks, and those for which it has no room."""
+        if not (budget := self.state.budget):
+            return Content(), []
+        cache_mb = self.state.last_step.cache_mb if self.state.last_step else 0.0
+        entries = [
+            ("┃", "$error", f"margin {budget.margin_mb:,.0f} MB", True),
+            ("╎", "$foreground", f"peak {size(max(self.state.peak_mb, self._used_mb))}", True),
+            ("■", self._colour, "this run", True),
+            ("▚", self._colour, f"cache {size(cache_mb)}", cache_mb),
+            ("▒", FAINT, f"others {size(budget.others_mb)}", _others_mb(budget) >= 1),
+        ]
+        keys = [
+            Content.assemble((mark, style), (f" {text}", FAINT)) for mark, style, text, is_used in entries if is_used
+        ]
+        count = max(1, sum(end - 2 <= width for end in accumulate(len(key) + 2 for key in keys)))
+        return Content("  ").join(reversed(keys[:count])), keys[count:]
+
+
+def _whole_mb(budget: events.Budget) -> float:
+    return max(min(budget.declared_mb or budget.total_mb, budget.total_mb), 1.0)
+
+
+def _others_mb(budget: events.Budget) -> float:
+    """Return what other processes hold, as far as that eats into what was declared."""
+    return max(0.0, _whole_mb(budget) - budget.usable_mb - budget.margin_mb)
 
 
 def _vitals(gpu: events.Gpu) -> list[str]:

@@ -9,8 +9,10 @@ from moro_core.config.settings import AUTOMATIC_BATCH_SIZE
 from moro_core.run import events
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.run.story import Incident
-from moro_core.text import duration, size
+from moro_core.text import counted, duration, size
 from moro_tui.panes.pane import FAINT, Pane
+
+_NARROW = 26
 
 
 class LadderPane(Pane):
@@ -23,9 +25,10 @@ class LadderPane(Pane):
         for level, name in LEVEL_NAMES.items():
             uses = self.state.remedies[level]
             mark, style = ("●", "bold $warning") if level in active else ("✓", "$success") if uses else ("○", FAINT)
-            count, detail = f"×{uses}" if uses else "", details[level] if width > 26 else ""
-            rows.append(Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ", (detail, FAINT)))
-        summary = self._summary()
+            count, detail = f"×{uses}" if uses else "", details[level]
+            row = Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ")
+            rows.append(row + Content.styled(detail, FAINT) if len(row) + len(detail) <= width else row.rstrip())
+        summary = self._summary(width > _NARROW)
         if height > len(rows) + len(summary):
             rows.append(Content())
         rows += summary
@@ -61,27 +64,31 @@ class LadderPane(Pane):
         micro = next((heal.micro_batch[1] for heal in reversed(state.heals[-200:]) if heal.micro_batch), batch)
         split = f"→{micro}×{math.ceil(batch * accumulation / micro)}" if 0 < micro < batch else ""
         return {
-            1: f"{size(flush.freed_mb or 0)} freed" if flush else "",
+            1: size(flush.freed_mb or 0) if flush else "",
             2: f"{batch}×{accumulation}{split}",
             3: state.last_step.recompute if state.last_step else "",
             4: f"p{number('healing.clamp_percentile'):g} = {state.clamp_length:,}" if state.clamp_length else "",
             5: f"at {number('healing.spike_factor'):g} × ema",
         }
 
-    def _summary(self) -> list[Content]:
+    def _summary(self, is_wide: bool) -> list[Content]:
         state, loss = self.state, self.state.data_loss
-        counts = ((loss.samples_clamped, "clamped"), (loss.samples_skipped, "skipped"))
-        touched = ", ".join(f"{count:,} {what}" for count, what in counts if count)
+        skipped, excluded = loss.samples_skipped - len(loss.excluded), len(loss.excluded)
+        counts = {"clamped": loss.samples_clamped, "skipped": skipped, "excluded": excluded}
+        first, *others = [f"{count:,} {what}" for what, count in counts.items() if count] or ["none"]
         facts = [
             ("certified", f"step {state.certified[-1]:,}" if state.certified else "none yet", ""),
-            ("data lost", touched or "none", "$warning" if touched else "$success"),
+            ("data lost", first, "$warning" if loss.entries else "$success"),
+            *(("", each, "$warning") for each in others),
         ]
         if loss.tokens_dropped:
-            facts.append(("", f"{loss.tokens_dropped:,} tokens dropped", "$warning"))
+            facts.append(("", counted(loss.tokens_dropped, "token"), "$warning"))
         if state.lr_scale != 1:
             facts.append(("LR scale", f"×{state.lr_scale:.3g}", "$warning"))
         if state.step:
-            facts.append(("goodput", f"{state.goodput:.0%} of {duration(state.wall_seconds)}", ""))
+            facts.append(
+                ("goodput", f"{state.goodput:.0%}{f' of {duration(state.wall_seconds)}' if is_wide else ''}", "")
+            )
         return [Content.assemble((f"{label:<10}", FAINT), (text, style)) for label, text, style in facts]
 
 
@@ -89,5 +96,6 @@ def _told(incident: Incident, width: int) -> Content:
     kind, cost = incident.kind.replace("_", " "), duration(incident.seconds)
     if incident.injected:
         kind += " drill"
-    start = f"{incident.step:<9,} {kind}"
-    return Content.assemble((start[:10], FAINT), start[10:], (cost.rjust(width - len(start)), FAINT))
+    step = f"{incident.step:<{9 if width > _NARROW else 4},} "
+    room = width - len(step) - len(kind)
+    return Content.assemble((step, FAINT), kind, (cost.rjust(room) if len(cost) < room else "", FAINT))

@@ -53,7 +53,7 @@ def _linear(low: float, high: float, rows: int) -> Scale:
     """Choose the tightest range in which the ticks fall in the middle of rows."""
     fitting = []
     for gap in range(1, 3) if rows < 6 else range(2, max(4, rows // 4 + 1)):  # in rows
-        for step in _round_numbers_from(gap * (high - low) / rows):
+        for step in _round_numbers_from(gap * (high - low) / rows, (1, 2, 2.5, 5)):
             per_row = step / gap
             lowest = math.floor(low / per_row + 0.5)
             if (lowest + rows - 0.5) * per_row >= high:
@@ -95,9 +95,9 @@ def number(value: float) -> str:
     return f"{value:.2f}" if abs(value) < 100 else f"{value:.0f}"
 
 
-def _round_numbers_from(least: float) -> Iterator[float]:
+def _round_numbers_from(least: float, firsts: tuple[float, ...] = _ROUND) -> Iterator[float]:
     for power in count(math.floor(math.log10(least))):
-        yield from (step for each in _ROUND if (step := float(f"{each}e{power}")) >= least)
+        yield from (step for each in firsts if (step := float(f"{each}e{power}")) >= least)
 
 
 def _label(value: float, step: float, largest: float) -> str:
@@ -105,7 +105,8 @@ def _label(value: float, step: float, largest: float) -> str:
         return "0"
     if not 0.005 <= abs(largest) < 1e5:
         return _scientific(value).replace(".0e", "e")
-    return f"{value:,.{max(0, -math.floor(math.log10(step) + 1e-9))}f}"
+    decimals = len(f"{step:.10f}".rstrip("0").partition(".")[2])
+    return f"{value:,.{decimals}f}".replace("0.", ".", decimals > 4)
 
 
 def _scientific(value: float) -> str:

@@ -1,5 +1,7 @@
 """The lines below the top one: how the run is doing, what to do next, and what has happened since the last look."""
 
+import time
+
 from textual.content import Content
 
 from moro_tui.digest import digest
@@ -13,7 +15,7 @@ MOODS = {
     "doubtful": ("▲", "$warning"),
     "bad": ("✗", "$error"),
 }
-_ROWS_FOR_A_THIRD_LINE = 24
+_ROWS_FOR_A_THIRD_LINE, _CALM_SECONDS = 24, 60
 
 
 class VerdictLine(OfARun, Lines):
@@ -23,7 +25,9 @@ class VerdictLine(OfARun, Lines):
 
     def draw(self, width: int, height: int) -> list[Content]:
         lines = self._lines_for(width)
-        if len(lines) > height or (len(lines) < height and self.state.ended):  # the panes should seldom jump
+        faults = self.state.story.incidents
+        is_calm = self.state.ended or not faults or time.time() - faults[-1].time > _CALM_SECONDS
+        if len(lines) > height or (len(lines) < height and is_calm):  # the panes must not jump with each fault
             self.styles.height = len(lines)
         return lines
 
@@ -43,8 +47,8 @@ def _flowed(parts: list[Content], width: int) -> list[Content]:
     """Put each part after the one before if it fits there whole, and otherwise on lines of its own."""
     lines: list[Content] = []
     for part in filter(None, parts):
-        if lines and lines[-1].cell_length + 2 + part.cell_length <= width:
-            lines[-1] = Content.assemble(lines[-1], "  ", part)
+        if lines and lines[-1].cell_length + 1 + part.cell_length <= width:
+            lines[-1] = Content.assemble(lines[-1], " ", part)
         else:
             lines += [line.rstrip() for line in part.wrap(max(1, width))]
     return lines

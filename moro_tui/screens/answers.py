@@ -1,6 +1,8 @@
 """The fixed prompts, with the reference and the answer at each validation side by side."""
 
+import re
 from collections import defaultdict
+from functools import reduce
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -11,7 +13,7 @@ from textual.widgets import Input, Static
 from moro_core.run.answers import Answer, read_answers
 from moro_core.run.ledger import Origin
 from moro_core.run.verdict import best_step
-from moro_core.text import printable
+from moro_core.text import printable, shared_start
 from moro_tui import actions
 from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Body
@@ -114,6 +116,7 @@ class Answers(RunScreen):
         width = max(4, (room - len(_GAP) * (len(steps) + 1)) // (len(steps) + 2))
         titles = [Content.styled("Reference", "bold"), *map(self._title, [0, *steps])]
         self._columns.update(_side_by_side([title.wrap(width) for title in titles], width))
+        start, end = _own_part([next(iter(answers.values())).prompt for answers in self._by_prompt.values()])
         blocks, sought = [], self._finder.value.casefold()
         for origin, answers in self._by_prompt.items():
             first = next(iter(answers.values()))
@@ -125,7 +128,10 @@ class Answers(RunScreen):
                 )
                 if not self._shows_them_whole:
                     most = max(_LINES_OF_AN_ANSWER, self.app.size.height // 5)
-                    columns, prompt = [_at_most(most, lines) for lines in columns], _end_of(first.prompt, room)
+                    columns, prompt = (
+                        [_at_most(most, lines) for lines in columns],
+                        _end_of(first.prompt[start : end or None], room),
+                    )
                 rule = Content.styled(printable(f"── {origin.brief} {'─' * room}"), FRAME).truncate(room)
                 blocks.append(Content("\n").join([rule, *prompt, _side_by_side(columns, width)]))
         self._text.update(Content("\n").join(blocks) if blocks else Content.styled("None has that text.", FAINT))
@@ -155,6 +161,15 @@ class Answers(RunScreen):
         if state.settings and not state.settings.get("evaluation.prompts"):
             return "There are no answers, since the run has no evaluation.prompts."
         return "The run has no answers." if state.ended else "The first answers come with the next validation."
+
+
+def _own_part(prompts: list[str]) -> tuple[int, int]:
+    """Return the start and the negative end of what differs between prompts: not the system prompt or template."""
+    if len(set(prompts)) < 2:
+        return 0, 0
+    start, end = reduce(shared_start, prompts), reduce(shared_start, [each[::-1] for each in prompts])[::-1]
+    template = re.search(r"[<\[\n].*", end, re.DOTALL)
+    return start.rfind("\n") + 1, -len(template[0]) if template else 0
 
 
 def _end_of(prompt: str, width: int) -> list[Content]:

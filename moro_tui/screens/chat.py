@@ -42,7 +42,7 @@ class Chat(Screen[None]):
 
     def on_mount(self) -> None:
         self._process = MoroProcess([*self._arguments, "--json-lines"], self.app.size.width)
-        self._add(Content.styled(printable(f"$ {command_line(self._arguments)}"), "$accent"))
+        self._add(command_line(self._arguments, self.app.size.width - 4))
         self._transcript.anchor()
         self._timer = self.set_interval(0.1, self._poll)
         self._show_the_keys()
@@ -85,7 +85,8 @@ class Chat(Screen[None]):
             self._end()
         elif self._is_ready and self._unsent:
             self._is_ready, text = False, self._unsent.pop(0)
-            self._add(Content.assemble(("you\n", "bold $primary"), printable(text)))
+            if not text.startswith("/"):
+                self._add(Content.assemble(("you\n", "bold $primary"), printable(text)))
             process.send(text)
         status = (
             ""

@@ -22,6 +22,7 @@ from moro_tui.panes.plot import AXIS_WIDTH, Axes, Series
 from moro_tui.screens.monitor import Monitor
 from moro_tui.screens.table import Row, TableScreen
 
+_WIDE_RANGE = 8
 # Paul Tol's light and muted schemes: nine colours each that colour-blind readers can tell apart.
 _ON_DARK = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BBCC33", "#DDDDDD", "#AAAA00")
 _ON_LIGHT = ("#332288", "#CC6677", "#117733", "#999933", "#AA4499", "#44AA99", "#882255", "#88CCEE", "#DDCC77")
@@ -89,6 +90,8 @@ class Compare(TableScreen):
 
     def on_mount(self) -> None:
         self.table.show_cursor = False
+        losses = [each.loss for reader in self._readers for each in reader.state.validations if each.loss]
+        self._curves.log_scale = bool(losses) and max(losses) > _WIDE_RANGE * min(losses)  # or the ends would overlap
 
     def on_screen_resume(self) -> None:
         self.call_after_refresh(self.refresh_bindings)

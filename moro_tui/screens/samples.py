@@ -25,7 +25,7 @@ from moro_core.run.sample_losses import (
 )
 from moro_core.text import listed, printable
 from moro_tui import actions
-from moro_tui.dialogs.frame import Body
+from moro_tui.dialogs.frame import Body, text_width
 from moro_tui.dialogs.message import Sections
 from moro_tui.dialogs.question import Question
 from moro_tui.link import Link
@@ -230,18 +230,26 @@ class Samples(Details):
                 return
             self._ask(name, run, steps_that_trained(run, self.state.step, [each.sample]), back_to)
 
+    def _is_in_the_last_epoch(self, step: int) -> bool:
+        ready = self.state.ready
+        if not ready or not ready.steps_per_epoch or self.state.settings.get("dataset.weights"):
+            return False
+        return (step - 1) // ready.steps_per_epoch == (ready.total_steps - 1) // ready.steps_per_epoch
+
     def _ask(self, name: str, run: RunDirectory, steps: list[int], back_to: int | None) -> None:
         trained = (
             f"It was trained at {'steps' if len(steps) > 1 else 'step'} {listed([f'{step:,}' for step in steps], 4)}."
         )
-        price = (
-            "Later steps go without it. What the model has learned from it stays."
-            if back_to is None
-            else price_of_a_rollback(self.state, back_to)
-        )
+        price = "Later steps go without it."
+        if back_to is not None:
+            price = price_of_a_rollback(self.state, back_to)
+        elif steps and self._is_in_the_last_epoch(steps[-1]):
+            price = "It does not come again, so only a rollback or a clone gives a model without it."
+        elif steps:
+            price += " What the model has learned from it stays."
         flag = [] if back_to is None else ["--roll-back"]
-        command = command_line(["ctl", as_typed(run.path), "exclude", name, *flag])
-        detail = f"{trained if steps else 'No step that was kept has trained it.'} {price}\n\n$ {command}"
+        command = command_line(["ctl", as_typed(run.path), "exclude", name, *flag], text_width(self.app, 68)).plain
+        detail = f"{trained if steps else 'No step that was kept has trained it.'} {price}\n\n{command}"
         deed = "exclude" if back_to is None else "exclude and roll back"
         send = partial(self.steering.send, "exclude", name, back_to=back_to)
         self.app.push_screen(Question(f"Exclude {name}?", detail, {"y": (deed, send)}))

@@ -3,6 +3,7 @@ import time
 from contextlib import asynccontextmanager
 
 import pytest
+from textual.pilot import Pilot
 
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
@@ -26,6 +27,17 @@ def screen_text(app):
 def _idle_means_the_screens_thread(monkeypatch):
     """After each key the pilot waits for the whole process to be idle, which one with a trainer in it never is."""
     monkeypatch.setattr("textual._wait.process_time", time.thread_time)
+
+
+@pytest.fixture(autouse=True)
+def _a_press_lasts_until_its_keys_are_handled(monkeypatch):
+    press = Pilot.press
+
+    async def press_and_wait(pilot, *keys):
+        await press(pilot, *keys)
+        await until(lambda: pilot.app.key_order.is_idle or pilot.app.return_code is not None)
+
+    monkeypatch.setattr(Pilot, "press", press_and_wait)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ async def shows(pilot, *keys):
 
 async def test_the_chart_switches_zooms_pans_and_reads_values(healed):
     async with MoroApp(Link(healed.run)).run_test(size=(140, 40)) as pilot:
-        chart = pilot.app.screen.query_one(Chart)
+        chart = pilot.app.screen.view
         assert "✗" in await shows(pilot), "the rejected spike"
         assert f"Step 38 · Loss {healed.state.curve.losses[37]:.2f}" in await shows(pilot, "left", "left", "left")
         await pilot.press("z", "z")
@@ -46,7 +46,7 @@ async def test_the_chart_switches_zooms_pans_and_reads_values(healed):
             assert name in await shows(pilot, "m")
         assert "· log" in await shows(pilot, "0", "l", "h")
         await pilot.click(Chart, offset=(10, 5))
-        assert chart.cursor in (1, 2)
+        assert chart.cursor.step in (1, 2)
         assert "Heal log" not in await shows(pilot, "f")
         assert "Heal log" in await shows(pilot, "escape")
 
@@ -94,7 +94,7 @@ async def test_the_ledger_names_a_row_that_shares_its_line_and_shows_it_in_the_r
     (data := shop.folder / "rows.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode("koi8-r"))
     run = shop.train({"dataset.source": str(data), "dataset.encoding": "koi8-r", "dataset.max_seq_length": 64})
     async with MoroApp(Link(run.run)).run_test(size=(120, 40)) as pilot:
-        assert "rows.json:1 row 8" in await shows(pilot, "2")
+        assert "rows.json:1:8" in await shows(pilot, "2")
         assert "слива" in await shows(pilot, "enter")
 
 
