@@ -8,6 +8,7 @@ def main() -> None:
     atexit.register(spare_the_last_collections)
     with here_to_stay():
         from moro_core import cli
+        from moro_core.cli import app  # noqa: F401 (`main` needs it)
 
     cli.main()
 

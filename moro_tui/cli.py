@@ -9,17 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moro_core.cli.launch import background_hints
 from moro_core.cli.shell import Run, new_app, run_app, run_argument, show_version
-from moro_core.cli.train import train_with_log_lines
 from moro_core.cli.train_options import TrainOptions, with_train_options
 from moro_core.errors import BadInput, ExitCode
-from moro_core.launch.background import detach
-from moro_core.launch.session import check_job
+from moro_core.heap import here_to_stay
 from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.text import printable
-from moro_tui.handover import inherited_job, replace_this_process
 from moro_tui.link import Link
 from moro_tui.plain import follow, list_runs
 from moro_tui.replay import Replay
@@ -50,12 +46,15 @@ def train(
     if options.names_nothing and not supervised:
         _watch(None, ascii_only)
     elif supervised:
-        check_job(job := options.prepare()())
-        detach(job)
+        from moro_tui.handover import start_in_background  # the first frame waits for no import that it can do without
+
+        start_in_background(job := options.prepare()())
         _watch(Link(job.run, owns_run=True), ascii_only)
     elif _has_terminal():
         raise typer.Exit(_train(TrainerThread(options.prepare()), ascii_only))
     else:
+        from moro_core.cli.train import train_with_log_lines
+
         raise typer.Exit(train_with_log_lines(options.prepare()))
 
 
@@ -70,6 +69,10 @@ def attach(
 ) -> None:
     """Watch and steer any run, live or ended."""
     if job is not None:
+        from moro_core.cli.launch import background_hints
+        from moro_core.launch.background import detach
+        from moro_tui.handover import inherited_job
+
         inherited = inherited_job(job)
         supervisor = detach(inherited)
         if leave or not _has_terminal():
@@ -121,6 +124,8 @@ def _train(trainer: TrainerThread, ascii_only: bool) -> int:
     after_fault = trainer.needs_a_new_process() and (is_leaving or not trainer.stop.reason)
     hands_over = after_fault or link.wants_resume or (is_leaving and trainer.exit_code == ExitCode.STOPPED)
     if hands_over and (job := trainer.job_to_hand_over(after_fault=after_fault)):
+        from moro_tui.handover import replace_this_process
+
         replace_this_process(job, ascii_only=ascii_only, leaves=is_leaving)
     with suppress(OSError):
         if trainer.is_alive():
@@ -133,8 +138,9 @@ def _train(trainer: TrainerThread, ascii_only: bool) -> int:
 
 
 def _show(link: Link | None, ascii_only: bool, leave: StopFlag) -> "MoroApp":
-    from moro_tui.app import MoroApp  # --help need not wait for Textual
-    from moro_tui.filters import locale_has_unicode
+    with here_to_stay():
+        from moro_tui.app import MoroApp  # --help need not wait for Textual
+        from moro_tui.filters import locale_has_unicode
 
     terminal = Terminal()
     with terminal.reserved():

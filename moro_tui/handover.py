@@ -65,5 +65,9 @@ def resume_in_background(run: RunDirectory) -> None:
         if layout["most_nodes"] > 1:
             raise BadInput("The run was on several machines. Launch it again on each of them.")
         job = replace(job, layout=Layout(layout["per_node"], spares=layout["spares"]))
+    start_in_background(job)
+
+
+def start_in_background(job: Job) -> None:
     check_job(job)
     detach(job)

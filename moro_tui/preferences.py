@@ -32,10 +32,11 @@ class Preferences:
         self.folder = platformdirs.user_config_path("moro")
         self.problems: list[str] = []
         bundled = next(folder for folder in _BUNDLED if folder.is_dir())
-        self._bases = {True: _read(bundled / "dark.toml"), False: _read(bundled / "light.toml")}
+        self._own = {path: tomllib.loads(path.read_text("utf-8")) for path in sorted(bundled.glob("*.toml"))}
+        self._bases = {True: self._own[bundled / "dark.toml"], False: self._own[bundled / "light.toml"]}
         self.themes: dict[str, Theme] = {}
         self.keys: dict[str, str] = {}
-        for path in (*sorted(bundled.glob("*.toml")), *sorted(self.folder.glob("themes/*.toml"))):
+        for path in (*self._own, *sorted(self.folder.glob("themes/*.toml"))):
             try:
                 self.themes[path.stem] = self._theme(path)
             except BadInput as problem:
@@ -58,7 +59,7 @@ class Preferences:
             write_atomically(self.folder / "theme", name.encode())
 
     def _theme(self, path: Path) -> Theme:
-        given = _read(path)
+        given = dict(self._own.get(path) or _read(path))  # guessing an encoding would delay the first frame
         is_dark, variables = given.pop("dark", True), given.pop("variables", {})
         if not isinstance(is_dark, bool) or not isinstance(variables, dict):
             raise BadInput(f"{path}: dark takes true or false, and variables is a table of colours.")

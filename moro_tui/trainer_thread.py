@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.launch.job import Job
-from moro_core.launch.session import run_job
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
@@ -58,6 +57,8 @@ class TrainerThread(threading.Thread):
         return replace(self._job, resume="auto" if self._has_trained else self._job.resume, restarted=after_fault)
 
     def run(self) -> None:
+        from moro_core.launch.session import run_job  # not before the first frame
+
         try:
             job = self._make_job()
             self._job = replace(job, settings=job.settings.model_copy(deep=True))

@@ -432,8 +432,8 @@ def decode(line: bytes) -> Event | None:
         return None
 
 
-def decode_lines(lines: bytes) -> list[Event]:
+def decode_lines(lines: bytes | memoryview) -> list[Event]:
     try:
         return _decoder.decode_lines(lines)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return [event for line in lines.split(b"\n") if (event := decode(line))]
+        return [event for line in bytes(lines).split(b"\n") if (event := decode(line))]

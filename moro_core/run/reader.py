@@ -1,8 +1,6 @@
 """Following a run from outside."""
 
 from collections.abc import Iterator
-from itertools import groupby
-from typing import cast
 
 from moro_core.errors import BadInput
 from moro_core.run import events
@@ -11,7 +9,7 @@ from moro_core.run.heartbeat import last_beat
 from moro_core.run.members import Members
 from moro_core.run.state import RunState
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 17
 _READINGS = (events.Health, events.Workers)
 
 
@@ -48,15 +46,21 @@ class RunReader:
     def fold(self) -> Iterator[events.Event]:
         """Apply new events to `state`, and yield them.
 
-        Consecutive routine steps are applied together, and not yielded.
+        Consecutive routine steps are applied together, and only the last of them is yielded.
         """
+        state = self.state
         for chunk in self.new_chunks():
-            for kind, group in groupby(_without_old_readings(chunk), type):
-                for event in group:
-                    self.state.apply(event)
-                    yield event
-                    if kind is events.Step and not self.state.story.open and (rest := list(group)):  # noqa: B031
-                        self.state.apply_routine(cast("list[events.Step]", rest))
+            for steps, other in _in_runs_of_steps(chunk):
+                for position, step in enumerate(steps):
+                    if state.state == "training" and not state.story.open and not state.paused_by_command:
+                        state.apply_routine(steps[position:])
+                        yield steps[-1]
+                        break
+                    state.apply(step)
+                    yield step
+                if other:
+                    state.apply(other)
+                    yield other
 
     def read_on(self) -> RunState:
         """Take in the rest of the journal, and return the state by the journal alone."""
@@ -102,16 +106,17 @@ class RunReader:
         try:
             with self.run.events.open("rb") as journal:
                 journal.seek(self.offset)
-                while lines := journal.read(_CHUNK_BYTES) + journal.readline():
-                    if not (end := lines.rfind(b"\n") + 1):
+                while lines := journal.read(_CHUNK_BYTES):
+                    while not (end := lines.rfind(b"\n") + 1) and (rest := journal.readline()):
+                        lines += rest
+                    if not end:  # the last line is still being written
                         return
                     self.offset += end
-                    chunk = events.decode_lines(lines[:end])
-                    if b'"started"' in lines:
+                    journal.seek(self.offset)
+                    chunk = events.decode_lines(memoryview(lines)[:end])
+                    if events.Started in map(type, chunk):
                         self._refuse_newer_format(chunk)
                     yield chunk
-                    if end < len(lines):  # the last line is still being written
-                        return
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
@@ -123,7 +128,14 @@ class RunReader:
                 raise BadInput(f"{self.run.path} was written by moro {event.version}. Upgrade moro to open it.")
 
 
-def _without_old_readings(chunk: list[events.Event]) -> list[events.Event]:
-    """Drop all but the last reading of each kind, since the others would break up the runs of steps."""
-    last = {type(event): event for event in chunk if type(event) in _READINGS}
-    return [event for event in chunk if last.get(type(event), event) is event]
+def _in_runs_of_steps(chunk: list[events.Event]) -> Iterator[tuple[list[events.Step], events.Event | None]]:
+    """Yield each run of steps with the event after it. Readings would break the runs up, so only the last ones count."""
+    steps, step = list[events.Step](), events.Step
+    last = dict(zip(map(type, chunk), chunk, strict=True))
+    for event in chunk:
+        if type(event) is step:
+            steps.append(event)
+        elif type(event) not in _READINGS or event is last[type(event)]:
+            yield steps, event
+            steps = []
+    yield steps, None

@@ -4,6 +4,7 @@ import math
 from bisect import insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 from moro_core.run import events
@@ -17,6 +18,7 @@ _WITHOUT_A_TRAINER = ENDED | {"queued", "restarting"}
 LEVEL_NAMES = {1: "Flush", 2: "Split", 3: "Recompute", 4: "Clamp", 5: "Roll back"}
 _PACE_WINDOW = 50
 _BRANCHES_KEPT = 20
+_STEP = attrgetter("step")
 
 
 @dataclass
@@ -88,7 +90,7 @@ class RunState:
             case events.Checkpoint():  # the commonest come first, since a long journal is folded on every attach
                 self._on_checkpoint(event)
             case events.Validation():
-                insort(self.validations, event, key=lambda each: each.step)
+                insort(self.validations, event, key=_STEP)
                 self.state = "training"
             case events.Started():
                 self._on_start(event)
@@ -176,20 +178,20 @@ class RunState:
     def apply_routine(self, steps: list[events.Step]) -> None:
         """Apply routine steps far faster than `apply` would.
 
-        They must directly follow a step that left no incident open.
+        The run must be training, with no incident open.
         """
         if self._clock is not None:
             self.wall_seconds += max(0.0, steps[-1].steady_time - self._clock)
         self._clock, self.clock_jump, self.just_healed = steps[-1].steady_time, steps[-1].clock_jump, False
+        self.last_drill = None
         self.story.apply(steps[-1], self.step, had_trainer=True)
         self._take(steps)
 
     def _take(self, steps: list[events.Step]) -> None:
         self.state, self.step, self.last_step = "training", steps[-1].step, steps[-1]
-        self.peak_mb = max(self.peak_mb, max([step.memory_mb for step in steps]))
-        self.curve.extend(steps)
-        self._kept_seconds += sum(self.curve.seconds[-len(steps) :])
-        self._recent.extend(steps)
+        seconds, peak_mb = self.curve.extend(steps)
+        self._kept_seconds, self.peak_mb = self._kept_seconds + seconds, max(self.peak_mb, peak_mb)
+        self._recent.extend(steps[-_PACE_WINDOW:])
 
     def _on_heal(self, event: events.Heal) -> None:
         self.heals.append(event)

@@ -9,6 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Input
 
+from moro_core.heap import here_to_stay
 from moro_core.run.directory import RunDirectory
 from moro_core.text import date_and_time
 from moro_tui import actions
@@ -77,7 +78,8 @@ class Monitor(RunScreen):
         yield self.key_bar
 
     def on_mount(self) -> None:
-        self._poll()
+        with here_to_stay():  # collections would only walk through a long history again and again
+            self._poll()
         if (run := self._run_to_remember) and not self.link.owns_run:
             self.link.last_look = last_look(run, self.state)
             note_a_look(run, self.state)

@@ -67,7 +67,7 @@ def test_on_a_stalled_link_the_run_finishes_and_the_screen_catches_up(shop, term
 
 def test_sigterm_saves_and_restores_the_terminal_and_library_output_goes_to_a_log(shop, terminal):
     noise = (
-        "import os, moro_tui.trainer_thread as t; real = t.run_job\n"
+        "import os, moro_core.launch.session as t; real = t.run_job\n"
         "t.run_job = lambda *given: (os.write(1, b'raw noise'), print('printed noise'), real(*given))[-1]"
     )
     run, tui = shop.config(ENDLESS), terminal(program=with_prelude(noise))

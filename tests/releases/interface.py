@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 import moro_core
-from moro_core import cli
+from moro_core.cli.app import app
 from moro_core.config.settings import known_keys
 from moro_core.config.sources import SECTIONS
 from moro_core.engine.drills import KINDS
@@ -31,7 +31,7 @@ def released():
 def current():
     return {
         *_python(),
-        *_command_line("moro", typer.main.get_command(cli.app)),
+        *_command_line("moro", typer.main.get_command(app)),
         *_command_line("moro-tui", typer.main.get_command(tui_cli.app)),
         *(f"ctl {action}" for action in ACTIONS),
         *(f"drill {kind}" for kind in KINDS),

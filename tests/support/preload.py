@@ -3,7 +3,7 @@
 from moro_core.heap import here_to_stay
 
 with here_to_stay():
-    import moro_core.cli
+    import moro_core.cli.app
     import moro_core.distributed.leader
     import moro_core.launch.startup
     import moro_core.recipes.sft  # noqa: F401
