@@ -88,8 +88,10 @@ def start() -> None:
 def attach() -> None:
     with RunDirectory(Path("long")).locked(), Path("long/events.jsonl").open("wb") as journal:
         journal.writelines(map(events.encode, synthetic_journal(1_000_000)))
-    seconds, memory = zip(*(seconds_until("ema ", "attach", "long") for _ in range(3)), strict=True)
-    print(f"Attach to 1,000,000 steps: {statistics.median(seconds):.2f} s, {max(memory):.0f} MB")
+    seconds = [seconds_until("ema ", "attach", "long")[0] for _ in range(5)]
+    whole, memory = zip(*(seconds_until("goodput", "attach", "long") for _ in range(5)), strict=True)
+    figures = f"{statistics.median(seconds):.2f} s, and {statistics.median(whole):.2f} s until every step is charted"
+    print(f"Attach to 1,000,000 steps: {figures}, {max(memory):.0f} MB")
 
 
 def idle() -> None:

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from threading import Thread
 from typing import Any, NamedTuple
 
 from moro_core.errors import BadInput
@@ -18,6 +20,7 @@ from moro_tui.digest import Look
 from moro_tui.trainer_thread import TrainerThread
 
 _SECONDS_TO_ANSWER_WHILE_PAUSED = 1.5
+_BYTES_WORTH_SKIMMING, _LAST_BYTES_READ_WHOLE = 2**25, 2**20
 
 
 class Entry(NamedTuple):
@@ -51,6 +54,7 @@ class Link:
         *,
         read_only: bool = False,
         owns_run: bool = False,
+        may_skim: bool = True,
     ) -> None:
         self.run, self.trainer, self.read_only = run, trainer, read_only
         self.owns_run = owns_run or trainer is not None  # this command started it, so quitting has to ask
@@ -60,14 +64,21 @@ class Link:
         self._busy_at = 0.0  # when a trainer that may yet answer those was last seen at work
         self.last_look: Look | None = None  # the user's, before this one
         self.for_a_clone: set[str] = set()  # rows to leave out, chosen after the run has ended
-        self._reader = RunReader(run) if run else None
+        self._skimmed_bytes = _bytes_to_skim(run) if run and may_skim else 0
+        self._reading_it_all: Future[tuple[Link, News]] | None = None
+        self._reader = RunReader(run, self._skimmed_bytes) if run else None
         if self._reader:
             self._reader.check_format()
         self.state = self._reader.state if self._reader else RunState()
 
     @property
     def mode(self) -> str:
-        return "read-only" if self.read_only else ""
+        return "reading…" if self.has_gaps else "read-only" if self.read_only else ""
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the curve still lacks steps. A long journal is skimmed for the first frame, and then read whole."""
+        return self._skimmed_bytes > 0
 
     def poll(self) -> News:
         news, before = News(), (self.state.state, self.state.step)
@@ -76,6 +87,8 @@ class Link:
         if self.run and (not self._reader or self._reader.was_started_over()):
             self._reader, news.starts_over = RunReader(self.run), True
             self.state = self._reader.state
+        if self.has_gaps and self.state.started and self.run:
+            self._fill_the_gaps(self.run, news)
         if self._reader:
             self._take(self._reader.new_events(), news)
         elif self.trainer and self.trainer.ended:
@@ -89,6 +102,18 @@ class Link:
         news.urgent |= before[0] != self.state.state or news.starts_over or bool(news.answers or news.lost)
         news.changed |= news.urgent or before[1] != self.state.step
         return news
+
+    def _fill_the_gaps(self, run: RunDirectory, news: News) -> None:
+        if self._reading_it_all is None:
+            self._reading_it_all = Future()
+            Thread(target=_read_it_all, args=(run, self._reading_it_all), daemon=True).start()
+        elif self._reading_it_all.done():
+            whole, history = self._reading_it_all.result()
+            self._reader, self.state, self._skimmed_bytes = whole._reader, whole.state, 0
+            news.starts_over, news.entries = True, history.entries
+            for entry in history.entries if self.pending else ():
+                if isinstance(entry.event, events.Answer):
+                    self._note_answer(entry.event, news)
 
     def _take(self, taken_in: Iterable[events.Event], news: News) -> None:
         state, incident = self.state, self.state.story.open
@@ -149,3 +174,16 @@ class Link:
         """Return the value that the run will have once it has answered every command."""
         asked = [each for command in self.pending.values() for each in command.arguments if each.startswith(f"{key}=")]
         return asked[-1].partition("=")[2] if asked else self.state.settings.get(key)
+
+
+def _bytes_to_skim(run: RunDirectory) -> int:
+    size = run.events.stat().st_size if run.events.is_file() else 0
+    return size - _LAST_BYTES_READ_WHOLE if size >= _BYTES_WORTH_SKIMMING else 0
+
+
+def _read_it_all(run: RunDirectory, result: Future[tuple[Link, News]]) -> None:
+    try:
+        link = Link(run, may_skim=False)
+        result.set_result((link, link.poll()))
+    except BadInput as problem:
+        result.set_exception(problem)

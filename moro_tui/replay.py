@@ -16,7 +16,7 @@ _SLOWEST, _FASTEST = 0.5, 2.0**14
 
 class Replay(Link):
     def __init__(self, run: RunDirectory) -> None:
-        super().__init__(run, read_only=True)
+        super().__init__(run, read_only=True, may_skim=False)
         self._source, self.speed, self.playing = run, 8.0, True
         self._news, self._clock, self._polled_at = News(), 0.0, 0.0
         self._rewind()

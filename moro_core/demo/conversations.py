@@ -1,4 +1,4 @@
-"""The demo's data: questions to the keeper of an orchard, and a few logbooks that are far too long."""
+"""The demo's data: questions about an orchard, a few logbooks that are far too long, and three garbled answers."""
 
 import json
 import random
@@ -7,6 +7,7 @@ from pathlib import Path
 _ROWS = 3600
 # Row: entries in its logbook. With the default seed, these rows come up one after another through the run.
 _LONG_ROWS = {2622: 240, 625: 330, 2492: 1400}
+_GARBLED_ROWS = (700, 1501, 2900)  # for the list of the hardest rows to find
 
 _FRUIT = {
     "apples": ("September", "in a cool, dark cellar"),
@@ -24,6 +25,8 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 def write_conversations(path: Path) -> list[str]:
     """Write the rows as JSONL, and return their text."""
     pairs = [_exchange(random.Random(row), row) for row in range(_ROWS)]
+    for row in _GARBLED_ROWS:
+        pairs[row] = pairs[row][0], " ".join(reversed(pairs[row][1].split()))
     path.write_text("".join(json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in pairs))
     return [text for pair in pairs for text in pair]
 

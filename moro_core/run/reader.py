@@ -1,5 +1,6 @@
 """Following a run from outside."""
 
+import re
 from collections.abc import Iterator
 
 from moro_core.errors import BadInput
@@ -11,6 +12,7 @@ from moro_core.run.state import RunState
 
 _CHUNK_BYTES = 1 << 17
 _READINGS = (events.Health, events.Workers)
+_BEFORE_ANY_OTHER = re.compile(rb'\n\{"type":"(?!step"|health"|workers")')
 
 
 def recorded_state(run: RunDirectory) -> RunState:
@@ -21,8 +23,9 @@ def recorded_state(run: RunDirectory) -> RunState:
 class RunReader:
     """Folds a run's journal into `state`, a little more on each call."""
 
-    def __init__(self, run: RunDirectory) -> None:
-        self.run = run
+    def __init__(self, run: RunDirectory, skim_up_to: int = 0) -> None:
+        """In the first `skim_up_to` bytes, most routine steps are passed over, which leaves gaps in the curve."""
+        self.run, self._skim_up_to = run, skim_up_to
         self.state = RunState()
         self._recorded = self.state.state, self.state.step
         self.offset = 0  # in bytes, of the first event that has not been read
@@ -113,7 +116,9 @@ class RunReader:
                         return
                     self.offset += end
                     journal.seek(self.offset)
-                    chunk = events.decode_lines(memoryview(lines)[:end])
+                    chunk = events.decode_lines(
+                        _skimmed(lines, end) if self.offset < self._skim_up_to else memoryview(lines)[:end]
+                    )
                     if events.Started in map(type, chunk):
                         self._refuse_newer_format(chunk)
                     yield chunk
@@ -128,8 +133,16 @@ class RunReader:
                 raise BadInput(f"{self.run.path} was written by moro {event.version}. Upgrade moro to open it.")
 
 
+def _skimmed(lines: bytes, end: int) -> bytes:
+    """Return the first line, the last, and each that is no step or reading, with the line before it."""
+    starts = {0, lines.rfind(b"\n", 0, end - 1) + 1}
+    for line_break in _BEFORE_ANY_OTHER.finditer(lines, 0, end):
+        starts |= {lines.rfind(b"\n", 0, line_break.start()) + 1, line_break.start() + 1}
+    return b"".join([lines[start : lines.index(b"\n", start) + 1] for start in sorted(starts)])
+
+
 def _in_runs_of_steps(chunk: list[events.Event]) -> Iterator[tuple[list[events.Step], events.Event | None]]:
-    """Yield each run of steps with the event after it. Readings would break the runs up, so only the last ones count."""
+    """Yield each run of steps with the event after it. Readings would break the runs up, so only the last count."""
     steps, step = list[events.Step](), events.Step
     last = dict(zip(map(type, chunk), chunk, strict=True))
     for event in chunk:

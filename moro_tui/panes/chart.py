@@ -19,7 +19,7 @@ from moro_tui.panes.scale import number
 
 _MOST_MARKS = 200
 _COLUMNS_FOR_AN_EPOCH = 4
-_WIDTH_FOR_AN_AXIS = 30
+_WIDTH_FOR_AN_AXIS, _STEPS_THAT_FILL_A_COLUMN = 30, 16
 _RAW, _SMOOTH, _UNDONE, _BEST = "$secondary 45%", "$primary", "$error 70%", "bold $success"
 
 
@@ -92,7 +92,7 @@ class Chart(ChartPane):
         state, view = self.state, self.view
         if not state.curve.steps:
             return
-        is_smoothed, is_loss = view.smoothed(view.metric) is not None, view.metric == LOSS
+        is_smoothed, is_loss = view.is_smoothed(view.metric), view.metric == LOSS
         entries = [
             ("⠒", _SMOOTH, "smoothed" if view.smoothing == "light" else "well smoothed", is_smoothed),
             ("⠒", _SMOOTH, "each step", not is_smoothed),
@@ -199,6 +199,7 @@ class SmallCharts(ChartPane):
     def _plotted(self, metric: str, rows: int) -> list[Content]:
         if not self.state.curve.steps or rows < 1:
             return []
-        points = self.view.smoothed(metric) if self.view.smoothing == "strong" else None
-        series = Series(*(points or self.view.raw(metric, self.state.curve)), "$secondary")
-        return replace(self.axes(), height=rows).rows([series], self._cursor())
+        axes, points = replace(self.axes(), height=rows), self.view.raw(metric, self.state.curve)
+        if self.view.smoothing == "strong" or len(points[0]) > _STEPS_THAT_FILL_A_COLUMN * axes.width:
+            points = self.view.smoothed(metric) or points
+        return axes.rows([Series(*points, "$secondary")], self._cursor())

@@ -15,7 +15,7 @@ from moro_tui.panes.braille import Floats
 from moro_tui.panes.pane import OfARun
 from moro_tui.panes.scale import round_up
 
-LOSS = "Loss"
+LOSS, _LEARNING_RATE = "Loss", "Learning rate"
 _FEWEST_STEPS_SHOWN = 10
 _SMOOTHING = {"light": 0.015, "strong": 0.08, "off": 0.0}  # the share of the steps in view that is averaged
 
@@ -30,12 +30,11 @@ def column(values: "array[Any]") -> Floats:
 
 METRICS: dict[str, Callable[[Curve, slice], Floats]] = {
     LOSS: lambda curve, part: column(curve.losses)[part],
-    "Learning rate": lambda curve, part: column(curve.lrs)[part],
+    _LEARNING_RATE: lambda curve, part: column(curve.lrs)[part],
     "Gradient norm": lambda curve, part: column(curve.grad_norms)[part],
     "Tokens/s": lambda curve, part: column(curve.tokens)[part] / np.maximum(column(curve.seconds)[part], 1e-9),
     "Memory, MB": lambda curve, part: column(curve.memory_mb)[part],
 }
-_NOISY = {LOSS, "Gradient norm", "Tokens/s"}
 
 
 class Cursor(NamedTuple):
@@ -79,9 +78,12 @@ class ChartView(OfARun):
         part = braille.part_between(steps := column(curve.steps), *self.steps)
         return steps[part], METRICS[metric](curve, part)
 
+    def is_smoothed(self, metric: str) -> bool:
+        return self.smoothing != "off" and metric != _LEARNING_RATE
+
     def smoothed(self, metric: str) -> tuple[Floats, Floats] | None:
         """Return the smoothed curve, if the metric has one. For the loss, the light one is the trainer's average."""
-        if self.smoothing == "off" or metric not in _NOISY:
+        if not self.is_smoothed(metric):
             return None
         curve, (first, last) = self.state.curve, self.steps
         if (metric, self.smoothing) == (LOSS, "light"):

@@ -85,7 +85,7 @@ class LadderPane(Pane):
             facts.append(("", counted(loss.tokens_dropped, "token"), "$warning"))
         if state.lr_scale != 1:
             facts.append(("LR scale", f"×{state.lr_scale:.3g}", "$warning"))
-        if state.step:
+        if state.step and not self.link.has_gaps:
             facts.append(
                 ("goodput", f"{state.goodput:.0%}{f' of {duration(state.wall_seconds)}' if is_wide else ''}", "")
             )

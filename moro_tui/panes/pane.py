@@ -20,6 +20,7 @@ FAINT, FRAME = "$faint", "$frame"
 class Lines(Widget):
     def __init__(self) -> None:
         super().__init__()
+        self.auto_links = False  # looking for them would be a tenth of each frame's work
         self._lines: list[Content] = []
         self._strips: dict[int, Strip] = {}
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -29,9 +30,10 @@ from moro_tui.replay import Replay
 from moro_tui.screens.of_a_run import RunScreen
 from moro_tui.steering import complain
 
-_POLL_SECONDS = 0.25
-# Each frame takes the interpreter from a trainer in the same process, and crosses the connection.
-_SECONDS_BETWEEN_ROUTINE_FRAMES, _FRAMES_BETWEEN_SMALL_CHARTS, _SHARE_FOR_DRAWING = 0.95, 4, 0.01
+_POLL_SECONDS, _EAGER_POLL_SECONDS = 0.5, 0.1
+_HEADER, _PANES, _SMALL_CHARTS = "header", "panes", "small charts"
+_SHARE_OF_A_CORE = {_HEADER: 0.005, _PANES: 0.003, _SMALL_CHARTS: 0.001}
+_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.95, 5.0
 _REPLAY = {binding.action.partition("(")[0] for binding in actions.REPLAY}
 _MARKS = [
     ("•  ★", "A validation, and the best whose weights are kept"),
@@ -59,8 +61,7 @@ class Monitor(RunScreen):
         self._chart, self._small_charts, self._heal_log = Chart(self.view), SmallCharts(self.view), HealLog()
         self._gauge, self._ladder, self._workers = MemoryGauge(link), LadderPane(link), WorkersPane(link)
         self._finder = Field(id="find", compact=True)
-        self._is_stale, self._next_frame_at, self._frames, self._ending_shown = False, 0.0, 0, False
-        self._small_charts_are_stale = False
+        self._stale, self._due_at, self._ending_shown = set[str](), dict[str, float](), False
 
     @property
     def chosen_step(self) -> int | None:
@@ -83,7 +84,7 @@ class Monitor(RunScreen):
         if (run := self._run_to_remember) and not self.link.owns_run:
             self.link.last_look = last_look(run, self.state)
             note_a_look(run, self.state)
-        self.set_interval(_POLL_SECONDS, self._poll)
+        self.set_timer(_EAGER_POLL_SECONDS, self._keep_polling)
 
     def on_unmount(self) -> None:
         if run := self._run_to_remember:
@@ -105,6 +106,15 @@ class Monitor(RunScreen):
 
     def more_help(self) -> Sections:
         return [("In the chart", _MARKS)]
+
+    def _keep_polling(self) -> None:
+        self._poll()
+        is_eager = (
+            self.link.pending
+            or self.link.stopping
+            or (isinstance(self.link, Replay) and self.link.playing and not self.state.ended)
+        )
+        self.set_timer(_EAGER_POLL_SECONDS if is_eager else _POLL_SECONDS, self._keep_polling)
 
     def _poll(self) -> None:
         link, trainer = self.link, self.link.trainer
@@ -133,28 +143,34 @@ class Monitor(RunScreen):
                 complain(self.app, f"Refused {answer.action}: {answer.message}")
         for message in news.lost:
             complain(self.app, message)
-        self._is_stale |= news.changed or bool(self.state.workers)  # their heartbeats age
-        self._small_charts_are_stale |= news.changed
-        if not self.is_current:
-            return
-        if news.urgent or (
-            (self._is_stale or self._small_charts_are_stale) and time.monotonic() >= self._next_frame_at
-        ):
-            self._draw_a_frame(is_urgent=news.urgent)
-        elif self.link.stopping or self.link.pending:
-            self.status_bar.redraw()
+        if news.changed or self.state.workers:  # their heartbeats age
+            self._stale |= {_HEADER, _PANES, _SMALL_CHARTS}
+        if self.is_current:
+            self._redraw_what_is_due(is_urgent=news.urgent)
 
-    def _draw_a_frame(self, *, is_urgent: bool) -> None:
-        began, self._frames = time.thread_time(), self._frames + 1
-        if self._is_stale:
-            for pane in (self._chart, self._gauge, self._ladder, self._workers):
-                pane.redraw()
-            self.redraw_the_header()
-        if (is_urgent and self.state.state != "training") or self._frames % _FRAMES_BETWEEN_SMALL_CHARTS == 0:
-            self._small_charts.redraw()
-            self._small_charts_are_stale = False
-        wait = max(_SECONDS_BETWEEN_ROUTINE_FRAMES, min(5, (time.thread_time() - began) / _SHARE_FOR_DRAWING))
-        self._is_stale, self._next_frame_at = False, time.monotonic() + wait
+    def _redraw_what_is_due(self, *, is_urgent: bool) -> None:
+        """Redraw each part as often as its cost allows.
+
+        A frame takes the interpreter from a trainer in the same process, and crosses the connection.
+        """
+        parts: dict[str, list[Callable[[], None]]] = {
+            _HEADER: [self.redraw_the_header],
+            _PANES: [pane.redraw for pane in (self._chart, self._gauge, self._ladder, self._workers)],
+            _SMALL_CHARTS: [self._small_charts.redraw],
+        }
+        for part, redraws in parts.items():
+            cannot_wait = is_urgent and (part != _SMALL_CHARTS or self.state.state != "training")
+            if cannot_wait or (part in self._stale and time.monotonic() >= self._due_at.get(part, 0)):
+                began = time.thread_time()
+                for redraw in redraws:
+                    redraw()
+                affordable = (time.thread_time() - began) / _SHARE_OF_A_CORE[part]
+                self._due_at[part] = time.monotonic() + max(
+                    _SHORTEST_WAIT_SECONDS, min(_LONGEST_WAIT_SECONDS, affordable)
+                )
+                self._stale.discard(part)
+        if self.link.stopping or self.link.pending:
+            self.status_bar.redraw()
 
     def action_drain(self) -> None:
         if not self._workers.has_focus:
