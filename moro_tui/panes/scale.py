@@ -9,7 +9,7 @@ import numpy as np
 
 from moro_tui.panes.braille import Floats
 
-_ROUND = (1, 2, 5)
+_ROUND, _SMALL, _LONGEST_LABEL = (1, 2, 5), 0.005, 6
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Scale:
     def labels(self) -> dict[int, str]:
         shares = self.shares(np.array(list(self.ticks), np.float64))
         rows = zip(shares, self.rows_of(shares), self.ticks.values(), strict=True)
-        return {int(row): label for share, row, label in rows if 0 <= share <= 1}
+        return {int(row): label for share, row, label in rows if 0 <= share <= 1 and label}
 
 
 def _linear(low: float, high: float, rows: int) -> Scale:
@@ -101,12 +101,13 @@ def _round_numbers_from(least: float, firsts: tuple[float, ...] = _ROUND) -> Ite
 
 
 def _label(value: float, step: float, largest: float) -> str:
-    if not value:
-        return "0"
-    if not 0.005 <= abs(largest) < 1e5:
-        return _scientific(value).replace(".0e", "e")
+    """Write a tick's value exactly, or not at all if that takes too many characters."""
     decimals = len(f"{step:.10f}".rstrip("0").partition(".")[2])
-    return f"{value:,.{decimals}f}".replace("0.", ".", decimals > 4)
+    plain, scientific = f"{value:,.{decimals}f}", _scientific(value).replace(".0e", "e")
+    for form in (scientific, plain) if abs(largest) < _SMALL else (plain, plain.replace(",", ""), scientific):
+        if math.isclose(float(form.replace(",", "")), value) and len(form) <= _LONGEST_LABEL:
+            return form if value else "0"
+    return ""
 
 
 def _scientific(value: float) -> str:

@@ -66,6 +66,7 @@ def test_a_sample_that_is_never_finite_is_named_and_skipped(any_shop, step):
     assert (run.finished["status"], run.finished["samples_skipped"]) == ("done", 1)
     assert [(entry["line"], entry["action"]) for entry in run.ledger] == [(bad + 1, "skip")] * 2
     assert f"data.jsonl line {bad + 1} (6 tokens) skipped: its loss is not finite" in run.log
+    assert len(run.events("divergence")) == 2 and run.state.story.tally().startswith("1 fault cost")
     assert len(run.events("rollback")) == 1, "the second epoch already knows"
     assert run.column("step", "lr")[-1] == 1e-3, "the rate was not at fault"
 

@@ -120,6 +120,10 @@ def test_a_dead_run_is_shown_as_such_and_a_key_resumes_it(shop, terminal):
     tui.until("TRAINING")
     os.kill(run.state.started.supervisor_pid, signal.SIGKILL)
     tui.until("The trainer has died. Press R")
+    tui.press("\r")
+    tui.until("could not say why")
+    tui.press("?")
+    tui.until(lambda: "could not say why" not in tui.text)
     tui.press("R")
     tui.until("Resume the run?")
     tui.press("y")
@@ -132,7 +136,7 @@ def test_a_dead_run_is_shown_as_such_and_a_key_resumes_it(shop, terminal):
 
 def test_a_plain_terminal_gets_no_unicode_and_no_colour(shop, terminal):
     shop.train({"project.name": "café \x1b[2J"}, inject=["nan@4"])
-    tui = terminal("attach", "run", size=(60, 16), cold=True, LC_ALL="C", NO_COLOR="1")
+    tui = terminal("attach", "run", size=(60, 16), cold=True, LC_ALL="", LANG="C", NO_COLOR="1")
     tui.until("[SUCCESS]")
     assert tui.output.isascii() and r"caf? \x1b" in tui.text and "5 Roll back" in tui.text
     assert not re.search(rb"\x1b\[[0-9;]*[34]8;", tui.output)
@@ -170,11 +174,9 @@ def test_editing_keys_that_arrive_together_keep_their_order(shop, terminal):
         run.command("pause")
         tui = terminal("attach")
         tui.until("q quit")
-        tui.press("t")
-        tui.until("Spike factor")
-        tui.press("\x1549\x7f5\r")  # Ctrl-U, and a backspace
+        tui.press("t\x1549\x7f5\x1b[B0.3\r")  # Ctrl-U, a backspace, and the down arrow
         tui.until(lambda: run.events("command", action="set"))
-        assert run.state.steered == {"healing.spike_factor": 45}
+        assert run.state.steered == {"healing.spike_factor": 45, "healing.lr_backoff": 0.3}
 
 
 def test_a_failure_of_the_screen_is_told_and_training_goes_on(shop, terminal):

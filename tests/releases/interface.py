@@ -36,7 +36,7 @@ def current():
         *(f"ctl {action}" for action in ACTIONS),
         *(f"drill {kind}" for kind in KINDS),
         *(f"exit {code.name} {code.value}" for code in ExitCode if code not in {ExitCode.RESTART, ExitCode.RETIRED}),
-        *(f"key {name}" for name in actions.NAMES),
+        *(f"key {name}" for name in actions.BY_NAME),
         *(f"setting {key}" for key in known_keys() if key not in SECTIONS),
         *_parts("state", msgspec.inspect.type_info(Activity)),
         *(line for kind in map(msgspec.inspect.type_info, get_args(events.AnyEvent)) for line in _event(kind)),

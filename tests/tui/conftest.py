@@ -23,6 +23,17 @@ def screen_text(app):
     return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
 
 
+async def shows(pilot, *keys):
+    await pilot.press(*keys)
+    await pilot.pause()
+    return screen_text(pilot.app)
+
+
+async def comes_to_show(pilot, text):
+    await until(lambda: text in screen_text(pilot.app))
+    return screen_text(pilot.app)
+
+
 @pytest.fixture(autouse=True)
 def _idle_means_the_screens_thread(monkeypatch):
     """After each key the pilot waits for the whole process to be idle, which one with a trainer in it never is."""

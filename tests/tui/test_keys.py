@@ -5,6 +5,8 @@ import os
 import signal
 from contextlib import closing
 
+import pytest
+
 from moro_core.run.commands import Mailbox
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
@@ -17,6 +19,7 @@ async def test_p_pauses_and_resumes(shop, monitor):
     async with monitor() as pilot:
         await pilot.press("p")
         await until(lambda: "PAUSED" in screen_text(pilot.app))
+        assert "p go on" in screen_text(pilot.app)
         steps = len(run.losses)
         await asyncio.sleep(0.4)
         assert len(run.losses) == steps
@@ -31,9 +34,12 @@ async def test_c_saves_a_checkpoint(shop, monitor):
         assert shop.record().checkpoints == [0, answer["step"]]
 
 
-async def test_at_a_restart_a_command_stays_pending_unless_it_died_with_the_trainer(cluster):
+@pytest.mark.parametrize("is_paused", [False, True])
+async def test_at_a_restart_a_command_stays_pending_unless_it_died_with_the_trainer(cluster, is_paused):
     cluster.launch()
     cluster.until(lambda: cluster.run.losses)
+    if is_paused:
+        cluster.run.command("pause")
     run, app = cluster.run, MoroApp(Link(cluster.run.run))
     async with app.run_test(size=(140, 40), notifications=True) as pilot:
         await until(lambda: app.link.state.step)
@@ -47,7 +53,7 @@ async def test_at_a_restart_a_command_stays_pending_unless_it_died_with_the_trai
         assert "checkpoint, set pending" in screen_text(app)
         await until(lambda: "died before it answered checkpoint" in screen_text(app))
         assert "pending" not in screen_text(app) and "answered set" not in screen_text(app)
-    assert run.column("command", "action") == ["set"]
+    assert run.column("command", "action") == (["pause", "pause", "set"] if is_paused else ["set"])
 
 
 async def test_r_rolls_back_only_when_confirmed(shop, monitor):
@@ -112,4 +118,6 @@ async def test_q_asks_first_and_saves(shop, monitor):
 async def test_question_mark_lists_the_keys(monitor):
     async with monitor() as pilot:
         await pilot.press("?")
-        assert "Edit the healing thresholds" in screen_text(pilot.app)
+        assert "Zoom in" in screen_text(pilot.app)
+        await pilot.press("pagedown")
+        await until(lambda: "Edit the healing thresholds" in screen_text(pilot.app))

@@ -1,12 +1,16 @@
 import msgspec
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from moro_core.run import events
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
 from moro_tui.panes import braille
 from moro_tui.panes.heal_log import HealLog
+from moro_tui.panes.plot import Axes, Series
+from moro_tui.panes.scale import Scale
 from tests.tui.conftest import screen_text, until
 
 
@@ -53,6 +57,26 @@ def test_a_one_step_spike_shows_among_a_million_steps():
     losses[[500_000, 7]] = 1, np.nan
     cells = braille.plot(np.linspace(0, 1, len(losses)), losses, 40, 5)
     assert np.count_nonzero(cells[0]) == 1 and cells[-1].all()
+
+
+@given(st.floats(-1e4, 1e6), st.floats(0, 1e6), st.sampled_from([1e-9, 1e-4, 1]), st.integers(1, 60), st.booleans())
+def test_a_scale_covers_its_values_and_has_short_round_ticks(low, span, unit, rows, log):
+    low, high = round(low, 3) * unit, round(low + span, 3) * unit
+    scale = Scale.of(low, high, rows, log=log)
+    assert all(-1e-9 <= share <= 1 + 1e-9 for share in scale.shares(np.array([low, high])))
+    for value, label in scale.ticks.items():
+        assert not label or (len(label) <= 6 and float(label.replace(",", "")) == pytest.approx(value, abs=0))
+
+
+@pytest.mark.parametrize("height", range(2, 12))
+def test_a_point_is_drawn_on_the_curve_that_passes_through_it(height):
+    def cells(steps, mark):
+        rows = Axes(0, 3000, 40, height).rows([Series(steps, 2 + np.cos(steps / 3000 * np.pi), "", mark)])
+        return {(y, x) for y, row in enumerate(rows) for x, each in enumerate(row.plain[7:]) if each != " "}
+
+    few = np.arange(0, 3001.0, 100)
+    assert {x for _, x in cells(few, "•")} >= {0, 39}
+    assert cells(few, "•") <= cells(few, "") and cells(few, "•") <= cells(np.arange(3001.0), "•")
 
 
 async def test_the_gauge_shows_a_gpu_with_its_cache_its_vitals_and_its_neighbours(shop):

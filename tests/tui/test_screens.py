@@ -15,8 +15,8 @@ from moro_tui.panes.chart import Chart
 from moro_tui.panes.heal_log import HealLog
 from moro_tui.preferences import Preferences
 from moro_tui.replay import Replay
-from tests.support.workshop import text_of, texts
-from tests.tui.conftest import screen_text, until
+from tests.support.workshop import text_of, texts, wait_until
+from tests.tui.conftest import screen_text, shows, until
 
 
 @pytest.fixture
@@ -24,12 +24,6 @@ def healed(shop):
     shop.write([*texts(39), {"text": "[/b] " + text_of(90)}])
     settings = {"training.max_steps": 40, "training.save_steps": 10, "dataset.max_seq_length": 64}
     return shop.train(settings, inject=["oom@3", "spike@28"])
-
-
-async def shows(pilot, *keys):
-    await pilot.press(*keys)
-    await pilot.pause()
-    return screen_text(pilot.app)
 
 
 async def test_the_chart_switches_zooms_pans_and_reads_values(healed):
@@ -75,11 +69,21 @@ async def test_each_screen_shows_its_part(healed, size):
             "2": "data.jsonl:40",
             "3": "available of",
             "4": "project.seed",
-            "5": "2 faults",
-            "?": "Zoom in",
+            "5": "unmeasured",
+            "6": "Hardest rows",
+            "7": "no row is held out",
+            "8": "runs here",
         }.items():
             assert expected in await shows(pilot, key)
-            await pilot.press("escape")
+            if key in "178" and size[0] < 80:  # a table, a screen of text, and the list of runs
+                assert "This screen" in await shows(pilot, "?")
+                assert "Search for commands" in await shows(pilot, "escape", ":")
+                assert "Filter" in await shows(pilot, "escape", "/")
+                await pilot.press("escape")
+        await pilot.press("escape")
+        shown = await shows(pilot, "4", "/", *"save_st", "enter")
+        assert "training.save_steps" in shown and "project.seed" not in shown
+        await pilot.press("escape")
         assert "[/b]" in await shows(pilot, "2", "enter")
 
 
@@ -164,6 +168,24 @@ async def test_own_themes_and_keys_are_used_and_the_theme_is_remembered(shop, he
         await pilot.press("enter")
         await until(lambda: pilot.app.theme == "mine")
     assert MoroApp(None).theme == "mine"
+
+
+async def test_a_map_of_keys_keeps_a_key_that_a_later_action_would_take(shop, healed):
+    (folder := shop.folder / "config/moro").mkdir(parents=True)
+    (folder / "keys.toml").write_text('ledger = "a"')
+    async with MoroApp(Link(healed.run)).run_test(size=(140, 30)) as pilot:
+        assert "a ask" not in await shows(pilot) and "Dropped" in await shows(pilot, "a")
+
+
+def test_a_long_journal_is_skimmed_and_then_read_whole(healed, monkeypatch):
+    monkeypatch.setattr("moro_tui.link._BYTES_WORTH_SKIMMING", 0)
+    monkeypatch.setattr("moro_tui.link._LAST_BYTES_READ_WHOLE", -1)
+    link, whole = Link(healed.run), healed.state
+    link.poll()
+    assert (link.state.state, link.state.step, link.state.checkpoints) == (whole.state, whole.step, whole.checkpoints)
+    assert link.has_gaps and len(link.state.curve.steps) < 40
+    assert wait_until(lambda: link.poll().starts_over)
+    assert not link.has_gaps and vars(link.state.curve) == vars(whole.curve)
 
 
 def test_steps_taken_in_together_fold_as_they_do_one_by_one(healed):
