@@ -1,6 +1,7 @@
 """Small helpers for what moro says to people."""
 
 import difflib
+import json
 import os
 import re
 import time
@@ -50,6 +51,15 @@ def counted(count: int, noun: str) -> str:
 def listed(names: Sequence[str], at_most: int = 8) -> str:
     shown = ", ".join(name if len(name) <= 60 else f"{name[:57]}..." for name in names[:at_most])
     return f"{shown} and {len(names) - at_most:,} more" if len(names) > at_most else shown
+
+
+def setting_text(value: object) -> str:
+    """Write a setting's value briefly."""
+    if isinstance(value, dict):
+        value = {key: part for key, part in value.items() if part is not None}
+    if isinstance(value, list) and value:
+        return ", ".join(map(setting_text, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def ending(text: str, characters: int = 300) -> str:

@@ -20,15 +20,15 @@ _FAULTS = {"oom": "OOM", "nan": "NaN", "spike": "spike", "heat": "cooling pause"
 _RESTARTS = {"crash", "hang", "memory", "device", "died"}
 
 
-class Look(msgspec.Struct):
+class LastLook(msgspec.Struct):
     time: float
     step: int
 
 
-def last_look(run: RunDirectory, state: RunState) -> Look | None:
+def last_look(run: RunDirectory, state: RunState) -> LastLook | None:
     """Return when this user last had the run on screen, unless it has been started over since."""
     with suppress(OSError, msgspec.DecodeError):
-        look = msgspec.json.decode(_file(run).read_bytes(), type=Look)
+        look = msgspec.json.decode(_file(run).read_bytes(), type=LastLook)
         return look if state.began <= look.time <= time.time() else None
     return None
 
@@ -37,15 +37,15 @@ def note_a_look(run: RunDirectory, state: RunState) -> None:
     """Remember it among the user's own files, since several people may watch a run, and not all may write to it."""
     with suppress(OSError):
         (file := _file(run)).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, msgspec.json.encode(Look(time.time(), state.step)))
+        write_atomically(file, msgspec.json.encode(LastLook(time.time(), state.step)))
 
 
-def digest(state: RunState, look: Look | None) -> str:
+def digest(state: RunState, look: LastLook | None) -> str:
     """Sum up the time since a look. Without one it is the whole run's trouble, or nothing if it has had none."""
     since = look.time if look else 0
     faults = [each for each in state.story.incidents if each.time > since and not each.was_asked_for]
     touched = [each for each in state.data_loss.entries if each.time > since]
-    rows = Counter(kind for _, kind in {(each.place, _fate(each.action, each.excluded)) for each in touched})
+    rows = Counter(kind for _, kind in {(each.place, _fate(each.action, each.is_excluded)) for each in touched})
     data = ", ".join(f"{counted(count, 'row')} {fate}" for fate, count in sorted(rows.items())) or "no data lost"
     trouble = f"{_healed(faults, state)}, {data}."
     if look is None:
@@ -56,7 +56,7 @@ def digest(state: RunState, look: Look | None) -> str:
     return f"Since {when(look.time)}: {'; '.join(filter(None, [progress, trouble]))}"
 
 
-def _progress(state: RunState, look: Look) -> str:
+def _progress(state: RunState, look: LastLook) -> str:
     parts = [counted(state.step - look.step, "step")] if state.step > look.step else []
     seen = next((each for each in reversed(state.validations) if each.time <= look.time), None)
     if seen and seen is not state.validations[-1]:

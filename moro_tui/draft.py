@@ -40,7 +40,7 @@ class Draft:
         if rows and state.ready and any(_has_changed(file, state.ready.time) for file in state.ready.fingerprints):
             notes.append("The data has changed since that run. Check that the excluded lines are still the right ones.")
         wanted["project.name"] = draft.free_name(run.name)
-        layout, flags = state.started.layout if state.started else {}, list[str]()
+        layout, flags = state.layout, list[str]()
         if layout:
             flags = [
                 "--nproc-per-node",

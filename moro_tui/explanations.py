@@ -6,13 +6,13 @@ from pathlib import Path
 
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
-from moro_core.run.going_back import cost_of_going_back
 from moro_core.run.ledger import Origin
+from moro_core.run.rollbacks import cost_of_going_back
 from moro_core.run.state import RunState
 from moro_core.run.story import Incident
 from moro_core.run.verdict import final_verdict, model_to_use
 from moro_core.text import counted, duration
-from moro_tui.headline import course
+from moro_tui.headline import course, loss
 from moro_tui.link import Entry
 
 Sections = list[tuple[str, str]]
@@ -92,7 +92,7 @@ def _incident(incident: Incident, state: RunState) -> Sections:
 
 
 def _hard_step(step: int, line: str, state: RunState, run: RunDirectory) -> Sections:
-    from moro_core.run.sample_losses import samples_of_step
+    from moro_core.run.hardness import samples_of_step
 
     meaning = "The loss spiked, but the weights were sound, so the cause is hard data. If a row is wrong, exclude it."
     return [("What happened", line), *_hardest_rows(samples_of_step(run, step), state), ("What it means", meaning)]
@@ -102,12 +102,11 @@ def _hardest_rows(samples: Sequence[events.SampleLoss], state: RunState) -> Sect
     """Name the first of some samples with its text, and the next few by their places."""
     if not samples:
         return []
-    losses = [f"loss {'not finite' if each.loss is None else f'{each.loss:.2f}'}" for each in samples]
-    _, hardest = _sample(Origin(*samples[0].place), state)
-    others = [f"{state.name_of(each.place)} ({loss})" for each, loss in zip(samples, losses, strict=True)][
-        1:_ROWS_NAMED
-    ]
-    return [(f"Its hardest row, with {losses[0]}", hardest), *([("The next", ", ".join(others))] if others else [])]
+    first, *others = samples[:_ROWS_NAMED]
+    sections = [(f"Its hardest row (loss {loss(first.loss)})", _sample(Origin(*first.place), state)[1])]
+    if others:
+        sections.append(("The next", ", ".join(f"{state.name_of(each.place)} ({loss(each.loss)})" for each in others)))
+    return sections
 
 
 def _last_lines(path: Path) -> str:
@@ -123,7 +122,7 @@ def explain_sample(entry: events.SampleTouched, state: RunState) -> Sections:
         "truncate": "Its tail was cut off.",
         "skip": "It was skipped.",
     }
-    if entry.excluded:
+    if entry.is_excluded:
         cost = f"{counted(entry.tokens_dropped, 'token')} not trained." if entry.tokens_dropped else "Nothing yet."
         what = "This row was excluded. The steps that would have trained it go without it."
         return [("What happened", what), _sample(Origin(*entry.place), state), ("What it cost", cost)]

@@ -6,12 +6,14 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from moro_core.cli.train_options import TrainOptions
 from moro_core.config.layout import Layout
+from moro_core.config.template import as_yaml
 from moro_core.errors import BadInput
 from moro_core.launch.background import detach
 from moro_core.launch.job import Job
@@ -42,12 +44,13 @@ def inherited_job(descriptor: int) -> Job:
         return Job.decode(file.read())
 
 
-def resume_in_background(run: RunDirectory) -> None:
+def resume_in_background(run: RunDirectory, exclude: Collection[str] = ()) -> None:
     """Resume a run under a supervisor, with its own settings. A trainer that hangs is killed first."""
     state = RunReader(run).catch_up()
     if state.script:
         raise BadInput(f"{state.script} trains this run. Start that again to resume it.")
-    job = TrainOptions(run_dir=run.path).prepare()()
+    assignments = [f"dataset.exclude={as_yaml(sorted({*state.excluded_rows, *exclude}))}"] if exclude else []
+    job = TrainOptions(run_dir=run.path, assignments=assignments).prepare()()
     host, pid = state.writer
     if state.state == "hung" and state.started:
         if host != socket.gethostname():
@@ -61,7 +64,7 @@ def resume_in_background(run: RunDirectory) -> None:
         deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
         while run.has_trainer() and time.monotonic() < deadline:
             time.sleep(0.1)
-    if state.started and (layout := state.started.layout):
+    if layout := state.layout:
         if layout["most_nodes"] > 1:
             raise BadInput("The run was on several machines. Launch it again on each of them.")
         job = replace(job, layout=Layout(layout["per_node"], spares=layout["spares"]))

@@ -115,7 +115,7 @@ def _trend(state: RunState, key_of: KeyOf) -> Headline:
             advice = _press(key_of, thresholds="lower the learning rate", samples="check the rows")
             return Headline("bad", f"Getting worse: {figures}.", advice, "worse")
         verdict = f"Overfitting since step {best.step:,}: validation {loss(best.loss)} → {loss(last.loss)}."
-        kept = "" if state.script else "That step is kept. "
+        kept = "That step is kept. " if best.step in state.checkpoints and not state.script else ""
         return Headline("doubtful", verdict, kept + _press(key_of, stop="stop"), "overfitting")
     if not is_clearly_above(first, last, first):
         advice = _press(key_of, thresholds="raise the learning rate")

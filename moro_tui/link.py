@@ -16,7 +16,7 @@ from moro_core.run.loglines import log_line
 from moro_core.run.reader import RunReader
 from moro_core.run.state import RunState
 from moro_core.run.story import Incident
-from moro_tui.digest import Look
+from moro_tui.digest import LastLook
 from moro_tui.trainer_thread import TrainerThread
 
 _SECONDS_TO_ANSWER_WHILE_PAUSED = 1.5
@@ -62,8 +62,7 @@ class Link:
         self.pending: dict[str, Command] = {}
         self._in_doubt: set[str] = set()  # those of them that were pending at a restart
         self._busy_at = 0.0  # when a trainer that may yet answer those was last seen at work
-        self.last_look: Look | None = None  # the user's, before this one
-        self.for_a_clone: set[str] = set()  # rows to leave out, chosen after the run has ended
+        self.last_look: LastLook | None = None  # the user's, before this one
         self._skimmed_bytes = _bytes_to_skim(run) if run and may_skim else 0
         self._reading_it_all: Future[tuple[Link, News]] | None = None
         self._reader = RunReader(run, self._skimmed_bytes) if run else None
@@ -185,5 +184,5 @@ def _read_it_all(run: RunDirectory, result: Future[tuple[Link, News]]) -> None:
     try:
         link = Link(run, may_skim=False)
         result.set_result((link, link.poll()))
-    except BadInput as problem:
+    except Exception as problem:  # it is raised again on the screen's thread
         result.set_exception(problem)

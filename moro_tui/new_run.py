@@ -28,7 +28,7 @@ from moro_core.errors import BadInput
 from moro_core.run.faults import StopRequested
 from moro_core.run.progress import Progress
 from moro_core.text import counted, listed, printable, size
-from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.form import Form, FormField
 from moro_tui.dialogs.frame import text_width
 from moro_tui.dialogs.launch import LaunchForm
 from moro_tui.dialogs.picker import Choice, Picker
@@ -97,7 +97,9 @@ class _Reading(Form):
         self._read_with: str | None = None  # the settings that the report is for
         self._report: tuple[Content, int] | BadInput | None = None  # with the usable rows
         meaning = "Only if it is misread, such as dataset.columns.prompt=Question. Enter reads it again."
-        super().__init__("New run, 2 of 4: how it is read", [Blank("settings", "Settings", _joined(draft), meaning)])
+        super().__init__(
+            "New run, 2 of 4: how it is read", [FormField("settings", "Settings", _joined(draft), meaning)]
+        )
 
     def on_mount(self) -> None:
         self._begin_reading()

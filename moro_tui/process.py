@@ -65,6 +65,9 @@ class MoroProcess:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": its_end}
         try:
             self._process = subprocess.Popen([*MORO, *arguments], env=environment, start_new_session=True, **pipes)  # type: ignore[call-overload]
+        except OSError:
+            os.close(terminal)
+            raise
         finally:
             os.close(its_end)
         self._output, self._messages = _Stream(self._process.stdout.fileno()), _Stream(terminal)

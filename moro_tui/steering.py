@@ -1,6 +1,7 @@
 """What the keys that change a run do: ask where something would be lost, and then send the command."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from textual.app import App
@@ -8,13 +9,19 @@ from textual.app import App
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Worker
-from moro_core.run.going_back import cost_of_going_back, price_of_a_rollback
+from moro_core.run.rollbacks import cost_of_going_back, price_of_a_rollback
 from moro_core.run.state import RunState
-from moro_core.text import printable
+from moro_core.text import listed, printable
 from moro_tui.dialogs.question import Question
 from moro_tui.link import Link
 
 _MARGIN_STEP_MB = 128
+_LEFT_OUT: dict[Path, set[str]] = {}
+
+
+def rows_to_leave_out(run: RunDirectory) -> set[str]:
+    """Return the rows that were excluded on the screen while a run had no trainer, for its clone or its resume."""
+    return _LEFT_OUT.setdefault(run.path.resolve(), set())
 
 
 def complain(app: App[Any], text: str) -> None:
@@ -24,9 +31,11 @@ def complain(app: App[Any], text: str) -> None:
 def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
     from moro_tui.handover import resume_in_background
 
+    rows = sorted(rows_to_leave_out(run) - set(state.excluded_rows))
+
     def resume() -> None:
         try:
-            resume_in_background(run)
+            resume_in_background(run, rows)
         except (BadInput, AlreadyFinished) as problem:
             complain(app, str(problem))
 
@@ -34,6 +43,7 @@ def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
     detail = "The trainer is killed first. " if state.state == "hung" else ""
     detail += "It goes on under a supervisor, in the background"
     detail += f", back at step {step}: that redoes {cost_of_going_back(state, step)}." if step < state.step else "."
+    detail += f" It goes without {listed(rows)}." if rows else ""
 
     def start() -> None:
         app.notify("Starting a supervisor…")
@@ -90,7 +100,7 @@ class Steering:
         if self._is_steerable():
             question, detail = "Stop training?", "A checkpoint is saved first, so no finished step is lost."
             if self._link.state.state == "queued":
-                question, detail = "Take it out of the queue?", "It keeps its settings, and can be resumed later."
+                question, detail = "Take it out of the queue?", "It can still be started later."
             self._app.push_screen(Question(question, detail, {"y": ("stop", partial(self.send, "stop"))}))
 
     def resume(self) -> None:

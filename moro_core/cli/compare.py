@@ -6,7 +6,7 @@ from typing import Annotated
 from moro_core.cli.shell import AsJson, print_json, run_argument
 from moro_core.errors import BadInput
 from moro_core.run.directory import RunDirectory
-from moro_core.run.ranking import Ranking, best_first, rank, shown_apart
+from moro_core.run.ranking import Ranking, best_first, distinct_texts, rank
 from moro_core.run.reader import RunReader
 from moro_core.text import printable
 
@@ -34,7 +34,7 @@ def _report(ranking: Ranking) -> Iterator[str]:
     yield from _table(results)
     yield ""
     if ranking.differences:
-        settings = ([key, *shown_apart(list(values.values()))] for key, values in ranking.differences.items())
+        settings = ([key, *distinct_texts(list(values.values()))] for key, values in ranking.differences.items())
         yield from _table([["Setting", *(run.name for run in ranking.runs)], *settings])
     else:
         yield "Their settings are the same."

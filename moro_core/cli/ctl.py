@@ -53,7 +53,9 @@ def ctl(
     reader, command = RunReader(RunDirectory.find(run)), Command(action, arguments or [])
     if action == "exclude":
         command.arguments = list(map(_as_the_trainer_finds_it, command.arguments))
-        command.back_to = _agreed_target(reader.run, command.arguments) if roll_back else None
+        command.back_to = (
+            _agreed_target(reader.run, command.arguments) if roll_back and reader.run.has_trainer() else None
+        )
     reader.skip_history()
     send(reader.run, command)
     answer = _await_answer(reader, command, timeout)
@@ -71,11 +73,13 @@ def _as_the_trainer_finds_it(place: str) -> str:
 def _agreed_target(run: RunDirectory, places: list[str]) -> int | None:
     """Show the price of going back to before some rows were trained. On a terminal, ask whether to pay it."""
     from moro_core.data.places import trained_samples_at
-    from moro_core.run.going_back import before_they_were_trained, price_of_a_rollback
+    from moro_core.run.rollbacks import before_they_were_trained, price_of_a_rollback
+    from moro_core.run.sample_losses import read_records, sources_of
 
-    state = RunReader(run).catch_up()
-    if (target := before_they_were_trained(run, state, trained_samples_at(places, run, state))) is None:
-        print("They have not been trained yet, so there is nothing to roll back.", file=sys.stderr)
+    records = read_records(run, 1, (state := RunReader(run).catch_up()).step)
+    samples = trained_samples_at(places, records, sources_of(run).files)
+    if (target := before_they_were_trained(run, state, records, samples)) is None:
+        print("No step has trained them, so there is nothing to roll back.", file=sys.stderr)
         return None
     print(price_of_a_rollback(state, target), file=sys.stderr)
     if sys.stdin and sys.stdin.isatty():

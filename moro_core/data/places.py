@@ -11,9 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moro_core.errors import BadInput
-from moro_core.run.directory import RunDirectory
-from moro_core.run.sample_losses import read_records, sources_of
-from moro_core.run.state import RunState
 from moro_core.text import listed
 
 _PLACE = re.compile(r"(?P<file>.+?):(?P<line>[0-9]{1,9})(:(?P<row>[0-9]{1,9}))?")
@@ -43,9 +40,9 @@ def samples_at(place: str, rows: NDArray[Any], files: list[str]) -> list[int]:
     return [int(position) for position in found]
 
 
-def trained_samples_at(places: Sequence[str], run: RunDirectory, state: RunState) -> list[int]:
-    """Return those of the samples at some FILE:LINE that a run has trained."""
-    records, files, samples = read_records(run, 1, state.step), sources_of(run).files, list[int]()
+def trained_samples_at(places: Sequence[str], records: NDArray[Any], files: list[str]) -> list[int]:
+    """Return those of the samples at some FILE:LINE that the records of a run's losses have."""
+    samples: list[int] = []
     for place in places if len(records) else ():
         with suppress(NoSuchSample):
             samples += records["sample"][samples_at(place, records, files)].tolist()

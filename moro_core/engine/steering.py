@@ -59,7 +59,7 @@ class Steering:
             while self.inbox.waiting:
                 self._carry_out(self.inbox.waiting.popleft())
                 self.collective.between_steps()
-            self.exclusions.record()
+            self.exclusions.keep_in_the_ledger()
             if not self._paused:
                 return
             time.sleep(_PAUSED_POLL_SECONDS)
@@ -87,7 +87,7 @@ class Steering:
             case "checkpoint":
                 return self._checkpoint(), {}
             case "rollback":
-                return self._go_back_to(self._checkpoint_for(command.arguments)), {}
+                return self._go_back_to(self._ready_a_checkpoint(command.arguments)), {}
             case "exclude":
                 return self._exclude(command.arguments, command.back_to), {}
             case "drain":
@@ -114,13 +114,13 @@ class Steering:
     def _exclude(self, places: list[str], back_to: int | None) -> str:
         """Exclude rows, and roll back if that is asked for. If either is refused, neither is done."""
         samples = self.exclusions.find(places)
-        target = None if back_to is None else self._checkpoint_for([str(back_to)])
-        self.exclusions.add(samples)
+        target = None if back_to is None else self._ready_a_checkpoint([str(back_to)])
         rollback = f"{self._go_back_to(target)}. " if target else ""
-        self.exclusions.record()
+        self.exclusions.add(samples)
         return f"{rollback}Excluded {counted(len(samples), 'row')} from step {self.journal.state.step + 1} on"
 
-    def _checkpoint_for(self, arguments: list[str]) -> Saved:
+    def _ready_a_checkpoint(self, arguments: list[str]) -> Saved:
+        """Return the certified checkpoint that a command names, verified. Step 0 may have to be brought back first."""
         if arguments == ["0"]:
             self.checkpointer.store.bring_back_the_start()
         certified = [each.step for each in self.checkpointer.store.certified()]

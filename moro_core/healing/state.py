@@ -25,7 +25,6 @@ class HealingState(msgspec.Struct):
     without_a_cut: int = 0  # of those
     furthest_failure: int = 0
     skipped: dict[int, str] = {}  # sample: reason
-    excluded: set[int] = set()  # by a command
     hard: set[int] = set()  # the samples that have been named
     hard_steps: int = 0
 

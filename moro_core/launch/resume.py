@@ -55,9 +55,9 @@ class Start:
         archives = [set_aside((each.path for each in self.superseded), job.checkpoint_folder)]
         if job.resume != "auto" or self.saved is None:
             job.run.healing_state.unlink(missing_ok=True)
-            if not job.script:
-                remove_folder(job.checkpoint_folder / START)
             archives.append(set_aside([] if job.script else [job.run.final, job.run.best], job.run.path))
+        if self.new_record or self.saved is None:
+            remove_folder(job.checkpoint_folder / START)
         with suppress(OSError):  # a full disk must not keep a run from resuming
             write_atomically(job.run.config, self.config)
             if job.settings.training.checkpoint_dir:

@@ -201,9 +201,7 @@ class Worker:
     def _trainer(self, collective: Collective, checkpointer: Checkpointer, checks: Checks) -> Trainer:
         recipe, settings, journal = self._recipe, self._settings, self._journal
         run, data = self._session.job.run, recipe.data
-        exclusions = Exclusions(
-            task=recipe.task, held_out=data.held_out, given=data.excluded, checkpointer=checkpointer, journal=journal
-        )
+        exclusions = Exclusions(task=recipe.task, held_out=data.held_out, given=data.excluded, journal=journal)
         steering = Steering(
             inbox=self._session.inbox,
             poll=self._poll,

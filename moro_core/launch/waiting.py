@@ -1,9 +1,10 @@
 """`moro launch --after RUN`: the supervisor holds its own run, and starts no worker until the other has ended."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,6 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal, Listener, open_journal
 from moro_core.run.reader import RunReader, recorded_state
-from moro_core.run.state import RunState
 
 _POLL_SECONDS = 0.2
 _SECONDS_OF_A_HANDOVER = 10  # for that long, a run that goes from a monitor to a supervisor has no trainer
@@ -29,18 +29,26 @@ def check_the_order(job: Job) -> None:
     """Refuse a job that would wait for itself."""
     if job.layout and job.layout.most_nodes > 1:
         raise BadInput("--after works on one machine. Leave it out, or leave out --nnodes.")
-    earlier: str | None = job.after
-    while earlier:
+    earlier, seen = job.after, set[str]()
+    while earlier and earlier not in seen:
         if Path(earlier) == job.run.path.resolve():
             raise BadInput(f"--after: {job.run.path} would wait for itself. Give the new run another --run-dir.")
-        state = RunReader(RunDirectory(Path(earlier))).catch_up()
-        earlier = state.queued.after if state.queued and state.state == "queued" else None
+        seen.add(earlier)
+        earlier = awaited_by(RunDirectory(Path(earlier)))
+
+
+def awaited_by(run: RunDirectory) -> str:
+    """Return the directory of the run that this one is waiting for, if it is queued."""
+    state = RunReader(run, skim_up_to=sys.maxsize).catch_up()
+    return state.queued.after if state.queued and state.state == "queued" else ""
 
 
 def wait_for_its_turn(job: Job, listener: Listener | None, stop: StopFlag) -> int | None:
     """Return None once the job may start, or the exit code if it never will."""
     if job.script:  # it has no run to hold before it chooses one
-        _wait_for(Path(job.after), lambda: stop.reason is not None)
+        after = job.after
+        while after:
+            after = _wait_for(after, lambda: stop.reason is not None)
         return ExitCode.STOPPED if stop.reason else None
     with (
         job.run.locked(),
@@ -55,7 +63,6 @@ def _wait_in_its_run(job: Job, journal: Journal, inbox: Inbox) -> int | None:
     if not job.run.config.exists():
         with suppress(OSError):
             write_atomically(job.run.config, to_toml(job.settings))
-    journal.emit(events.Queued(after=job.after, settings=job.settings.flat()))
 
     def take_commands() -> bool:
         inbox.collect()
@@ -64,7 +71,10 @@ def _wait_in_its_run(job: Job, journal: Journal, inbox: Inbox) -> int | None:
         return False
 
     try:
-        _wait_for(Path(job.after), take_commands)
+        after, layout = job.after, asdict(job.layout) if job.layout else {}
+        while after and Path(after) != job.run.path.resolve():
+            journal.emit(events.Queued(after=after, settings=job.settings.flat(), layout=layout))
+            after = _wait_for(after, take_commands)
     except StopRequested as reason:
         message = f"Taken out of the queue {reason}."
         if earlier_end is None:
@@ -81,24 +91,17 @@ def _wait_in_its_run(job: Job, journal: Journal, inbox: Inbox) -> int | None:
     return None
 
 
-def _wait_for(path: Path, is_cancelled: Callable[[], bool]) -> None:
-    """Wait for a run's end. If that run leaves the queue without having started, take its place there."""
-    seen = set[Path]()
-    while path not in seen:
-        seen.add(path)
-        if (state := _state_at_its_end(RunDirectory(path), is_cancelled)) and state.queued:
-            path = Path(state.queued.after)
-
-
-def _state_at_its_end(run: RunDirectory, is_cancelled: Callable[[], bool]) -> RunState | None:
-    state, alive_at = None, time.monotonic()
-    with run.followed() if run.control.is_dir() else nullcontext():  # it may be moved while it trains
+def _wait_for(after: str, is_cancelled: Callable[[], bool]) -> str:
+    """Wait for a run's end. If it leaves the queue meanwhile, return the run that it was waiting for."""
+    run, state, alive_at = RunDirectory(Path(after)), None, time.monotonic()
+    was_alive = run.has_trainer()
+    with run.followed() if was_alive else nullcontext():  # it may be moved while it trains
         while not is_cancelled():
             if run.has_trainer():
                 state, alive_at = None, time.monotonic()
-            else:
-                state = state or recorded_state(run)
-                if state.state == "done" or time.monotonic() - alive_at >= _SECONDS_OF_A_HANDOVER:
-                    return state
+            elif (state := state or recorded_state(run)).queued and state.finished and was_alive:
+                return state.queued.after
+            elif state.state == "done" or time.monotonic() - alive_at >= _SECONDS_OF_A_HANDOVER:
+                return state.queued.after if state.queued and was_alive else ""
             time.sleep(_POLL_SECONDS)
-    return None
+    return ""

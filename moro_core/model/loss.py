@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes logits, which it may overwrite, and targets. Returns each target's loss, and the gradient of their sum."""
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+_DEPTH_OF_A_LOSS = 4  # in operations, from the softmax on
 
 
 def positions_per_chunk(vocabulary: int, device_type: str) -> int:
@@ -48,7 +49,10 @@ class OwnLoss:
         labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
         labels.view(-1)[inputs.positions + 1] = inputs.targets
         output = self.model(**inputs.arguments, labels=labels)
-        losses = torch.cat(list(starmap(losses_of, _at_the_targets(output.logits.detach(), inputs))))
+        if (log_probabilities := _kept_for_the_backward_pass(output.loss, output.logits.numel())) is not None:
+            losses = -log_probabilities.flatten(0, -2)[inputs.positions, inputs.targets].float()
+        else:
+            losses = torch.cat(list(starmap(losses_of, _at_the_targets(output.logits.detach(), inputs))))
         return output.loss.float() * len(inputs.targets), losses
 
     def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
@@ -130,6 +134,17 @@ def has_a_plain_loss(model: Any, device: torch.device) -> bool:
     with head.register_forward_hook(note):
         own = model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=device), use_cache=False)
     return any(own.logits is each for each in from_the_head) and getattr(own, "aux_loss", None) is None
+
+
+def _kept_for_the_backward_pass(loss: Tensor, size: int) -> Tensor | None:
+    """Return the log-probabilities of all positions, if a loss's graph holds them. Making them again costs up to 3%."""
+    nodes: list[Any] = [loss.grad_fn]
+    for _ in range(_DEPTH_OF_A_LOSS):
+        nodes = [earlier for node in nodes if node for earlier, _ in node.next_functions]
+        for node in nodes:
+            if node and node.name() == "LogSoftmaxBackward0" and (saved := node._saved_result).numel() == size:
+                return cast("Tensor", saved.detach())
+    return None
 
 
 def _at_the_targets(logits: Tensor, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:

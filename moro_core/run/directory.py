@@ -12,7 +12,7 @@ from moro_core.errors import BadInput
 from moro_core.files import FollowedFolder, is_locked, set_aside, try_lock
 from moro_core.text import did_you_mean
 
-START = "start"  # among the checkpoints: that of step 0, once it has been pruned
+START = ".step-000000.kept"  # among the checkpoints: that of step 0, once it has been pruned
 _LOCK_TIMEOUT_SECONDS = 1.0
 
 

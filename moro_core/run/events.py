@@ -64,6 +64,7 @@ class Queued(Event, kw_only=True, tag="queued"):
 
     after: str  # the other's directory
     settings: dict[str, Any]
+    layout: dict[str, Any] = {}
 
 
 class Loading(Event, kw_only=True, tag="loading"):
@@ -209,11 +210,15 @@ class SampleTouched(Event, kw_only=True, tag="sample"):
     clamp_length: int | None = None
     tokens_dropped: int = 0
     row: int | None = None  # its number in a JSON array or a Parquet file, where a line need not be unique
-    excluded: bool = False  # by the user
+    excluded_sample: Count | None = None  # its number among the run's rows, if the user has taken it out
 
     @property
     def place(self) -> tuple[str, int, int | None]:
         return self.file, self.line, self.row
+
+    @property
+    def is_excluded(self) -> bool:
+        return self.excluded_sample is not None
 
     @property
     def position(self) -> str:

@@ -24,7 +24,7 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def brief(self) -> str:
         return f"{PurePath(self.file).name} {position(self.line, self.row)}"
 
-    def as_typed(self, files: Collection[str]) -> str:
+    def file_and_line(self, files: Collection[str]) -> str:
         """Return FILE:LINE as `moro ctl exclude` takes it, with the file's name alone if no other file has that."""
         name = PurePath(self.file).name
         file = name if sum(PurePath(each).name == name for each in files) < 2 else self.file
@@ -54,7 +54,7 @@ class DataLoss:
 
     entries: list[SampleTouched] = field(default_factory=list)
     tokens_dropped: int = 0
-    excluded: set[tuple[str, int, int | None]] = field(default_factory=set)  # the places of those that the user chose
+    excluded: set[int] = field(default_factory=set)  # the numbers of those that the user has taken out
     _clamped: set[tuple[str, int, int | None]] = field(default_factory=set)
     _skipped: set[tuple[str, int, int | None]] = field(default_factory=set)
 
@@ -70,8 +70,8 @@ class DataLoss:
         self.entries.append(entry)
         self.tokens_dropped += entry.tokens_dropped
         (self._skipped if entry.action == "skip" else self._clamped).add(entry.place)
-        if entry.excluded:
-            self.excluded.add(entry.place)
+        if entry.excluded_sample is not None:
+            self.excluded.add(entry.excluded_sample)
 
     def has_clamped(self, entry: SampleTouched) -> bool:
         return entry.place in self._clamped

@@ -127,7 +127,7 @@ def _ready(event: events.Ready, state: RunState) -> str:
 
 
 def _sample(event: events.SampleTouched) -> str:
-    if event.excluded and not event.tokens_dropped:
+    if event.is_excluded and not event.tokens_dropped:
         return f"[DATA] {PurePath(event.file).name} {event.position} is excluded from step {event.step} on"
     what = {
         "window": f"trained in windows of {event.clamp_length or 0:,}",

@@ -1,6 +1,5 @@
 """Several runs side by side: which is best, in which settings they differ, and whether their losses compare."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +12,14 @@ from moro_core.config.resolve import validate_alone
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
-from moro_core.run.verdict import best_validation, is_clearly_above, validation_figures
+from moro_core.run.verdict import best_validation, is_clearly_above, judge, validation_figures
+from moro_core.text import setting_text
 
 _OF_NO_EFFECT = {"project.name", "training.output_dir", "training.checkpoint_dir"}
 _CHOOSE_THE_HELD_OUT_ROWS = ("project.seed", "dataset.validation_ratio", "dataset.deduplicate", "dataset.max_samples")
 
 
-class Contender(NamedTuple):
+class NamedRun(NamedTuple):
     name: str
     run: RunDirectory
     state: RunState
@@ -44,11 +44,18 @@ class Ranking(msgspec.Struct):
     warnings: list[str]
 
 
-def best_first(runs: Sequence[tuple[RunDirectory, RunState]]) -> list[Contender]:
+def best_first(runs: Sequence[tuple[RunDirectory, RunState]]) -> list[NamedRun]:
     """Name runs by their folders, and order them by their best held-out loss. Damaged ones come last."""
     names = Counter(run.name for run, _ in runs)
-    named = [Contender(run.name if names[run.name] == 1 else str(run.path), run, state) for run, state in runs]
+    named = [NamedRun(run.name if names[run.name] == 1 else str(run.path), run, state) for run, state in runs]
     return sorted(named, key=lambda each: (each.state.damage is not None, best_loss(each.state)))
+
+
+def verdict_of(state: RunState) -> events.Verdict | None:
+    """Return the verdict of a run that has ended with one. That of an older release's run is worked out now."""
+    if state.finished and state.finished.status == "done":
+        return state.finished.verdict or judge(state).name
+    return state.finished.verdict if state.finished else None
 
 
 def best_loss(state: RunState) -> float:
@@ -56,49 +63,40 @@ def best_loss(state: RunState) -> float:
     return math.inf if best is None or best.loss is None else best.loss
 
 
-def rank(contenders: Sequence[Contender]) -> Ranking:
+def rank(runs: Sequence[NamedRun]) -> Ranking:
     """Compare runs that are in the order of `best_first`."""
     results = []
-    for name, run, state in contenders:
-        verdict, figures = state.finished.verdict if state.finished else None, validation_figures(state)
+    for name, run, state in runs:
+        verdict, figures = verdict_of(state), validation_figures(state)
         results.append(RunResult(name, str(run.path), state.state, state.step, state.total_steps, verdict, figures))
-    measured = [each for each in contenders if best_loss(each.state) < math.inf]
+    measured = [each for each in runs if best_loss(each.state) < math.inf]
     mismatch = _why_losses_do_not_compare(measured)
-    warnings = [*filter(None, [mismatch]), *_what_is_missing(contenders)]
-    return Ranking(results, _differences(contenders), "" if mismatch else _conclusion(measured), warnings)
+    warnings = [*filter(None, [mismatch]), *_what_is_missing(runs)]
+    return Ranking(results, _differences(runs), "" if mismatch else _conclusion(measured), warnings)
 
 
-def shown(value: object) -> str:
-    """Write a setting's value briefly."""
-    if isinstance(value, dict):
-        value = {key: part for key, part in value.items() if part is not None}
-    if isinstance(value, list) and value:
-        return ", ".join(map(shown, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def shown_apart(values: Sequence[object]) -> list[str]:
+def distinct_texts(values: Sequence[object]) -> list[str]:
     """Write one setting's values, with paths cut to their names if those still tell them apart."""
-    whole = list(map(shown, values))
+    whole = list(map(setting_text, values))
     brief = [PurePath(text).name if text.startswith("/") and ", " not in text else text for text in whole]
     return brief if len(set(brief)) == len(set(whole)) else whole
 
 
-def _differences(contenders: Sequence[Contender]) -> dict[str, dict[str, Any]]:
+def _differences(runs: Sequence[NamedRun]) -> dict[str, dict[str, Any]]:
     defaults = validate_alone([]).flat()  # for the settings that an older release did not have
     settings = {
         name: ({} if state.script else defaults) | state.settings | {"dataset.exclude": state.excluded_rows}
-        for name, _, state in contenders
+        for name, _, state in runs
     }
     by_key = {key: {name: own.get(key) for name, own in settings.items()} for key in defaults}
     return {
         key: values
         for key, values in by_key.items()
-        if key not in _OF_NO_EFFECT and len(set(map(shown, values.values()))) > 1
+        if key not in _OF_NO_EFFECT and len(set(map(setting_text, values.values()))) > 1
     }
 
 
-def _conclusion(measured: Sequence[Contender]) -> str:
+def _conclusion(measured: Sequence[NamedRun]) -> str:
     sound = [each for each in measured if not each.state.damage]
     if len(sound) < 2:
         return ""
@@ -111,7 +109,7 @@ def _conclusion(measured: Sequence[Contender]) -> str:
     return f"{first.name} has the lowest held-out loss, but within noise: {figures}."
 
 
-def _why_losses_do_not_compare(measured: Sequence[Contender]) -> str:
+def _why_losses_do_not_compare(measured: Sequence[NamedRun]) -> str:
     if any(each.state.script for each in measured) and len(measured) > 1:
         return "A script chooses its own held-out rows, so its loss may not compare with the others'."
     if all(each.state.ready and each.state.ready.held_out for each in measured):
@@ -130,15 +128,15 @@ def _how_rows_are_held_out(state: RunState) -> object:
     return checksums, *(state.settings.get(key) for key in _CHOOSE_THE_HELD_OUT_ROWS)
 
 
-def _grouped(contenders: Sequence[Contender], key: Callable[[RunState], object]) -> list[str]:
+def _grouped(runs: Sequence[NamedRun], key: Callable[[RunState], object]) -> list[str]:
     groups: dict[object, list[str]] = {}
-    for each in contenders:
+    for each in runs:
         groups.setdefault(key(each.state), []).append(each.name)
     return [", ".join(names) for names in groups.values()]
 
 
-def _what_is_missing(contenders: Sequence[Contender]) -> Iterator[str]:
-    if unfinished := [name for name, _, state in contenders if state.state != "done"]:
+def _what_is_missing(runs: Sequence[NamedRun]) -> Iterator[str]:
+    if unfinished := [name for name, _, state in runs if state.state != "done"]:
         yield f"Not finished: {', '.join(unfinished)}."
-    if unmeasured := [name for name, _, state in contenders if state.step and best_loss(state) == math.inf]:
+    if unmeasured := [name for name, _, state in runs if state.step and best_loss(state) == math.inf]:
         yield f"Without a held-out loss: {', '.join(unmeasured)}."

@@ -51,6 +51,7 @@ class RunState:
     remedies: Counter[int] = field(default_factory=Counter)  # how often each level was used
     checkpoints: dict[int, bool] = field(default_factory=dict)  # step: certified?
     data_loss: DataLoss = field(default_factory=DataLoss)
+    exclusions: dict[int, events.SampleTouched] = field(default_factory=dict)  # by sample; no rollback undoes them
     drills_fired: set[tuple[str, int]] = field(default_factory=set)
     story: Story = field(default_factory=Story)
 
@@ -100,10 +101,7 @@ class RunState:
             case events.Loading():
                 self.loading = event
             case events.Ready():
-                self._go_back_to(event.step, event.lr_scale)
-                self.state, self.ready, self.loading, self.clamp_length = "training", event, None, event.clamp_length
-                self.checkpoints |= dict.fromkeys(event.certified, True)
-                self.retired_gpus.pop((self.budget and self.budget.gpu) or "", None)
+                self._on_ready(event)
             case events.Budget():
                 self.budget = event
             case events.Oom() | events.Corruption():
@@ -118,7 +116,7 @@ class RunState:
                 self._go_back_to(event.to_step, event.lr_scale)
                 self.remedies[5] += event.cause != "command"
             case events.SampleTouched():
-                self.data_loss.add(event)
+                self._on_sample(event)
             case events.Drill():
                 self.drills_fired.add((event.kind, event.step))
                 self.last_drill = event.kind
@@ -154,6 +152,19 @@ class RunState:
         self.state, self.started, self.finished, self.loading = "starting", event, None, None
         self.settings, self.steered = event.settings | event.steered, dict(event.steered)
         self.last_drill, self.paused_by_command, self.stopping = None, False, False
+
+    def _on_ready(self, event: events.Ready) -> None:
+        if self.ready and list(self.ready.fingerprints.values()) != list(event.fingerprints.values()):
+            self.exclusions = {}  # it starts again on other data
+        self._go_back_to(event.step, event.lr_scale)
+        self.state, self.ready, self.loading, self.clamp_length = "training", event, None, event.clamp_length
+        self.checkpoints |= dict.fromkeys(event.certified, True)
+        self.retired_gpus.pop((self.budget and self.budget.gpu) or "", None)
+
+    def _on_sample(self, event: events.SampleTouched) -> None:
+        self.data_loss.add(event)
+        if event.excluded_sample is not None:
+            self.exclusions[event.excluded_sample] = event
 
     def _on_checkpoint(self, event: events.Checkpoint) -> None:
         if event.status in {"saved", "certified"}:
@@ -230,14 +241,14 @@ class RunState:
 
     def name_of(self, place: tuple[str, int, int | None]) -> str:
         """Return a row's place as FILE:LINE."""
-        return Origin(*place).as_typed(self.ready.fingerprints if self.ready else ())
+        return Origin(*place).file_and_line(self.ready.fingerprints if self.ready else ())
 
     @property
     def excluded_rows(self) -> list[str]:
         """The rows that the user has taken out, each as FILE:LINE."""
         if not self.ready:
             return list(self.settings.get("dataset.exclude", ()))
-        return [self.name_of(place) for place in sorted(self.data_loss.excluded)]
+        return [self.name_of(self.exclusions[sample].place) for sample in sorted(self.exclusions)]
 
     def is_of(self, launch: str) -> bool:
         """Return whether the last start was one of this launch, of several workers or of a script."""
@@ -247,6 +258,11 @@ class RunState:
     def script(self) -> str:
         """The name of the user's own, if that trains the run. It saves its model itself."""
         return self.started.script if self.started else ""
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """How many workers the run was last started or queued with, if it has several."""
+        return launched.layout if (launched := self.queued or self.started) else {}
 
     @property
     def ended(self) -> bool:

@@ -70,7 +70,7 @@ class Story:
         self._since += seconds
 
     def _begin(self, incident: Incident, now: float) -> None:
-        if self.open and _goes_on_as(self.open, incident):
+        if self.open and _is_the_same_fault(self.open, incident):
             return
         if self.open:
             self._close(self.open, now)
@@ -90,7 +90,7 @@ class Story:
             case events.Ready():
                 incident.steps_redone += max(0, step - event.step)
                 incident.remedies.append(f"Resumed from checkpoint {event.step}")
-            case events.SampleTouched() if event.step == incident.step and not event.excluded:
+            case events.SampleTouched() if event.step == incident.step and not event.is_excluded:
                 incident.samples.append(event)
             case events.Step() if event.step >= self._over_at_step:
                 self._close(incident, now - event.seconds)
@@ -113,7 +113,7 @@ class Story:
         self.incidents.append(Incident(event.time, event.step, kind, fault, remedies=[remedy]))
 
 
-def _goes_on_as(earlier: Incident, later: Incident) -> bool:
+def _is_the_same_fault(earlier: Incident, later: Incident) -> bool:
     """Return whether two failures are one fault: an OOM's climb, or a bad row, which has to fail twice to be found."""
     if (earlier.kind, earlier.step) != (later.kind, later.step):
         return False

@@ -16,7 +16,7 @@ from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Body, Frame, Hints
 
 
-class Blank(NamedTuple):
+class FormField(NamedTuple):
     """One field of a form."""
 
     name: str
@@ -36,10 +36,10 @@ class Form(ModalScreen[None]):
         ("pageup", "scroll(-1)"),
     ]
 
-    def __init__(self, title: str, blanks: Sequence[Blank]) -> None:
+    def __init__(self, title: str, fields: Sequence[FormField]) -> None:
         super().__init__()
-        self._heading, self._blanks = title, {blank.name: blank for blank in blanks}
-        self.fields = {blank.name: Field(printable(blank.value), name=blank.name, compact=True) for blank in blanks}
+        self._heading, self._defined = title, {each.name: each for each in fields}
+        self.fields = {each.name: Field(printable(each.value), name=each.name, compact=True) for each in fields}
         self._meaning, self._outcome = Static(id="meaning", markup=False), Static(id="outcome")
 
     def outcome(self) -> Content:
@@ -56,23 +56,23 @@ class Form(ModalScreen[None]):
 
     @property
     def changed(self) -> dict[str, str]:
-        return {name: text for name, text in self.values.items() if text != self._blanks[name].value}
+        return {name: text for name, text in self.values.items() if text != self._defined[name].value}
 
     def compose(self) -> ComposeResult:
         with Frame(self._heading, classes="-reading"):
             with Body(can_focus=False):
-                for name, blank in self._blanks.items():
-                    yield Horizontal(Label(f"  {blank.label}", markup=False), self.fields[name], classes="field")
+                for name, each in self._defined.items():
+                    yield Horizontal(Label(f"  {each.label}", markup=False), self.fields[name], classes="field")
                 yield self._meaning
                 yield self._outcome
             yield Hints(self.HINTS)
 
     def on_descendant_focus(self) -> None:
-        for blank, label in zip(self._blanks.values(), self.query(Label), strict=True):
-            is_chosen = self.fields[blank.name] is self.focused
-            label.update(f"{'›' if is_chosen else ' '} {blank.label}")
+        for each, label in zip(self._defined.values(), self.query(Label), strict=True):
+            is_chosen = self.fields[each.name] is self.focused
+            label.update(f"{'›' if is_chosen else ' '} {each.label}")
             if is_chosen:
-                self._meaning.update(printable(blank.meaning))
+                self._meaning.update(printable(each.meaning))
 
     def on_mount(self) -> None:
         self.check()

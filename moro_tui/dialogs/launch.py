@@ -12,13 +12,13 @@ from textual.content import Content
 
 from moro_core.cli.plan_report import verdict
 from moro_core.errors import BadInput
+from moro_core.launch.waiting import awaited_by
 from moro_core.planning.memory_plan import MemoryPlan
-from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.text import counted, printable, size
-from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.command import CommandDialog
+from moro_tui.dialogs.form import Form, FormField
 from moro_tui.dialogs.frame import text_width
-from moro_tui.dialogs.progress import Progress
 from moro_tui.draft import Draft, assignments_in, typed, words_in
 from moro_tui.link import Link
 from moro_tui.process import MoroProcess, as_typed, command_line
@@ -48,18 +48,20 @@ class LaunchForm(Form):
         self._main = [key for key in _MAIN if key not in moot]
         others = [f"{key}={text}" for key, text in draft.values.items() if key not in {*self._main, _EXCLUDE}]
         last = _last_in_line()
-        blanks = [
-            *(Blank(key, _MAIN[key][0], typed(settings[key]), _MAIN[key][1]) for key in self._main),
-            Blank("after", "Start after", last, "A run that has to end first. Empty: start now."),
-            Blank(_EXCLUDE, "Exclude rows", shlex.join(settings[_EXCLUDE]), "Rows to leave out, each as FILE:LINE."),
-            Blank(
+        fields = [
+            *(FormField(key, _MAIN[key][0], typed(settings[key]), _MAIN[key][1]) for key in self._main),
+            FormField("after", "Start after", last, "A run that has to end first. Empty: start now."),
+            FormField(
+                _EXCLUDE, "Exclude rows", shlex.join(settings[_EXCLUDE]), "Rows to leave out, each as FILE:LINE."
+            ),
+            FormField(
                 "others",
                 "Other settings",
                 shlex.join(others),
                 "Any others, such as adapter.dropout=0.05 project.seed=1",
             ),
         ]
-        super().__init__(title, blanks)
+        super().__init__(title, fields)
         self._planner: MoroProcess | None = None
         self._planned: list[str] = []  # the flags that the plan is for
         self._plan, self._follows_advice = Content(), go_back is not None
@@ -96,7 +98,7 @@ class LaunchForm(Form):
             self.dismiss()
             app.push_screen(Monitor(Link(draft.run())))
 
-        app.push_screen(Progress("Starting the run", draft.launch(self._after()), then=watch))
+        app.push_screen(CommandDialog("Starting the run", draft.launch(self._after()), then=watch))
 
     def action_plan(self) -> None:
         with suppress(BadInput):  # the form shows it already
@@ -156,16 +158,8 @@ class LaunchForm(Form):
 
 def _last_in_line() -> str:
     """Return the run here that trains or waits, and that no other waits for."""
-    live = [run for run in RunDirectory.all_here() if run.has_trainer()]
-    awaited = {after for run in live if (after := _queued_after(run))}
+    live, awaited = [run for run in RunDirectory.all_here() if run.has_trainer()], set[str]()
+    for run in live:
+        with suppress(BadInput):
+            awaited.add(awaited_by(run))
     return next((as_typed(run.path) for run in live if str(run.path.resolve()) not in awaited), "")
-
-
-def _queued_after(run: RunDirectory) -> str:
-    """Return the run that another waits for, by the last lines of its journal: the whole may be long."""
-    with suppress(OSError), run.events.open("rb") as journal:
-        journal.seek(max(0, run.events.stat().st_size - 2**16))
-        kinds = (events.Queued, events.Started)
-        last = [event for event in events.decode_lines(journal.read()) if isinstance(event, kinds)][-1:]
-        return last[0].after if last and isinstance(last[0], events.Queued) else ""
-    return ""

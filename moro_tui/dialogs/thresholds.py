@@ -11,7 +11,7 @@ from moro_core.config.sources import from_mapping
 from moro_core.config.thresholds import save_thresholds
 from moro_core.errors import BadInput
 from moro_core.text import printable
-from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.form import Form, FormField
 
 _FIELDS = {
     "healing.spike_factor": ("Spike factor", "A loss above this many times its average has the weights checked."),
@@ -32,7 +32,7 @@ class Thresholds(Form):
         self._output_dir, self._steered, self._apply = settings["training.output_dir"], steered, apply
         self._before = {key: _written(settings[key]) for key in _FIELDS}
         super().__init__(
-            "Thresholds", [Blank(key, label, self._before[key], why) for key, (label, why) in _FIELDS.items()]
+            "Thresholds", [FormField(key, label, self._before[key], why) for key, (label, why) in _FIELDS.items()]
         )
 
     def outcome(self) -> Content:

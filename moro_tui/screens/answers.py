@@ -20,7 +20,7 @@ from moro_tui.dialogs.frame import Body
 from moro_tui.headline import loss
 from moro_tui.link import Link
 from moro_tui.panes.pane import FAINT, FRAME, fitted
-from moro_tui.screens.of_a_run import RunScreen
+from moro_tui.screens.run_screen import RunScreen
 
 _NARROWEST_COLUMN, _LINES_OF_A_PROMPT, _CHARACTERS_OF_A_PROMPT, _LINES_OF_AN_ANSWER = 28, 2, 600, 5
 _GAP = " │ "
@@ -116,7 +116,9 @@ class Answers(RunScreen):
         width = max(4, (room - len(_GAP) * (len(steps) + 1)) // (len(steps) + 2))
         titles = [Content.styled("Reference", "bold"), *map(self._title, [0, *steps])]
         self._columns.update(_side_by_side([title.wrap(width) for title in titles], width))
-        start, end = _own_part([next(iter(answers.values())).prompt for answers in self._by_prompt.values()])
+        start, end = _without_what_they_share(
+            [next(iter(answers.values())).prompt for answers in self._by_prompt.values()]
+        )
         blocks, sought = [], self._finder.value.casefold()
         for origin, answers in self._by_prompt.items():
             first = next(iter(answers.values()))
@@ -163,7 +165,7 @@ class Answers(RunScreen):
         return "The run has no answers." if state.ended else "The first answers come with the next validation."
 
 
-def _own_part(prompts: list[str]) -> tuple[int, int]:
+def _without_what_they_share(prompts: list[str]) -> tuple[int, int]:
     """Return the start and the negative end of what differs between prompts: not the system prompt or template."""
     if len(set(prompts)) < 2:
         return 0, 0

@@ -67,7 +67,6 @@ class Chat(Screen[None]):
 
     def action_stop(self) -> None:
         if self._answer and self._process.code is None:
-            self._answer = None
             self._process.interrupt()
         else:
             self.dismiss()
@@ -88,13 +87,9 @@ class Chat(Screen[None]):
             if not text.startswith("/"):
                 self._add(Content.assemble(("you\n", "bold $primary"), printable(text)))
             process.send(text)
-        status = (
-            ""
-            if self._is_ready or process.code is not None
-            else "Answering…"
-            if self._has_loaded
-            else "Loading the model…"
-        )
+        status = "Answering…" if self._has_loaded else "Loading the model…"
+        if self._is_ready or process.code is not None:
+            status = ""
         if status != self._status.content:
             self._status.update(status)
 

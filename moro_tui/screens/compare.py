@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.widgets import Static
 
 from moro_core.errors import BadInput
-from moro_core.run.ranking import Contender, best_first, rank, shown_apart
+from moro_core.run.ranking import NamedRun, best_first, distinct_texts, rank
 from moro_core.run.reader import RunReader
 from moro_core.run.verdict import best_validation
 from moro_tui import actions
@@ -31,7 +31,7 @@ _ON_LIGHT = ("#332288", "#CC6677", "#117733", "#999933", "#AA4499", "#44AA99", "
 class _Curves(Framed, can_focus=False):
     def __init__(self) -> None:
         super().__init__()
-        self.runs: list[Contender] = []
+        self.runs: list[NamedRun] = []
         self.log_scale = self.wants_the_training_loss = False
 
     @property
@@ -124,7 +124,7 @@ class Compare(TableScreen):
             "verdict": [headline(each.state).word or each.state.state for each in runs],
             "best validation": [f"{loss(best.loss)} at {best.step:,}" if best else "none" for best in bests],
         }
-        facts |= {key: [*shown_apart(list(values.values()))] for key, values in ranking.differences.items()}
+        facts |= {key: [*distinct_texts(list(values.values()))] for key, values in ranking.differences.items()}
         rows = [Row(key, (Content.styled(key, FAINT), *values)) for key, values in facts.items()]
         self.query_one("#table").styles.height = min(len(rows) + 4, self.app.size.height // 2)
         return rows
@@ -149,7 +149,7 @@ class Compare(TableScreen):
             self.app.push_screen(Monitor(Link(self._curves.runs[self._position].run)))
 
     def action_use(self, purpose: str) -> None:
-        from moro_tui.using import use
+        from moro_tui.model_actions import use
 
         _, run, state = self._curves.runs[self._position]
         use(self.app, purpose, run, state)

@@ -7,16 +7,15 @@ from textual.binding import BindingType
 from textual.content import Content
 
 from moro_core.run.evaluations import loss_at
-from moro_core.run.going_back import cost_of_going_back
-from moro_core.run.ranking import shown
 from moro_core.run.readings import describe_gpu, describe_host
+from moro_core.run.rollbacks import cost_of_going_back
 from moro_core.run.verdict import best_step
-from moro_core.text import time_of_day
+from moro_core.text import setting_text, time_of_day
 from moro_tui import actions
 from moro_tui.dialogs.message import Message
 from moro_tui.digest import digest
 from moro_tui.explanations import explain_sample, summary
-from moro_tui.screens.of_a_run import RunScreen
+from moro_tui.screens.run_screen import RunScreen
 from moro_tui.screens.table import Row, TableScreen
 
 _MOST_ROWS = 1000
@@ -141,7 +140,8 @@ class Config(Details):
     def rows(self) -> list[Row]:
         settings, steered = self.state.settings.items(), self.state.steered
         return [
-            Row(key, (key, shown(value) + (" (changed live)" if key in steered else ""))) for key, value in settings
+            Row(key, (key, setting_text(value) + (" (changed live)" if key in steered else "")))
+            for key, value in settings
         ]
 
 

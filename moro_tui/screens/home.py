@@ -157,11 +157,11 @@ class Home(TableScreen):
 
     def action_stop(self) -> None:
         if reader := self._chosen_run():
-            (link := Link(reader.run)).state = reader.state
+            (link := Link(reader.run)).poll()
             Steering(self.app, link).stop()
 
     def action_use(self, purpose: str) -> None:
-        from moro_tui.using import use
+        from moro_tui.model_actions import use
 
         if reader := self._chosen_run():
             use(self.app, purpose, reader.run, reader.state)

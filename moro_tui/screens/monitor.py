@@ -27,7 +27,7 @@ from moro_tui.panes.ladder import LadderPane
 from moro_tui.panes.tabs import MONITOR
 from moro_tui.panes.workers import WorkersPane
 from moro_tui.replay import Replay
-from moro_tui.screens.of_a_run import RunScreen
+from moro_tui.screens.run_screen import RunScreen
 from moro_tui.steering import complain
 
 _POLL_SECONDS, _EAGER_POLL_SECONDS = 0.5, 0.1

@@ -1,5 +1,7 @@
 """Training rows by their loss: those of one step, or the run's hardest. A row can be excluded from here."""
 
+import asyncio
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -14,15 +16,10 @@ from moro_core.data.passages import Passage, SampleTexts
 from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
-from moro_core.run.going_back import before_they_were_trained, price_of_a_rollback
+from moro_core.run.hardness import TrainedSample, hardest_samples, samples_of_step, why_there_are_none
 from moro_core.run.ledger import Origin
-from moro_core.run.sample_losses import (
-    TrainedSample,
-    hardest_samples,
-    samples_of_step,
-    steps_that_trained,
-    why_there_are_none,
-)
+from moro_core.run.rollbacks import before_they_were_trained, price_of_a_rollback
+from moro_core.run.sample_losses import read_records
 from moro_core.text import listed, printable
 from moro_tui import actions
 from moro_tui.dialogs.frame import Body, text_width
@@ -35,7 +32,7 @@ from moro_tui.process import as_typed, command_line
 from moro_tui.replay import Replay
 from moro_tui.screens.details import Details
 from moro_tui.screens.table import Row
-from moro_tui.steering import complain
+from moro_tui.steering import complain, rows_to_leave_out
 
 _HARDEST_SHOWN, _MOST_OF_A_STEP, _CHARACTERS_IN_A_ROW = 50, 500, 200
 _LEAST_SECONDS_BETWEEN_RANKINGS, _SHARE_FOR_RANKING = 5, 0.01
@@ -85,7 +82,7 @@ class Samples(Details):
     def if_empty(self) -> str:
         if self._found is None or not self.link.run:
             return "Reading…"
-        return why_there_are_none(self.link.run, self.state, self._step) or "This step trained no row."
+        return why_there_are_none(self.state, self._step) or "This step trained no row."
 
     def more_help(self) -> Sections:
         how = (
@@ -103,7 +100,7 @@ class Samples(Details):
             "clone": self.state.ended,
         }
         if binding.id == "exclude" and self.state.ended:
-            return "leave out of a clone"
+            return "leave out"
         if binding.id == "exclude_and_undo":
             return "exclude and roll back"
         return super().label_of(binding) if applies.get(str(binding.id), True) else ""
@@ -122,50 +119,40 @@ class Samples(Details):
 
     def _cells(self, each: events.SampleLoss) -> Sequence[str | Content]:
         name, passages = self.state.name_of(each.place), self._passages.get(each.sample) or ()
-        text = " ".join(
-            " ".join(passage.text[:_CHARACTERS_IN_A_ROW] for passage in passages if passage.trained).split()
+        words = (
+            word for passage in passages if passage.trained for word in passage.text[:_CHARACTERS_IN_A_ROW].split()
         )
-        if each.place in self.state.data_loss.excluded or name in self.link.for_a_clone:
-            note = "✗ excluded" if name not in self.link.for_a_clone else "✗ not in a clone"
-            trained: str | Content = Content.styled(one_line(f"{note}: {text[:_CHARACTERS_IN_A_ROW]}"), "$warning")
-        else:
-            trained = text[:_CHARACTERS_IN_A_ROW]
-        usual, step = (
-            (f"{each.usual_loss:.2f}", each.step) if isinstance(each, TrainedSample) else ("", self._step or 0)
-        )
-        return (
-            "NaN" if each.loss is None else f"{each.loss:.2f}",
-            usual,
-            f"{step:,}",
-            name,
-            f"{each.target_tokens:,}",
-            trained,
-        )
+        text = Content(one_line(" ".join(words)[:_CHARACTERS_IN_A_ROW]))
+        if each.sample in self.state.exclusions:
+            text = Content.styled(f"✗ excluded: {text}", "$warning")
+        elif self.link.run and name in rows_to_leave_out(self.link.run):
+            text = Content.styled(f"✗ to leave out: {text}", "$warning")
+        usual, step = "", self._step or 0
+        if isinstance(each, TrainedSample):
+            usual, step = f"{each.usual_loss:.2f}", each.step
+        loss = "NaN" if each.loss is None else f"{each.loss:.2f}"
+        return loss, usual, f"{step:,}", name, f"{each.target_tokens:,}", text
 
     def _read_if_due(self) -> None:
-        """Read the rows in a thread, since ranking those of a long run takes a while."""
         now = self.state.rewinds, min(self.state.step, self._step or self.state.step)
         if self.link.run and now != self._read_at and time.monotonic() >= self._next_reading_at:
-            self._read_at, self._next_reading_at = now, float("inf")
-            self.run_worker(partial(self._read, self.link.run, self._step, self.state.step), thread=True)
+            self._read_at, self._next_reading_at = now, math.inf
+            self.run_worker(self._read(self.link.run), exclusive=True)
 
-    def _read(self, run: RunDirectory, step: int | None, last_step: int) -> None:
-        began = time.monotonic()
-        found: Sequence[events.SampleLoss] = self._rejection.samples if self._rejection else ()
-        if not step:
-            found = hardest_samples(run, last_step, _HARDEST_SHOWN)
-        elif not found and step <= last_step:
-            found = samples_of_step(run, step)[:_MOST_OF_A_STEP]
-        for each in found:
-            if self._texts and each.sample not in self._passages:
-                self._passages[each.sample] = self._texts.passages(each)
-        if step == self._step:
-            self._found = {each.sample: each for each in found}
-            seconds = time.monotonic() - began
-            self._next_reading_at = time.monotonic() + max(
-                _LEAST_SECONDS_BETWEEN_RANKINGS, min(60, seconds / _SHARE_FOR_RANKING)
-            )
-            self.call_later(self.fill)
+    async def _read(self, run: RunDirectory) -> None:
+        """Read the rows in a thread, since ranking those of a long run takes a while."""
+        began, found = time.monotonic(), self._rejection.samples if self._rejection else list[events.SampleLoss]()
+        if not self._step:
+            found = [*await asyncio.to_thread(hardest_samples, run, self.state.step, _HARDEST_SHOWN)]
+        elif not found and self._step <= self.state.step:
+            found = [*samples_of_step(run, self._step)[:_MOST_OF_A_STEP]]
+        cost = time.monotonic() - began
+        if texts := self._texts:
+            new = [each for each in found if each.sample not in self._passages]
+            self._passages |= await asyncio.to_thread(lambda: {each.sample: texts.passages(each) for each in new})
+        self._found = {each.sample: each for each in found}
+        self._next_reading_at = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_RANKINGS, cost / _SHARE_FOR_RANKING)
+        self.fill()
 
     def fill(self) -> None:
         super().fill()
@@ -215,20 +202,23 @@ class Samples(Details):
     def action_exclude(self, rolls_back: bool) -> None:
         if not (each := self._sample) or not (run := self.link.run):
             return
-        name, is_excluded = self.state.name_of(each.place), each.place in self.state.data_loss.excluded
-        if is_excluded and not rolls_back:
+        name = self.state.name_of(each.place)
+        if each.sample in self.state.exclusions and not rolls_back:
             complain(self.app, f"{name} is excluded already.")
         elif self.state.ended:
-            self.link.for_a_clone ^= {name}
+            rows_to_leave_out(run).symmetric_difference_update({name})
+            if rows_to_leave_out(run) == {name}:
+                self.notify("The run has ended. If you clone or resume it now, that goes without the marked rows.")
             self.fill()
             self.table.action_cursor_down()
         else:
+            records = read_records(run, 1, self.state.step)
             try:
-                back_to = before_they_were_trained(run, self.state, [each.sample]) if rolls_back else None
+                back_to = before_they_were_trained(run, self.state, records, [each.sample]) if rolls_back else None
             except BadInput as problem:
                 complain(self.app, str(problem))
                 return
-            self._ask(name, run, steps_that_trained(run, self.state.step, [each.sample]), back_to)
+            self._ask(name, run, records["step"][records["sample"] == each.sample].tolist(), back_to)
 
     def _is_in_the_last_epoch(self, step: int) -> bool:
         ready = self.state.ready

@@ -10,7 +10,7 @@ import pytest
 from moro_core.errors import BadInput
 from moro_core.launch import waiting
 from moro_core.run.commands import StopFlag
-from tests.support.workshop import wait_until
+from tests.support.workshop import ENDLESS, wait_until
 
 
 def test_runs_are_ranked_with_only_the_settings_that_differ(tuning, moro):
@@ -60,11 +60,20 @@ def test_a_run_that_leaves_the_queue_passes_its_place_on(shop, queue, moro):
         moro("ctl second stop")
         assert wait_until(lambda: second) == [75] and shop.record("second").state.state == "stopped"
         time.sleep(1.2)
-        assert not third
+        assert not third and waiting.awaited_by(shop.record("third").run) == str(first.path)
     assert wait_until(lambda: third) == [None]
     state = shop.train(name="third").state
     assert state.state == "done" and not state.story.incidents
     assert state.wall_seconds < state.finished.time - state.began + 0.01, "the wait is no loss of time"
+
+
+def test_a_run_does_not_wait_for_itself_through_one_that_has_left_the_queue(shop, queue, moro):
+    shop.settings |= ENDLESS
+    with shop.running():
+        queue("second", after="run")
+        moro("ctl second stop")
+    ends = queue("run", after="second")
+    assert wait_until(lambda: ends) == [None]
 
 
 def test_data_that_has_gone_during_the_wait_is_on_record(shop, queue):

@@ -10,7 +10,9 @@ from transformers import AutoTokenizer
 
 from moro_core.run.commands import Command, send
 from moro_core.run.events import SampleLoss, Step
-from moro_core.run.sample_losses import SampleLossWriter, Sources, hardest_samples, samples_of_step, sources_of
+from moro_core.run.hardness import hardest_samples, samples_of_step
+from moro_core.run.rollbacks import before_they_were_trained
+from moro_core.run.sample_losses import SampleLossWriter, Sources, read_records, sources_of
 from tests.support.workshop import assert_same_weights, orders, texts
 
 GARBLED = {"text": "qz#X 0|9_~ Jk^w {v}Z@ 7&Q"}
@@ -31,8 +33,9 @@ def train_with(shop, at_step, command, settings=None, **options):
     return shop.train(settings, on_event=on_event, **options)
 
 
-@pytest.mark.parametrize("fast_paths", [True, False])
-def test_a_samples_loss_is_that_of_plain_transformers_however_the_step_is_split(shop, fast_paths):
+@pytest.mark.parametrize(("fast_paths", "depth"), [(True, 4), (False, 4), (False, 0)])
+def test_a_samples_loss_is_that_of_plain_transformers_however_the_step_is_split(shop, monkeypatch, fast_paths, depth):
+    monkeypatch.setattr("moro_core.model.loss._DEPTH_OF_A_LOSS", depth)  # 0: the graph has no log-probabilities
     shop.write(rows := [{"text": "plum and pear, " * 12 + row["text"]} for row in texts(16)])
     settings = {"training.fast_paths": fast_paths, "training.batch_size": "auto", "training.max_steps": 2}
     run = shop.train(settings | {"training.learning_rate": 1e-12}, inject=["oom@2"])
@@ -107,7 +110,25 @@ def test_excluding_with_a_rollback_to_the_pruned_start_equals_a_run_that_never_h
     assert run.events("checkpoint", step=0, status="removed") and run.column("rollback", "to_step") == [0]
     assert_same_weights(run, without)
     assert run.state.excluded_rows == without.state.excluded_rows == [place]
-    assert not (run.run.checkpoints / "start").exists()
+    assert not list(run.run.checkpoints.glob(".*"))
+
+
+def test_an_exclusion_outlasts_a_resume_from_an_earlier_checkpoint_and_the_loss_of_its_setting(shop):
+    settings = {"training.save_steps": 2, "dataset.exclude": ["data.jsonl:1"]}
+    run = train_with(shop, 3, Command("exclude", ["data.jsonl:2"]), settings, stop_after=5)
+    shop.train({"training.epochs": 2}, resume=str(run.run.checkpoints / "step-000002"))
+    assert run.finished["samples_skipped"] == 2
+    assert not {1, 2} & {line for step in range(3, 21) for line in lines_at(run, step)}
+
+
+def test_steps_whose_losses_were_not_kept_say_so_and_count_as_having_trained_any_row(shop, moro):
+    settings = {"training.save_steps": 2, "healing.certify_after": 0, "training.keep_checkpoints": 9}
+    run = shop.train(settings, stop_after=4)
+    run.run.sample_losses.write_bytes(run.run.sample_losses.read_bytes()[: 2 * 4 * 28])
+    shop.train(settings, stop_after=9)
+    assert "were not kept" in moro("samples run --step 3").err
+    records, [late, *_] = read_records(run.run, 1, 9), samples_of_step(run.run, 9)
+    assert before_they_were_trained(run.run, run.state, records, [late.sample]) == 2
 
 
 def test_ctl_excludes_shows_the_price_of_going_back_and_refuses_what_is_no_training_row(shop, moro):

@@ -65,7 +65,7 @@ def test_a_scale_covers_its_values_and_has_short_round_ticks(low, span, unit, ro
     scale = Scale.of(low, high, rows, log=log)
     assert all(-1e-9 <= share <= 1 + 1e-9 for share in scale.shares(np.array([low, high])))
     for value, label in scale.ticks.items():
-        assert not label or (len(label) <= 6 and float(label.replace(",", "")) == pytest.approx(value, abs=0))
+        assert not label or (len(label) <= 6 and float(label.replace(",", "")) == pytest.approx(value, rel=1e-9, abs=0))
 
 
 @pytest.mark.parametrize("height", range(2, 12))

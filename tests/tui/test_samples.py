@@ -1,6 +1,6 @@
 """Finding and excluding rows, and reading the answers."""
 
-from moro_core.run.sample_losses import samples_of_step
+from moro_core.run.hardness import samples_of_step
 from moro_tui.app import MoroApp
 from moro_tui.link import Link
 from tests.support.workshop import orders

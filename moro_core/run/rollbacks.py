@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moro_core.errors import BadInput
 from moro_core.run.directory import START, RunDirectory
 from moro_core.run.state import RunState
 from moro_core.text import counted, duration
+
+if TYPE_CHECKING:
+    from moro_core.run.sample_losses import Records
 
 
 def cost_of_going_back(state: RunState, step: int) -> str:
@@ -20,20 +24,24 @@ def price_of_a_rollback(state: RunState, step: int) -> str:
     return f"{price} This removes {counted(later, 'later checkpoint')}." if later else price
 
 
-def before_they_were_trained(run: RunDirectory, state: RunState, samples: Sequence[int]) -> int | None:
+def before_they_were_trained(
+    run: RunDirectory, state: RunState, records: "Records", samples: Sequence[int]
+) -> int | None:
     """Return the last certified checkpoint that has learned nothing from some samples, or None if none has yet.
 
-    It raises `BadInput` if no such checkpoint is left.
+    `records` are all of the run's. It raises `BadInput` if no such checkpoint is left.
     """
-    from moro_core.run.sample_losses import first_step_on_record, steps_that_trained
+    import numpy as np  # which `moro ctl` seldom needs
 
-    steps = steps_that_trained(run, state.step, samples)
-    if state.step and first_step_on_record(run) != 1:
-        raise BadInput("The samples of the run's first steps were not kept, so there is no telling how far back to go.")
-    if not steps:
+    with_a_loss = np.array(state.curve.steps)[np.isfinite(state.curve.losses)]
+    unknown = with_a_loss[~np.isin(with_a_loss, records["step"])]  # these may have trained any
+    suspects = np.concatenate([records["step"][np.isin(records["sample"], samples)], unknown])
+    if not len(suspects):
         return None
+    first = int(suspects.min())
     has_its_start = (Path(state.settings.get("training.checkpoint_dir") or run.checkpoints) / START).is_dir()
-    if not (earlier := [each for each in state.certified if each < steps[0]]) and not has_its_start:
-        problem = f"Step {steps[0]:,} trained it first, and no checkpoint is left from before that."
+    if not (earlier := [each for each in state.certified if each < first]) and not has_its_start:
+        trained = "may have trained" if first in unknown else "first trained"
+        problem = f"Step {first:,} {trained} it, and no checkpoint is left from before that."
         raise BadInput(f"{problem} Exclude it from here on, or start a new run with dataset.exclude.")
     return max(earlier, default=0)

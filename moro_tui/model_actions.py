@@ -1,6 +1,5 @@
 """Using a run from any screen: chatting with its model, evaluating it, exporting it, and cloning the run."""
 
-from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,41 +12,33 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
 from moro_core.run.verdict import best_step
 from moro_core.text import listed
-from moro_tui.dialogs.form import Blank, Form
+from moro_tui.dialogs.command import CommandDialog
+from moro_tui.dialogs.form import Form, FormField
 from moro_tui.dialogs.frame import text_width
 from moro_tui.dialogs.launch import LaunchForm
-from moro_tui.dialogs.progress import Progress
 from moro_tui.draft import Draft
 from moro_tui.process import as_typed, command_line
 from moro_tui.screens.chat import Chat
-from moro_tui.steering import complain
+from moro_tui.steering import complain, rows_to_leave_out
 
 _YES, _NO = {"y", "yes", "true"}, {"n", "no", "false", ""}
 
 
-def use(
-    app: App[Any],
-    purpose: str,
-    run: RunDirectory,
-    state: RunState,
-    *,
-    step: int | None = None,
-    exclude: Collection[str] = (),
-) -> None:
-    """Open what serves a purpose. It takes the weights of `step` if those are kept. `exclude` is for a clone."""
+def use(app: App[Any], purpose: str, run: RunDirectory, state: RunState, step: int | None = None) -> None:
+    """Open the chat or the form for a purpose. It takes the weights of `step` if those are kept, or else the best."""
     if state.script:
         complain(app, f"{state.script} trains this run and saves its model, so moro cannot do that.")
     elif purpose == "clone":
         try:
-            app.push_screen(LaunchForm(f"Clone {run.name}", Draft.like(run, state, exclude)))
+            app.push_screen(LaunchForm(f"Clone {run.name}", Draft.like(run, state, rows_to_leave_out(run))))
         except BadInput as problem:
             complain(app, str(problem))
     elif not (kept := _kept_steps(state)):
         complain(app, "The run has no trained checkpoint yet.")
     else:
-        chosen = step if step in kept else best if (best := best_step(state)) in kept else kept[-1]
+        chosen = next(each for each in (step, best_step(state), kept[-1]) if each and each in kept)
         screens = {"chat": Chat, "evaluate": _Evaluate, "export": _Export}
-        app.push_screen(screens[purpose](run, state, chosen or 0))
+        app.push_screen(screens[purpose](run, state, chosen))
 
 
 def _kept_steps(state: RunState) -> list[int]:
@@ -57,11 +48,11 @@ def _kept_steps(state: RunState) -> list[int]:
 class _CommandForm(Form):
     """The flags of a command on a run's weights."""
 
-    def __init__(self, title: str, run: RunDirectory, state: RunState, step: int, blanks: list[Blank]) -> None:
+    def __init__(self, title: str, run: RunDirectory, state: RunState, step: int, fields: list[FormField]) -> None:
         self._title, self._run, self._kept = title, run, list(map(str, _kept_steps(state)))
         best = f" The best is {best_step(state)}." if best_step(state) else ""
         meaning = f"best, last, or one of {listed(self._kept[::-1])}.{best}"
-        super().__init__(title, [*blanks, Blank("step", "Step", str(step), meaning)])
+        super().__init__(title, [*fields, FormField("step", "Step", str(step), meaning)])
 
     def arguments(self) -> list[str]:
         raise NotImplementedError
@@ -75,17 +66,17 @@ class _CommandForm(Form):
         return command_line(self.arguments(), text_width(self.app))
 
     def submit(self) -> None:
-        self.app.switch_screen(Progress(self._title, self.arguments()))
+        self.app.switch_screen(CommandDialog(self._title, self.arguments()))
 
 
 class _Evaluate(_CommandForm):
     def __init__(self, run: RunDirectory, state: RunState, step: int) -> None:
         held_out = state.ready.validation_samples if state.ready else 0
-        blanks = [
-            Blank("limit", "Rows", "", "Use only this many rows, which is quicker. Empty: all."),
-            Blank("data", "Data", "", f"A file to evaluate on. Empty: the run's {held_out:,} held-out rows."),
+        fields = [
+            FormField("limit", "Rows", "", "Use only this many rows, which is quicker. Empty: all."),
+            FormField("data", "Data", "", f"A file to evaluate on. Empty: the run's {held_out:,} held-out rows."),
         ]
-        super().__init__(f"Evaluate {run.name}", run, state, step, blanks)
+        super().__init__(f"Evaluate {run.name}", run, state, step, fields)
 
     def arguments(self) -> list[str]:
         if (limit := self.values["limit"]) and not (limit.isdecimal() and int(limit)):
@@ -96,16 +87,16 @@ class _Evaluate(_CommandForm):
 class _Export(_CommandForm):
     def __init__(self, run: RunDirectory, state: RunState, step: int) -> None:
         names = (f"{run.name}-model{f'-{number}' if number > 1 else ''}" for number in count(1))
-        blanks = [
-            Blank(
+        fields = [
+            FormField(
                 "folder", "Folder", next(name for name in names if not Path(name).exists()), "A new or empty folder."
             ),
-            Blank("merge", "Merge", "no", "yes: a whole model that needs no peft. no: only the adapter."),
-            Blank("ollama", "Ollama", "", "A name, to also merge the model and import it into Ollama."),
+            FormField("merge", "Merge", "no", "yes: a whole model that needs no peft. no: only the adapter."),
+            FormField("ollama", "Ollama", "", "A name, to also merge the model and import it into Ollama."),
         ]
         is_lora = state.settings.get("adapter.type") == "lora"
         super().__init__(
-            f"Export {run.name}", run, state, step, [each for each in blanks if is_lora or each.name != "merge"]
+            f"Export {run.name}", run, state, step, [each for each in fields if is_lora or each.name != "merge"]
         )
 
     def arguments(self) -> list[str]:

@@ -1,7 +1,6 @@
 """What the screens of one run share: the lines at the top, the tabs, and the keys that steer it or use its model."""
 
 from functools import cached_property
-from importlib import import_module
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -18,7 +17,6 @@ from moro_tui.screens.base import MoroScreen
 from moro_tui.steering import Steering
 
 _STEERING = {binding.action.partition("(")[0] for binding in actions.STEERING}
-_MODULES = {"samples": "samples", "answers": "answers"}  # the others are in `details`
 
 
 class RunScreen(OfARun, MoroScreen):
@@ -106,15 +104,17 @@ class RunScreen(OfARun, MoroScreen):
         if name == MONITOR:
             self.app.pop_screen()
             return
-        module = import_module(f"moro_tui.screens.{_MODULES.get(name, 'details')}")  # not before the first frame
-        screen: RunScreen = getattr(module, name.capitalize())(self.link)
+        from moro_tui.screens import answers, details, samples  # not before the first frame
+
+        tabs = (details.Checkpoints, details.Ledger, details.Health, details.Config, details.Summary)
+        screen = next(tab for tab in (*tabs, samples.Samples, answers.Answers) if name == tab.TAB)(self.link)
         (self.app.push_screen if self.TAB == MONITOR else self.app.switch_screen)(screen)
 
     def action_use(self, purpose: str) -> None:
-        from moro_tui.using import use
+        from moro_tui.model_actions import use
 
         if self.link.run:
-            use(self.app, purpose, self.link.run, self.state, step=self.chosen_step, exclude=self.link.for_a_clone)
+            use(self.app, purpose, self.link.run, self.state, step=self.chosen_step)
 
     def action_pause(self) -> None:
         self._send("resume" if self.link.pausing else "pause")

@@ -17,7 +17,7 @@ from moro_tui.process import MoroProcess, command_line
 _WIDTH = 110
 
 
-class Progress(ModalScreen[None]):
+class CommandDialog(ModalScreen[None]):
     AUTO_FOCUS = "Body"
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "stop"), ("enter", "close")]
 
