@@ -19,6 +19,7 @@ from moro_tui.filters import AsciiOnly
 from moro_tui.key_order import KeyOrder
 from moro_tui.link import Link
 from moro_tui.preferences import NO_KEY, Preferences
+from moro_tui.replay import Replay
 from moro_tui.screens.monitor import Monitor
 from moro_tui.terminal import Terminal
 
@@ -45,6 +46,7 @@ class MoroApp(App[None]):
             self._extra_filters.append(NoColor())
         super().__init__()
         self.link, self._terminal, self._leave = link, terminal, leave or StopFlag()
+        self.is_read_only = link is not None and link.read_only and not isinstance(link, Replay)
         self.animation_level = "none"  # every frame of one would cross the connection
         self._preferences = Preferences({name: each.key for name, each in actions.BY_NAME.items()}, actions.GIVE_WAY)
         self.key_order = KeyOrder(self)

@@ -44,14 +44,18 @@ def digest(state: RunState, look: LastLook | None) -> str:
     """Sum up the time since a look. Without one it is the whole run's trouble, or nothing if it has had none."""
     since = look.time if look else 0
     faults = [each for each in state.story.incidents if each.time > since and not each.was_asked_for]
-    touched = [each for each in state.data_loss.entries if each.time > since]
-    rows = Counter(kind for _, kind in {(each.place, _fate(each.action, each.is_excluded)) for each in touched})
-    data = ", ".join(f"{counted(count, 'row')} {fate}" for fate, count in sorted(rows.items())) or "no data lost"
+    touched = {
+        (each.place, each.action) for each in state.data_loss.entries if each.time > since and not each.is_excluded
+    }
+    rows = Counter("skipped" if action == "skip" else "clamped" for _, action in touched)
+    rows += Counter("excluded" for each in state.exclusions.values() if each.time > since)
+    none = "no more data lost" if state.data_loss.entries or state.exclusions else "no data lost"
+    data = ", ".join(f"{counted(count, 'row')} {fate}" for fate, count in sorted(rows.items())) or none
     trouble = f"{_healed(faults, state)}, {data}."
     if look is None:
-        return f"{'In all' if state.ended else 'So far'}: {trouble}" if faults or touched else ""
+        return f"{'In all' if state.ended else 'So far'}: {trouble}" if faults or rows else ""
     progress = _progress(state, look)
-    if not (progress or faults or touched):
+    if not (progress or faults or rows):
         return ""
     return f"Since {when(look.time)}: {'; '.join(filter(None, [progress, trouble]))}"
 
@@ -79,12 +83,6 @@ def _name(fault: Incident) -> str:
     if fault.injected:
         return "drill"
     return "restart" if fault.kind in _RESTARTS else _FAULTS.get(fault.kind, "fault")
-
-
-def _fate(action: str, is_excluded: bool) -> str:
-    if is_excluded:
-        return "excluded"
-    return "skipped" if action == "skip" else "clamped"
 
 
 def _file(run: RunDirectory) -> Path:

@@ -6,9 +6,10 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.state import RunState
-from moro_core.run.verdict import FEWEST_ROWS, best_step, best_validation, is_clearly_above, judge
+from moro_core.run.verdict import FEWEST_ROWS, best_step, best_validation, is_clearly_above, verdict_of
 
 Mood = Literal["good", "waiting", "doubtful", "bad"]
 KeyOf = Callable[[str], str]
@@ -29,17 +30,15 @@ class Headline(NamedTuple):
     mood: Mood
     verdict: str
     advice: str = ""
-    word: str = ""  # for a table: the verdict of a finished run, or the trend of another
+    word: str = ""  # for a table: the verdict of a finished run, or the trend of a live one
 
 
 def headline(state: RunState, key_of: KeyOf = lambda _: "") -> Headline:
-    if state.state == "done":
-        verdict = judge(state).name
+    if state.state == "done" and (verdict := verdict_of(state)):
         return _when_done(verdict, state, key_of)._replace(word=verdict)
     trend = _trend(state, key_of)
-    return (_trouble(state, trend, key_of) or trend)._replace(
-        word="worse" if state.damage and state.ended else trend.word
-    )
+    word = (verdict_of(state) or "") if state.is_down else trend.word
+    return (_trouble(state, trend, key_of) or trend)._replace(word=word)
 
 
 def _trouble(state: RunState, trend: Headline, key_of: KeyOf) -> Headline | None:
@@ -78,7 +77,7 @@ def _when_down(state: RunState, key_of: KeyOf) -> Headline:
     advice = _press(key_of, resume="resume it", summary="see why" if state.state != "stopped" else "")
     if state.script and state.ended:
         advice = f"Run {state.script} again to resume it."
-    elif state.state == "gave_up":
+    elif state.state == "gave_up" or (state.finished and state.finished.exit_code == ExitCode.BAD_INPUT):
         advice = _press(key_of, summary="see why", clone="try other settings")
     return Headline("doubtful" if state.state == "stopped" else "bad", _DOWN[state.state], advice)
 

@@ -72,7 +72,7 @@ class Link:
 
     @property
     def mode(self) -> str:
-        return "reading…" if self.has_gaps else "read-only" if self.read_only else ""
+        return "reading..." if self.has_gaps else "read-only" if self.read_only else ""
 
     @property
     def has_gaps(self) -> bool:

@@ -38,6 +38,7 @@ from moro_tui.process import command_line
 from moro_tui.steering import complain
 
 _MOST_CHOICES, _MOST_ENTRIES_SEARCHED, _CHARACTERS_OF_A_PASSAGE = 200, 5000, 300
+_OF_NO_DATA = ("events.jsonl", "tokenizer.json")  # a folder with these is a run or a model
 _SIZES = ("135M, and quick even on a CPU", "360M", "1.7B, for a GPU")
 
 
@@ -69,17 +70,19 @@ class NewRun:
         self._app.push_screen(Picker("New run, 3 of 4: the model", question, self._models, picked))
 
     def _start(self, draft: Draft, rows: int) -> None:
-        go_back = partial(self._pick_a_model, draft, rows)
+        go_back = partial(self._pick_a_model, rows=rows)
         try:
             settings = draft.settings()
             given = {*draft.values, *draft.options.given_keys()}
             values = {key: value for key, (value, _) in settings_for(rows, settings, given).items()}
             name = Path(settings.dataset.source[0]).name.partition(".")[0].strip("*?[] ") or "run"
-            fitted = draft.with_values(values | {"project.name": draft.free_name(name)})
+            fitted = draft.with_values(
+                values | ({} if "project.name" in given else {"project.name": draft.free_name(name)})
+            )
             self._app.push_screen(LaunchForm("New run, 4 of 4: fit and start", fitted, go_back))
         except BadInput as problem:
             complain(self._app, str(problem))
-            go_back()
+            go_back(draft)
 
     def _models(self, typed: str) -> list[Choice]:
         known = dict.fromkeys(self._models_used, "used here before") | dict(zip(MODELS.values(), _SIZES, strict=True))
@@ -111,7 +114,7 @@ class _Reading(Form):
     def outcome(self) -> Content:
         if isinstance(self._report, BadInput):
             return Content.styled(f"✗ {printable(str(self._report))}", "$error")
-        return self._report[0] if self._report else Content.styled("Reading…", "$faint")
+        return self._report[0] if self._report else Content.styled("Reading...", "$faint")
 
     def submit(self) -> None:
         if self._read_with != self.values["settings"] or isinstance(self._report, BadInput):
@@ -215,7 +218,7 @@ def _entries(folder: str, depth: int) -> Iterator[tuple[str, bool]]:
     with suppress(OSError, RuntimeError, ValueError), os.scandir(Path(folder).expanduser()) as entries:
         for entry in islice(entries, _MOST_ENTRIES_SEARCHED):
             path = str(Path(folder, entry.name)) if not folder.startswith("./") else f"./{Path(folder, entry.name)}"
-            if entry.name.startswith(".") or (entry.is_dir() and os.access(Path(entry.path, "events.jsonl"), os.F_OK)):
+            if entry.name.startswith(".") or any(os.access(Path(entry.path, each), os.F_OK) for each in _OF_NO_DATA):
                 continue
             if entry.is_dir():
                 yield path, True

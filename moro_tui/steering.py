@@ -46,7 +46,7 @@ def offer_resume(app: App[Any], run: RunDirectory, state: RunState) -> None:
     detail += f" It goes without {listed(rows)}." if rows else ""
 
     def start() -> None:
-        app.notify("Starting a supervisor…")
+        app.notify("Starting a supervisor...")
         app.run_worker(resume, thread=True)
 
     app.push_screen(Question("Resume the run?", detail, {"y": ("resume", start)}))

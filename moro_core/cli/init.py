@@ -26,13 +26,12 @@ from moro_core.data.folders import in_folder
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput
 from moro_core.heap import here_to_stay
-from moro_core.model.folder import check_model
+from moro_core.model.folder import check_model, require_in_reach
 from moro_core.planning.memory_plan import NEED_BITSANDBYTES
 from moro_core.run.progress import Progress
-from moro_core.text import counted, first_line, listed, printable, size
+from moro_core.text import counted, listed, printable, size
 
 _PLACEHOLDER = "data.jsonl"
-_HUB_SECONDS = 5
 
 
 @with_train_options
@@ -108,9 +107,9 @@ def _converted(options: TrainOptions, file: Path) -> "_Draft":
             draft.fit_to_the_data(data := draft.read(printer.progress()))
             not_fitted = "Not fitted to the card"
             check_model(draft.settings)
-            _require_in_reach(draft.settings.model.name, "config.json", draft.settings.model.revision)
+            require_in_reach(draft.settings.model.name, "config.json", draft.settings.model.revision)
             if start := draft.settings.adapter.start_from:
-                _require_in_reach(start, "adapter_config.json")
+                require_in_reach(start, "adapter_config.json")
                 draft.settings.adapter = resolve(_values_of(conversion, options).values()).adapter
             draft.fit_to_the_card(data, printer.progress())
         except BadInput as problem:
@@ -144,23 +143,6 @@ def _require_data_here(dataset: DatasetSettings) -> None:
     for source in (*dataset.source, *(dataset.validation_source or ())):
         if source.startswith(HUB_PREFIXES):
             raise BadInput(f"{source} is on the Hub. `moro plan` fetches it, and shows what fits.")
-
-
-def _require_in_reach(name: str, file: str, revision: str | None = None) -> None:
-    """Refuse a model or an adapter that the Hub does not give at once. transformers would try again for minutes."""
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-
-    if Path(name).is_absolute():
-        return
-    if constants.HF_HUB_OFFLINE:
-        with suppress(ValueError):  # a name that the Hub does not allow
-            if try_to_load_from_cache(name, file, revision=revision):
-                return
-        raise BadInput(f"{name} is not in the cache, and HF_HUB_OFFLINE is set.")
-    try:
-        get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=_HUB_SECONDS)
-    except Exception as error:  # each release of the client has errors of its own
-        raise BadInput(f"{name} cannot be fetched from the Hub: {first_line(error)}") from None
 
 
 def _data_here() -> list[str] | None:

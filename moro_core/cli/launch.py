@@ -24,7 +24,7 @@ from moro_core.launch.job import Job
 from moro_core.launch.member import run_member
 from moro_core.launch.session import check_job
 from moro_core.launch.supervisor import supervise
-from moro_core.launch.waiting import check_the_order
+from moro_core.launch.waiting import check_ahead, check_the_order, others_waiting
 from moro_core.run.commands import StopFlag
 from moro_core.run.directory import RunDirectory
 from moro_core.run.heartbeat import stacks_on_request
@@ -67,6 +67,11 @@ def launch(
         check_the_order(job)
     with closing(Printer()) as printer:
         check_job(job, printer)
+        if job.after:
+            check_ahead(job)
+            for other in others_waiting(job):
+                both = f"{other.path} waits for that run too, so both will start at once"
+                printer.say(printable(f"[WARN] {both}. To take turns, cancel this one, and queue it after that."))
     if not background:
         raise typer.Exit(_supervise(job))
     print(background_hints(job, detach(job)))

@@ -1,5 +1,6 @@
 """`moro samples`"""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,4 +69,4 @@ def _lines(found: Sequence["TrainedSample"], run: RunDirectory, state: RunState)
         else:
             yield labelled("In the file", texts.in_the_file(each))
     if not state.ended:
-        yield f"\nTo train on without a row: moro ctl {run.path} exclude FILE:LINE"
+        yield f"\nTo train on without a row: moro ctl {shlex.quote(str(run.path))} exclude FILE:LINE"

@@ -38,7 +38,7 @@ def status(
 
 
 def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
-    started, loss = state.started, state.data_loss
+    loss = state.data_loss
     return {
         "name": state.settings.get("project.name"),
         "state": state.state,
@@ -52,7 +52,7 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "goodput": state.goodput,
         "workers": _workers(state),
         "spares": [each for each in state.workers if each.rank is None],
-        "supervisor_pid": started.supervisor_pid if started and not state.ended else None,
+        "supervisor_pid": None if state.ended else _supervisor(state),
         "heals": {str(level): state.remedies[level] for level in LEVEL_NAMES},
         "certified": state.certified,
         "samples_clamped": loss.samples_clamped,
@@ -63,6 +63,12 @@ def _facts(state: RunState, run: RunDirectory) -> dict[str, Any]:
         "message": state.finished.message if state.finished else "",
         "final": str(run.final) if state.state == "done" and not state.script else None,
     }
+
+
+def _supervisor(state: RunState) -> int | None:
+    if state.queued:
+        return state.queued.pid
+    return state.started.supervisor_pid if state.started else None
 
 
 def _workers(state: RunState) -> list[Any]:

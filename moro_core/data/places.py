@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moro_core.config.settings import DatasetSettings
+from moro_core.data.survey import Survey
 from moro_core.errors import BadInput
 from moro_core.text import listed
 
@@ -38,6 +40,24 @@ def samples_at(place: str, rows: NDArray[Any], files: list[str]) -> list[int]:
     if not parts["row"] and numbers.min() != numbers.max():
         raise BadInput(f"{place}: several rows share that line. Add the row's number, as in {place}:{numbers.min()}")
     return [int(position) for position in found]
+
+
+def check_exclusions(survey: Survey, dataset: DatasetSettings) -> None:
+    """Refuse a `dataset.exclude` that names no row, without a tokenizer. It reads the data once more."""
+    files = list(survey.usable_by_file)
+    origins = (example.origin for example in survey.examples(dataset)) if dataset.exclude else ()
+    numbers = {file: number for number, file in enumerate(files)}
+    places = ((numbers[each.file], each.line, each.row or 0) for each in origins)
+    rows = np.fromiter(places, [(name, np.uint32) for name in ("file", "line", "row")])
+    excluded_by(dataset, lambda place: samples_at(place, rows, files))
+
+
+def excluded_by(dataset: DatasetSettings, locate: Callable[[str], list[int]]) -> dict[int, str]:
+    """Return the samples that `dataset.exclude` names, each with its name there."""
+    try:
+        return {sample: place for place in dataset.exclude for sample in locate(place)}
+    except BadInput as problem:
+        raise BadInput(f"dataset.exclude: {problem}.") from None
 
 
 def trained_samples_at(places: Sequence[str], records: NDArray[Any], files: list[str]) -> list[int]:

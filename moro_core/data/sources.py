@@ -151,10 +151,12 @@ def _existing(path: Path) -> Path:
 
 def _from_the_hub(source: str, split: str, subset: str | None) -> list[Path]:
     """Return the Arrow files that `datasets` keeps in its cache for a dataset on the Hub."""
+    name, _, revision = source.removeprefix(HUB_PREFIXES[0]).removeprefix(HUB_PREFIXES[1]).partition("@")
+    if not name.strip("/ "):
+        raise BadInput(f"{source} names no dataset. Write hf:OWNER/NAME.")
     require("datasets", "datasets", source)
     import datasets
 
-    name, _, revision = source.removeprefix(HUB_PREFIXES[0]).removeprefix(HUB_PREFIXES[1]).partition("@")
     try:
         loaded = datasets.load_dataset(name, subset, split=split, revision=revision or None, keep_in_memory=False)
     except Exception as error:

@@ -116,8 +116,11 @@ class Steering:
         samples = self.exclusions.find(places)
         target = None if back_to is None else self._ready_a_checkpoint([str(back_to)])
         rollback = f"{self._go_back_to(target)}. " if target else ""
+        new = [sample for sample in samples if sample not in self.exclusions]
         self.exclusions.add(samples)
-        return f"{rollback}Excluded {counted(len(samples), 'row')} from step {self.journal.state.step + 1} on"
+        if not new:
+            return f"{rollback}{'That row was' if len(samples) == 1 else 'Those rows were'} excluded already"
+        return f"{rollback}Excluded {counted(len(new), 'row')} from step {self.journal.state.step + 1} on"
 
     def _ready_a_checkpoint(self, arguments: list[str]) -> Saved:
         """Return the certified checkpoint that a command names, verified. Step 0 may have to be brought back first."""

@@ -1,5 +1,6 @@
 """`moro launch --after RUN`: the supervisor holds its own run, and starts no worker until the other has ended."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from moro_core.config.resolve import to_toml
 from moro_core.errors import AlreadyFinished, BadInput, ExitCode
 from moro_core.files import write_atomically
 from moro_core.launch.job import Job
-from moro_core.launch.session import check_job
+from moro_core.launch.session import check_job, examine
+from moro_core.model.folder import require_in_reach
 from moro_core.run import events
 from moro_core.run.commands import Inbox, StopFlag
 from moro_core.run.directory import RunDirectory
@@ -37,10 +39,26 @@ def check_the_order(job: Job) -> None:
         earlier = awaited_by(RunDirectory(Path(earlier)))
 
 
+def check_ahead(job: Job) -> None:
+    """Refuse now what a worker would refuse in its first minute, when nobody may be there to see it."""
+    from moro_core.data.places import check_exclusions  # and with it numpy, which a supervisor has no use for
+
+    require_in_reach(job.settings.model.name, "config.json", job.settings.model.revision)
+    if job.settings.dataset.exclude:
+        check_exclusions(examine(job, None)[0], job.settings.dataset)
+
+
+def others_waiting(job: Job) -> list[RunDirectory]:
+    """Return the runs here that wait for the same run as a job."""
+    return [run for run in RunDirectory.all_here() if run.has_trainer() and awaited_by(run) == job.after]
+
+
 def awaited_by(run: RunDirectory) -> str:
     """Return the directory of the run that this one is waiting for, if it is queued."""
-    state = RunReader(run, skim_up_to=sys.maxsize).catch_up()
-    return state.queued.after if state.queued and state.state == "queued" else ""
+    with suppress(BadInput):
+        state = RunReader(run, skim_up_to=sys.maxsize).catch_up()
+        return state.queued.after if state.queued and state.state == "queued" else ""
+    return ""
 
 
 def wait_for_its_turn(job: Job, listener: Listener | None, stop: StopFlag) -> int | None:
@@ -73,7 +91,7 @@ def _wait_in_its_run(job: Job, journal: Journal, inbox: Inbox) -> int | None:
     try:
         after, layout = job.after, asdict(job.layout) if job.layout else {}
         while after and Path(after) != job.run.path.resolve():
-            journal.emit(events.Queued(after=after, settings=job.settings.flat(), layout=layout))
+            journal.emit(events.Queued(after=after, settings=job.settings.flat(), layout=layout, pid=os.getpid()))
             after = _wait_for(after, take_commands)
     except StopRequested as reason:
         message = f"Taken out of the queue {reason}."

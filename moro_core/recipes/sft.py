@@ -19,15 +19,15 @@ from torch import Tensor
 from moro_core.checkpoints.folder import Saved
 from moro_core.checkpoints.identity import Identity, refuse_changes
 from moro_core.config.enough import too_little_training
-from moro_core.config.settings import Settings, TrainingSettings
+from moro_core.config.settings import DatasetSettings, Settings, TrainingSettings
 from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
+from moro_core.data.places import excluded_by
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey, first_few, reading_settings
 from moro_core.device.choice import choose_precision
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.task import Backward, Batch, Losses, SampleInfo
-from moro_core.errors import BadInput
 from moro_core.healing.damage import REFERENCE_ROWS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
@@ -78,7 +78,7 @@ def load(
         journal.warn(warning)
     if resumed:
         _compare_with_the_checkpoint(resumed, identity, corpus, order, journal)
-    summary = _summary(survey, corpus, order, _excluded(settings.dataset.exclude, corpus, journal))
+    summary = _summary(survey, corpus, order, _excluded(settings.dataset, corpus, journal))
 
     # Model and task
     loading = loaded(source, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
@@ -230,11 +230,8 @@ def _summary(survey: Survey, corpus: Corpus, order: SampleOrder, excluded: froze
     )
 
 
-def _excluded(places: Sequence[str], corpus: Corpus, journal: Journal) -> frozenset[int]:
-    try:
-        found = {sample: place for place in places for sample in corpus.locate(place)}
-    except BadInput as problem:
-        raise BadInput(f"dataset.exclude: {problem}.") from None
+def _excluded(dataset: DatasetSettings, corpus: Corpus, journal: Journal) -> frozenset[int]:
+    found = excluded_by(dataset, corpus.locate)
     if held_out := [found.pop(sample) for sample in corpus.validation.tolist() if sample in found]:
         journal.warn(f"dataset.exclude has no effect on rows that are held out for validation: {listed(held_out)}")
     return frozenset(found)

@@ -14,6 +14,8 @@ from moro_core.run.ledger import Origin
 from moro_core.run.state import RunState
 from moro_core.text import ending, labelled
 
+WHY_ANSWERS_ARE_CUT = "[cut]: at evaluation.max_new_tokens, or earlier to save time while that has its default value."
+
 
 class Answer(msgspec.Struct, kw_only=True):
     """A model's answer to the prompt of a held-out row."""
@@ -67,7 +69,7 @@ def answer_lines(history: Sequence[AnswersAtAStep]) -> Iterator[str]:
             yield labelled(f"Step {steps[0]}" if len(steps) == 1 else f"Steps {steps[0]}-{steps[-1]}", text)
         yield ""
     if any(not answer.stopped for each in history for answer in each.answers):
-        yield "[cut]: at evaluation.max_new_tokens, or earlier to save time while that has its default value."
+        yield WHY_ANSWERS_ARE_CUT
 
 
 def _file(run: RunDirectory, step: int) -> Path:

@@ -63,6 +63,7 @@ class Queued(Event, kw_only=True, tag="queued"):
     """A supervisor has taken the run, and starts it when another has ended."""
 
     after: str  # the other's directory
+    pid: int  # of the supervisor
     settings: dict[str, Any]
     layout: dict[str, Any] = {}
 

@@ -56,7 +56,7 @@ def why_there_are_none(state: RunState, step: int | None) -> str:
     if state.script:
         return f"{state.script} gives one loss for a whole batch, so its samples have none of their own."
     if not state.step:
-        return "No step has been trained yet."
+        return "The run is at step 0, so its model has learned from no row."
     if step and step > state.step:
         return f"The run is at step {state.step:,}, and has not trained step {step:,}."
     if step and (place := state.curve.place_of(step)) is not None and math.isnan(state.curve.losses[place]):

@@ -25,9 +25,10 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return f"{PurePath(self.file).name} {position(self.line, self.row)}"
 
     def file_and_line(self, files: Collection[str]) -> str:
-        """Return FILE:LINE as `moro ctl exclude` takes it, with the file's name alone if no other file has that."""
-        name = PurePath(self.file).name
-        file = name if sum(PurePath(each).name == name for each in files) < 2 else self.file
+        """Return FILE:LINE as `moro ctl exclude` takes it, with as much of the path as tells it from other files."""
+        parts, others = PurePath(self.file).parts, [PurePath(each).parts for each in files if each != self.file]
+        ends = (parts[-count:] for count in range(1, len(parts) + 1))
+        file = PurePath(*next((end for end in ends if all(each[-len(end) :] != end for each in others)), parts))
         may_share_its_line = self.row is not None and (self.row != self.line or self.line == 1)
         return f"{file}:{self.line}:{self.row}" if may_share_its_line else f"{file}:{self.line}"
 

@@ -12,7 +12,7 @@ from moro_core.config.resolve import validate_alone
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.state import RunState
-from moro_core.run.verdict import best_validation, is_clearly_above, judge, validation_figures
+from moro_core.run.verdict import best_validation, is_clearly_above, validation_figures, verdict_of
 from moro_core.text import setting_text
 
 _OF_NO_EFFECT = {"project.name", "training.output_dir", "training.checkpoint_dir"}
@@ -49,13 +49,6 @@ def best_first(runs: Sequence[tuple[RunDirectory, RunState]]) -> list[NamedRun]:
     names = Counter(run.name for run, _ in runs)
     named = [NamedRun(run.name if names[run.name] == 1 else str(run.path), run, state) for run, state in runs]
     return sorted(named, key=lambda each: (each.state.damage is not None, best_loss(each.state)))
-
-
-def verdict_of(state: RunState) -> events.Verdict | None:
-    """Return the verdict of a run that has ended with one. That of an older release's run is worked out now."""
-    if state.finished and state.finished.status == "done":
-        return state.finished.verdict or judge(state).name
-    return state.finished.verdict if state.finished else None
 
 
 def best_loss(state: RunState) -> float:

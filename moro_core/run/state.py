@@ -164,7 +164,7 @@ class RunState:
     def _on_sample(self, event: events.SampleTouched) -> None:
         self.data_loss.add(event)
         if event.excluded_sample is not None:
-            self.exclusions[event.excluded_sample] = event
+            self.exclusions.setdefault(event.excluded_sample, event)
 
     def _on_checkpoint(self, event: events.Checkpoint) -> None:
         if event.status in {"saved", "certified"}:
@@ -241,7 +241,8 @@ class RunState:
 
     def name_of(self, place: tuple[str, int, int | None]) -> str:
         """Return a row's place as FILE:LINE."""
-        return Origin(*place).file_and_line(self.ready.fingerprints if self.ready else ())
+        files = self.ready.fingerprints if self.ready else {}
+        return Origin(*place).file_and_line(files if place[0] in files else ())  # they may have moved since
 
     @property
     def excluded_rows(self) -> list[str]:

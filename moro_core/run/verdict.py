@@ -71,6 +71,13 @@ def final_verdict(state: RunState) -> Verdict | None:
     return judge(state) if state.finished and state.finished.verdict else None
 
 
+def verdict_of(state: RunState) -> events.Verdict | None:
+    """Return the verdict of a run that has ended with one. That of an older release's run is worked out now."""
+    if state.finished and state.finished.status == "done":
+        return state.finished.verdict or judge(state).name
+    return state.finished.verdict if state.finished else None
+
+
 def model_to_use(state: RunState, run: RunDirectory) -> Path:
     """Return the folder of a finished run's model: `best/` if the run has overfitted, and otherwise `final/`."""
     is_overfit = state.finished is not None and state.finished.verdict == "overfit"

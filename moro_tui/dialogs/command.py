@@ -79,7 +79,7 @@ class CommandDialog(ModalScreen[None]):
         output = [Content(printable(process.output.rstrip()))] if process.output.strip() else []
         messages = [Content.styled(printable(line), "$faint") for line in process.messages]
         if process.code is None:
-            bar = printable(process.progress) or "Working…"
+            bar = printable(process.progress) or "Working..."
             return [
                 *messages[-4:],
                 *output,

@@ -29,6 +29,7 @@ _MAIN = {
     "training.learning_rate": ("Learning rate", "At its peak. auto is 2e-4 for LoRA, and 2e-5 for all weights."),
     "training.epochs": ("Epochs", "How often each row is trained."),
     "training.max_steps": ("Steps", "How many steps the run has."),
+    "model.name": ("Model", "A name on the Hub, or a folder."),
     "adapter.r": ("LoRA rank", "A higher rank can learn more, and needs more memory."),
     "project.name": ("Name", "The name of the run, and of its folder."),
 }
@@ -38,13 +39,14 @@ class LaunchForm(Form):
     HINTS: ClassVar[dict[str, str]] = {"enter": "start", "ctrl+f": "does it fit?", "escape": "back"}
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+f", "plan", priority=True)]
 
-    def __init__(self, title: str, draft: Draft, go_back: Callable[[], object] | None = None) -> None:
+    def __init__(self, title: str, draft: Draft, go_back: Callable[[Draft], object] | None = None) -> None:
         """A form with a step to `go_back` to is that of a new run, which is fitted to the card at once."""
         self._first, self._go_back = draft, go_back
         self._usual = replace(draft, values={}).settings().flat()
         settings = draft.settings().flat()
         moot = {"training.epochs" if settings["training.max_steps"] else "training.max_steps"}
         moot |= set() if settings["adapter.type"] == "lora" else {"adapter.r"}
+        moot |= {"model.name"} if go_back else set()  # the step before is for that
         self._main = [key for key in _MAIN if key not in moot]
         others = [f"{key}={text}" for key, text in draft.values.items() if key not in {*self._main, _EXCLUDE}]
         last = _last_in_line()
@@ -76,17 +78,18 @@ class LaunchForm(Form):
 
     def action_cancel(self) -> None:
         self.dismiss()
+        draft = self._first
+        with suppress(BadInput):
+            (typed_so_far := self._draft()).settings()
+            draft = typed_so_far
         if self._go_back:
-            self._go_back()
+            self._go_back(draft)
 
     def outcome(self) -> Content:
         draft, lines = self._draft(), [Content.styled(note, "$warning") for note in self._first.notes]
         command = command_line(draft.launch(self._after()), text_width(self.app))
-        if self._plan:
-            is_stale = self._planner is None and self._planned != draft.flags()
-            lines.append(
-                Content.styled(f"Before your changes: {self._plan.plain}", "$faint") if is_stale else self._plan
-            )
+        if self._plan and (self._planner or self._planned == draft.flags()):
+            lines.append(self._plan)
         return Content("\n").join([*lines, command])
 
     def submit(self) -> None:
@@ -105,7 +108,7 @@ class LaunchForm(Form):
             self._end_the_plan()
             self._planned = self._draft().flags()
             self._planner = MoroProcess(["plan", *self._planned, "--json"], self.app.size.width)
-            self._plan = Content.styled("Working out whether it fits…", "$faint")
+            self._plan = Content.styled("Working out whether it fits...", "$faint")
         self.check()
 
     def _draft(self) -> Draft:
@@ -113,6 +116,8 @@ class LaunchForm(Form):
         if empty := next((key for key in self._main if not texts[key]), None):
             raise BadInput(f"{_MAIN[empty][0]}: give a value.")
         main = {key: texts[key] for key in self._main} | {_EXCLUDE: typed(words_in(texts[_EXCLUDE]))}
+        if twice := next((key for key in assignments_in(texts["others"]) if key in main), None):
+            raise BadInput(f"{twice} has a field of its own. Take it out of the other settings.")
         values = {key: text for key, text in main.items() if text != typed(self._usual[key])}
         return replace(self._first, values=values | assignments_in(texts["others"]))
 
@@ -158,8 +163,6 @@ class LaunchForm(Form):
 
 def _last_in_line() -> str:
     """Return the run here that trains or waits, and that no other waits for."""
-    live, awaited = [run for run in RunDirectory.all_here() if run.has_trainer()], set[str]()
-    for run in live:
-        with suppress(BadInput):
-            awaited.add(awaited_by(run))
+    live = [run for run in RunDirectory.all_here() if run.has_trainer()]
+    awaited = set(map(awaited_by, live))
     return next((as_typed(run.path) for run in live if str(run.path.resolve()) not in awaited), "")

@@ -21,7 +21,11 @@ _KEY_WIDTH = 6
 
 class Message(ModalScreen[None]):
     AUTO_FOCUS = "Body"
-    BINDINGS: ClassVar[list[BindingType]] = [("escape,enter,question_mark", "dismiss"), actions.BY_NAME["quit"]]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("escape,enter,question_mark", "dismiss"),
+        actions.reused("back", "dismiss", "Close"),
+        actions.BY_NAME["quit"],
+    ]
 
     def __init__(self, title: str, sections: Sections, *, is_error: bool = False) -> None:
         super().__init__()

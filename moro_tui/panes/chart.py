@@ -165,10 +165,10 @@ class Chart(ChartPane):
     def _waiting(self, width: int, height: int) -> list[Content]:
         state, loading = self.state, self.state.loading
         if state.ended or loading is None:
-            waiting = {"queued": "Waiting for its turn", "starting": "Getting ready…", "paused": "Paused"}
-            text = "No step was trained" if state.ended else waiting.get(state.state, "Training the first step…")
+            waiting = {"queued": "Waiting for its turn", "starting": "Getting ready...", "paused": "Paused"}
+            text = "No step was trained" if state.ended else waiting.get(state.state, "Training the first step...")
         else:
-            text = one_line(loading.message) + "…"
+            text = one_line(loading.message) + "..."
         rows = Content(text).wrap(width)
         if loading and loading.total and not state.ended:
             share = loading.done / loading.total

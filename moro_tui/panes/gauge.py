@@ -25,11 +25,9 @@ class MemoryGauge(Pane):
         return self.state.health.gpus if self.state.health else []
 
     def redraw(self) -> None:
-        rows = (
-            3
-            if self.screen.size.height < 22
-            else 4 + min(len(self._gpus[1:]), _MOST_OTHER_GPUS, self.screen.size.height // 8)
-        )
+        height = self.screen.size.height
+        is_cramped = height < (30 if self.state.workers else 22)
+        rows = 3 if is_cramped else 4 + min(len(self._gpus[1:]), _MOST_OTHER_GPUS, height // 8)
         if not self.is_maximized and self.size.height != rows:
             self.styles.height = rows
         super().redraw()

@@ -37,7 +37,7 @@ class VerdictLine(OfARun, Lines):
         mark, colour = MOODS[mood]
         news = Content.styled(digest(self.state, self.link.last_look), FAINT)
         parts = [Content.styled(one_line(verdict), f"bold {colour}"), Content(one_line(advice)), news]
-        most = 3 if self.app.size.height >= _ROWS_FOR_A_THIRD_LINE else 2
+        most = 3 if self.app.size.height - 3 * len(self.state.workers[:4]) >= _ROWS_FOR_A_THIRD_LINE else 2
         while len(lines := _flowed(parts, width - 3)) > most and len(parts) > 1:
             parts.pop()
         return [Content.styled(f" {mark} " if y == 0 else "   ", colour) + line for y, line in enumerate(lines[:most])]

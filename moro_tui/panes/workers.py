@@ -49,6 +49,8 @@ class WorkersPane(Pane):
         first = max(0, min(workers.index(chosen) - room // 2, len(workers) - room)) if chosen else 0
         shown = workers[first : first + room]
         rows = [{name: one_line(text) for name, text in cells(each, now).items()} for each in shown]
+        for row in rows if self.state.paused_by_command else ():  # no worker knows of a pause but the leader
+            row |= {"State": row["State"].replace("training", "paused"), "Speed": ""}
         widths = {name: max(len(name), *(len(row[name]) for row in rows)) + 2 for name in COLUMNS}
         for name in _LEFT_OUT_FIRST:
             if sum(widths.values()) > width:

@@ -10,7 +10,7 @@ from textual.binding import BindingType
 from textual.content import Content
 from textual.widgets import Input, Static
 
-from moro_core.run.answers import Answer, read_answers
+from moro_core.run.answers import WHY_ANSWERS_ARE_CUT, Answer, read_answers
 from moro_core.run.ledger import Origin
 from moro_core.run.verdict import best_step
 from moro_core.text import printable, shared_start
@@ -29,10 +29,11 @@ _GAP = " │ "
 class Answers(RunScreen):
     TAB = "answers"
     AUTO_FOCUS = "#answers"
-    KEY_BAR = ("cursor_left", "chat", "evaluate", "export", "maximise", "back", "filter")
+    KEY_BAR = ("cursor_left", "chat", "evaluate", "export", "chart_reset", "maximise", "back", "filter")
     BINDINGS: ClassVar[list[BindingType]] = [
         actions.reused("cursor_left", "move(-1)", "Choose the validation before", "validation"),
         actions.reused("cursor_right", "move(1)", "Choose the validation after"),
+        actions.reused("chart_reset", "best", "Choose the best validation", "best"),
         actions.reused("maximise", "toggle_whole", "Show long prompts and answers whole, or only in part", "whole"),
         actions.reused("filter", "find", "Show only prompts and answers with some text"),
     ]
@@ -41,7 +42,7 @@ class Answers(RunScreen):
         super().__init__(link)
         self._by_prompt: dict[Origin, dict[int, Answer]] = {}
         self._steps: list[int] = []  # after the first
-        self._picked: int | None = None  # None: the newest
+        self._picked: int | None = None  # None: the newest, or once the run has ended the best
         self._read_for: object = None
         self._shows_them_whole = False
         self._columns, self._text = Static(id="columns"), Static()
@@ -69,6 +70,10 @@ class Answers(RunScreen):
             self._picked = self._steps[max(0, min(len(self._steps) - 1, self._position + direction))]
             self._draw()
 
+    def action_best(self) -> None:
+        self._picked = best_step(self.state)
+        self._draw()
+
     def action_toggle_whole(self) -> None:
         self._shows_them_whole = not self._shows_them_whole
         self._draw()
@@ -93,7 +98,8 @@ class Answers(RunScreen):
 
     @property
     def _position(self) -> int:
-        return self._steps.index(self._picked) if self._picked in self._steps else len(self._steps) - 1
+        step = self._picked or (best_step(self.state) if self.state.ended else None)
+        return self._steps.index(step) if step in self._steps else len(self._steps) - 1
 
     def _follow(self) -> None:
         now = self.state.rewinds, len(self.state.validations), self.state.ready
@@ -136,6 +142,8 @@ class Answers(RunScreen):
                     )
                 rule = Content.styled(printable(f"── {origin.brief} {'─' * room}"), FRAME).truncate(room)
                 blocks.append(Content("\n").join([rule, *prompt, _side_by_side(columns, width)]))
+        if blocks and any(not each.stopped for answers in self._by_prompt.values() for each in answers.values()):
+            blocks.append(Content.styled(f"\n{WHY_ANSWERS_ARE_CUT} A chat gives them whole.", FAINT))
         self._text.update(Content("\n").join(blocks) if blocks else Content.styled("None has that text.", FAINT))
 
     def _steps_in_view(self, count: int) -> list[int]:

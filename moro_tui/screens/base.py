@@ -38,6 +38,11 @@ class MoroScreen(Screen[None]):
             self._working = {str(each.binding.id): each.binding for each in active if each.binding.id}
         return self._working
 
+    @property
+    def is_read_only(self) -> bool:
+        """Whether the monitor was opened with --read-only, which holds for every run that it goes on to."""
+        return bool(getattr(self.app, "is_read_only", False))
+
     def key_of(self, name: str) -> str:
         """Return an action's key as it is shown, or nothing if the action cannot be taken now."""
         binding = self.working_keys.get(name)
@@ -54,7 +59,7 @@ class MoroScreen(Screen[None]):
             self.key_bar.redraw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return True
+        return not (self.is_read_only and (action == "new_run" or (action, parameters) == ("use", ("clone",))))
 
     def action_back(self) -> None:
         if len(self.app.screen_stack) > 1:

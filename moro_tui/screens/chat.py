@@ -31,7 +31,7 @@ class Chat(Screen[None]):
             printable(f"Chat with {run.name}, step {step:,} of {state.total_steps:,}")
         )
         self._field = Field(placeholder="Your message. /help lists the commands.", compact=True, id="message")
-        self._status = Static("Loading the model…", id="status", markup=False)
+        self._status = Static("Loading the model...", id="status", markup=False)
         self._unsent: list[str] = []
         self._side, self._is_ready, self._has_loaded = "tuned", False, False
         self._lines_read = self._messages_read = 0
@@ -87,7 +87,7 @@ class Chat(Screen[None]):
             if not text.startswith("/"):
                 self._add(Content.assemble(("you\n", "bold $primary"), printable(text)))
             process.send(text)
-        status = "Answering…" if self._has_loaded else "Loading the model…"
+        status = "Answering..." if self._has_loaded else "Loading the model..."
         if self._is_ready or process.code is not None:
             status = ""
         if status != self._status.content:

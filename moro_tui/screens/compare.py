@@ -10,19 +10,21 @@ from textual.content import Content
 from textual.widgets import Static
 
 from moro_core.errors import BadInput
-from moro_core.run.ranking import NamedRun, best_first, distinct_texts, rank
+from moro_core.run.ranking import NamedRun, Ranking, best_first, distinct_texts, rank
 from moro_core.run.reader import RunReader
 from moro_core.run.verdict import best_validation
+from moro_core.text import counted
 from moro_tui import actions
 from moro_tui.headline import headline, loss
 from moro_tui.link import Link
 from moro_tui.panes.chart_view import column
 from moro_tui.panes.pane import FAINT, Framed, one_line
 from moro_tui.panes.plot import AXIS_WIDTH, Axes, Series
+from moro_tui.panes.status_bar import activity_of
 from moro_tui.screens.monitor import Monitor
 from moro_tui.screens.table import Row, TableScreen
 
-_WIDE_RANGE = 8
+_WIDE_RANGE, _FRAME, _NARROWEST_COLUMN = 8, 5, 18
 # Paul Tol's light and muted schemes: nine colours each that colour-blind readers can tell apart.
 _ON_DARK = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BBCC33", "#DDDDDD", "#AAAA00")
 _ON_LIGHT = ("#332288", "#CC6677", "#117733", "#999933", "#AA4499", "#44AA99", "#882255", "#88CCEE", "#DDCC77")
@@ -82,6 +84,7 @@ class Compare(TableScreen):
         super().__init__()
         self._readers, self._curves, self._notes = readers, _Curves(), Static(id="notes")
         self._chosen_name: str | None = None  # None: the best
+        self._columns_that_fit = 2
 
     def compose(self) -> ComposeResult:
         yield from (self._curves, self._notes)
@@ -97,11 +100,12 @@ class Compare(TableScreen):
         self.call_after_refresh(self.refresh_bindings)
 
     def heading(self) -> str:
-        return "What differs"
+        count = len(self._curves.runs)
+        return "What differs" + (f" · ← and → go through all {count}" if count > self._columns_that_fit else "")
 
     def columns(self) -> list[str]:
         names = [f"{position + 1} {one_line(each.name)}" for position, each in enumerate(self._curves.runs)]
-        return ["", *(f"› {name}" if position == self._position else name for position, name in enumerate(names))]
+        return ["", *[f"› {name}" if at == self._position else name for at, name in enumerate(names)][self._in_view]]
 
     def rows(self) -> list[Row]:
         for reader in self._readers:
@@ -111,23 +115,27 @@ class Compare(TableScreen):
         runs = self._curves.runs = everything[: len(_ON_DARK)]
         self._curves.redraw()
         ranking = rank(runs)
-        warnings = ranking.warnings + (
-            [f"These are the best {len(runs)} of {len(everything)}."] if everything != runs else []
-        )
-        notes = [(ranking.conclusion, "bold $success"), *((f"▲ {each}", "$warning") for each in warnings)]
-        if (
-            text := Content("\n").join(Content.styled(one_line(note), style) for note, style in notes if note)
-        ) != self._notes.content:
+        if len(runs) < len(everything):
+            ranking.warnings.append(f"These are the best {len(runs)} of {len(everything)}.")
+        self._show_the_notes(ranking)
+        facts = _facts(runs, ranking)
+        room = self.app.size.width - _FRAME - max(map(len, facts))
+        self._columns_that_fit = max(2, room // _NARROWEST_COLUMN)
+        self.query_one("#table").styles.height = min(len(facts) + 4, self.app.size.height * 2 // 5)
+        return [Row(key, (Content.styled(key, FAINT), *values[self._in_view])) for key, values in facts.items()]
+
+    def _show_the_notes(self, ranking: Ranking) -> None:
+        notes = [Content.styled(one_line(f"▲ {each}"), "$warning") for each in ranking.warnings]
+        if ranking.conclusion:
+            notes.insert(0, Content.styled(one_line(ranking.conclusion), "bold $success"))
+        if (text := Content(" ").join(notes)) != self._notes.content:
             self._notes.update(text)
-        bests = [best_validation(each.state.validations) for each in runs]
-        facts: dict[str, list[str | Content]] = {
-            "verdict": [headline(each.state).word or each.state.state for each in runs],
-            "best validation": [f"{loss(best.loss)} at {best.step:,}" if best else "none" for best in bests],
-        }
-        facts |= {key: [*distinct_texts(list(values.values()))] for key, values in ranking.differences.items()}
-        rows = [Row(key, (Content.styled(key, FAINT), *values)) for key, values in facts.items()]
-        self.query_one("#table").styles.height = min(len(rows) + 4, self.app.size.height // 2)
-        return rows
+
+    @property
+    def _in_view(self) -> slice:
+        """The runs that the table has room for, among which is the chosen one."""
+        first = max(0, self._position + 1 - self._columns_that_fit)
+        return slice(first, first + self._columns_that_fit)
 
     @property
     def _position(self) -> int:
@@ -146,7 +154,7 @@ class Compare(TableScreen):
 
     def action_attach(self) -> None:
         with suppress(BadInput):
-            self.app.push_screen(Monitor(Link(self._curves.runs[self._position].run)))
+            self.app.push_screen(Monitor(Link(self._curves.runs[self._position].run, read_only=self.is_read_only)))
 
     def action_use(self, purpose: str) -> None:
         from moro_tui.model_actions import use
@@ -162,3 +170,15 @@ class Compare(TableScreen):
     def action_log(self) -> None:
         self._curves.log_scale = not self._curves.log_scale
         self._curves.redraw()
+
+
+def _facts(runs: list[NamedRun], ranking: Ranking) -> dict[str, list[str]]:
+    bests = [best_validation(each.state.validations) for each in runs]
+    facts = {
+        "verdict": [headline(each.state).word or activity_of(each.state) for each in runs],
+        "best validation": [f"{loss(best.loss)} at {best.step:,}" if best else "none" for best in bests],
+    }
+    facts |= {key: distinct_texts(list(values.values())) for key, values in ranking.differences.items()}
+    if excluded := ranking.differences.get("dataset.exclude"):
+        facts["dataset.exclude"] = [counted(len(rows), "row") for rows in excluded.values()]
+    return facts

@@ -90,7 +90,10 @@ class Ledger(Details):
         for entry in self.state.data_loss.entries[: -_MOST_ROWS - 1 : -1]:
             where, why = self.state.name_of(entry.place), entry.reason.removeprefix("it ").removeprefix("its ")
             tokens = f"{entry.tokens:,}", f"{entry.tokens_dropped:,}"
-            rows.append(Row(entry, (f"{entry.step:,}", where, entry.action, *tokens, why)))
+            action: str = entry.action
+            if entry.is_excluded and not entry.tokens_dropped:
+                action, why = "exclude", "was asked for, from this step on"
+            rows.append(Row(entry, (f"{entry.step:,}", where, action, *tokens, why)))
         return rows
 
     def open_the_row(self) -> None:

@@ -88,8 +88,11 @@ class Home(TableScreen):
         self.call_after_refresh(self.refresh_bindings)
         self.fill()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not (self.is_read_only and action in {"resume", "stop"}) and super().check_action(action, parameters)
+
     def heading(self) -> str:
-        return f"moro · runs here, {self._order}"
+        return f"moro · runs here, {self._order}{' · read-only' if self.is_read_only else ''}"
 
     def if_empty(self) -> str:
         return "There is no run here yet.\n\nPress N to start one, or quit and try  moro-tui --demo"
@@ -141,7 +144,7 @@ class Home(TableScreen):
 
     def action_attach(self) -> None:
         if reader := self._chosen_run():
-            self.app.push_screen(Monitor(Link(reader.run)))
+            self.app.push_screen(Monitor(Link(reader.run, read_only=self.is_read_only)))
 
     def action_replay(self) -> None:
         if reader := self._chosen_run():

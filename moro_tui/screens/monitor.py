@@ -51,7 +51,18 @@ class Monitor(RunScreen):
     ALLOW_IN_MAXIMIZED_VIEW = "KeyBar, StatusBar, VerdictLine, #find"
     BINDINGS: ClassVar[list[BindingType]] = [*actions.REPLAY, *actions.CHART, *actions.LOG, actions.BY_NAME["drain"]]
     KEY_BAR = (
-        *("play", "next_heal", "faster", "resume", "pause", "roll_back", "explain", "cursor_left", "thresholds"),
+        *(
+            "play",
+            "next_heal",
+            "faster",
+            "resume",
+            "stop",
+            "pause",
+            "roll_back",
+            "explain",
+            "cursor_left",
+            "thresholds",
+        ),
         *("drain", "chat", "evaluate", "export", "clone", "checkpoint", "smoothing", "filter", "margin_up"),
     )
 

@@ -84,7 +84,8 @@ class RunScreen(OfARun, MoroScreen):
             return link.can_resume
         if action == "use":
             is_usable = bool(state.settings) if parameters == ("clone",) else self._has_a_model
-            return is_usable and not state.script and not isinstance(link, Replay)
+            is_usable = is_usable and not state.script and not isinstance(link, Replay)
+            return is_usable and super().check_action(action, parameters)
         if action in _STEERING:
             return not link.read_only and not state.ended and (action == "stop" or state.state != "queued")
         return True
@@ -92,6 +93,8 @@ class RunScreen(OfARun, MoroScreen):
     def label_of(self, binding: Binding) -> str:
         if binding.id == "pause" and self.link.pausing:
             return "go on"
+        if binding.id == "stop":
+            return "leave the queue" if self.state.state == "queued" else ""
         return binding.description
 
     @property

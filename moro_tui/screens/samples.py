@@ -17,7 +17,6 @@ from moro_core.errors import BadInput
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
 from moro_core.run.hardness import TrainedSample, hardest_samples, samples_of_step, why_there_are_none
-from moro_core.run.ledger import Origin
 from moro_core.run.rollbacks import before_they_were_trained, price_of_a_rollback
 from moro_core.run.sample_losses import read_records
 from moro_core.text import listed, printable
@@ -59,7 +58,7 @@ class Samples(Details):
         self._found: dict[int, events.SampleLoss] | None = None  # by sample; None while they are being read
         self._passages: dict[int, list[Passage] | None] = {}
         self._texts = SampleTexts(link.run, link.state) if link.run else None
-        self._read_at: object = None  # the run's rewinds and step
+        self._read_at: tuple[int, int] | None = None  # the run's rewinds and step
         self._next_reading_at, self._text_shown = 0.0, object()
         self._text, self._text_frame = Static(), Body(id="sample")
 
@@ -81,7 +80,7 @@ class Samples(Details):
 
     def if_empty(self) -> str:
         if self._found is None or not self.link.run:
-            return "Reading…"
+            return "Reading..."
         return why_there_are_none(self.state, self._step) or "This step trained no row."
 
     def more_help(self) -> Sections:
@@ -135,7 +134,8 @@ class Samples(Details):
 
     def _read_if_due(self) -> None:
         now = self.state.rewinds, min(self.state.step, self._step or self.state.step)
-        if self.link.run and now != self._read_at and time.monotonic() >= self._next_reading_at:
+        is_due = self._read_at is None or now[0] != self._read_at[0] or time.monotonic() >= self._next_reading_at
+        if self.link.run and now != self._read_at and is_due:
             self._read_at, self._next_reading_at = now, math.inf
             self.run_worker(self._read(self.link.run), exclusive=True)
 
@@ -168,7 +168,7 @@ class Samples(Details):
         if (each and each.sample) == self._text_shown:
             return
         self._text_shown, frame, top = each and each.sample, self._text_frame, 0
-        frame.border_title = Content(one_line(Origin(*each.place).brief)) if each else ""
+        frame.border_title = Content(one_line(self.state.name_of(each.place))) if each else ""
         if each and (passages := self._passages.get(each.sample)):
             self._text.update(marked(passages))
             last = max((position for position, passage in enumerate(passages) if passage.trained), default=0)

@@ -38,7 +38,7 @@ class Table(DataTable[Text]):
         """Show some rows in columns of the given widths. A cell that is too long wraps, or else is cut."""
         self.clear(columns=True)
         for title, width in columns.items():
-            self.add_column(Text(title), width=width)
+            self.add_column(Text(Content(title).truncate(width, ellipsis=True).plain), width=width)
         for row in rows:
             cells = [self._cell(cell, width, wraps) for cell, width in zip(row, columns.values(), strict=True)]
             self.add_row(*cells, height=max(cell.plain.count("\n") for cell in cells) + 1)

@@ -76,6 +76,14 @@ def test_a_run_does_not_wait_for_itself_through_one_that_has_left_the_queue(shop
     assert wait_until(lambda: ends) == [None]
 
 
+def test_what_would_fail_after_the_wait_is_refused_at_once(shop, moro):
+    shop.config()
+    shop.train(name="first", stop_after=1)
+    assert "not in the cache" in moro("launch --after first --model nobody/nothing").err
+    assert "nearest begins on line 40" in moro("launch --after first --set dataset.exclude=data.jsonl:99").err
+    assert not shop.record().path.exists()
+
+
 def test_data_that_has_gone_during_the_wait_is_on_record(shop, queue):
     with shop.running():
         ends = queue("second", after="run")

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from moro_core.run.commands import Command, send
 from moro_core.run.events import SampleLoss, Step
 from moro_core.run.hardness import hardest_samples, samples_of_step
+from moro_core.run.ledger import Origin
 from moro_core.run.rollbacks import before_they_were_trained
 from moro_core.run.sample_losses import SampleLossWriter, Sources, read_records, sources_of
 from tests.support.workshop import assert_same_weights, orders, texts
@@ -151,6 +152,11 @@ def test_ctl_excludes_shows_the_price_of_going_back_and_refuses_what_is_no_train
         answer = moro(f"ctl run exclude ./{place} --roll-back")
         assert "Back to step 0: " in answer.err and "Excluded 1 row from step 1 on" in answer.out
         assert run.state.excluded_rows == [place]
+
+
+def test_a_row_is_named_by_as_much_of_its_path_as_tells_it_apart():
+    files = ["/data/x/rows.json", "/data/y/rows.json", "/data/y/more.json"]
+    assert [Origin(file, 1, 7).file_and_line(files) for file in files[1:]] == ["y/rows.json:1:7", "more.json:1:7"]
 
 
 def test_a_setting_that_names_no_row_is_refused(shop):

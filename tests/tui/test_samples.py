@@ -16,7 +16,7 @@ async def test_the_hardest_row_is_shown_as_text_and_is_excluded_with_its_price(t
         run.command("pause")
         async with MoroApp(Link(run.run)).run_test(size=(80, 24)) as pilot:
             await pilot.press("6")
-            assert r"q⟦z[/b]X \x1b[2J|9_~" in await comes_to_show(pilot, "data.jsonl line 17")
+            assert r"q⟦z[/b]X \x1b[2J|9_~" in await comes_to_show(pilot, "─ data.jsonl:17 ─")
             assert f"Back to step 0: {run.state.step} steps" in " ".join(
                 (await shows(pilot, "E")).replace("│", "").split()
             )

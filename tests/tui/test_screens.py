@@ -141,6 +141,13 @@ async def test_home_lists_overlays_and_opens_runs(shop, healed):
         assert "Resume the run?" in await shows(pilot, "escape", "up", "R")
 
 
+async def test_read_only_holds_for_every_run_that_is_opened_afterwards(shop):
+    async with MoroApp(Link(shop.train(stop_after=1).run, read_only=True)).run_test(size=(100, 30)) as pilot:
+        assert "runs here" in await shows(pilot, "8", "R", "N", "C") and len(pilot.app.screen_stack) == 2
+        shown = await shows(pilot, "enter", "R")
+        assert "read-only" in shown and "Resume the run?" not in shown
+
+
 async def test_replay_plays_pauses_and_jumps_from_heal_to_heal(healed):
     replay = Replay(healed.run)
     replay.playing = False
