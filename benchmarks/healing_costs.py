@@ -58,16 +58,20 @@ def budget(options: argparse.Namespace) -> None:
 
 def guards(options: argparse.Namespace) -> None:
     """All that is not the micro-batches of a step or its update, and the checks between layers within them."""
+    from moro_core.engine import attempt
     from moro_core.engine.audit import Auditor
     from moro_core.engine.checks import Checks
     from moro_core.engine.hardware import MemoryGuard
+    from moro_core.engine.step import Evaluation
+    from moro_core.model import language_model
     from moro_core.model.language_model import ComputedPrefix, LanguageModel
     from moro_core.recipes.model import AdamWState
     from moro_core.run import events
+    from moro_core.run.sample_losses import SampleLossWriter
 
     seconds, marks, within = Counter[str](), list[float](), list[str]()
 
-    def clock(owner: type, name: str, kind: str) -> None:
+    def clock(owner: object, name: str, kind: str) -> None:
         method = getattr(owner, name)
 
         def timed(*arguments: Any, **keywords: Any) -> Any:
@@ -84,7 +88,7 @@ def guards(options: argparse.Namespace) -> None:
         setattr(owner, name, timed)
 
     for owner, name in (
-        (LanguageModel, "loss"),
+        (LanguageModel, "losses"),
         (LanguageModel, "compute_prefix"),
         (ComputedPrefix, "backward"),
         *((AdamWState, each) for each in ("backward", "gradient_norm", "update")),
@@ -94,6 +98,13 @@ def guards(options: argparse.Namespace) -> None:
     clock(Auditor, "spot_check", "audits")
     clock(Checks, "evaluate", "reference rows")
     clock(MemoryGuard, "between_layers", "checks")
+    for owner, name in (
+        (language_model, "_summed_by_row"),
+        (attempt, "_by_row"),
+        (Evaluation, "by_sample"),
+        (SampleLossWriter, "write"),
+    ):
+        clock(owner, name, "sample losses")
     train(
         settings_of(job_of(options), {}),
         lambda event: marks.append(event.time) if isinstance(event, events.Ready | events.Step) else None,
@@ -107,18 +118,19 @@ def guards(options: argparse.Namespace) -> None:
     print(
         f"Of {total:.0f} s: {sum(shares.values()) / total:.2%}",
         {name: f"{each / total:.2%}" for name, each in shares.items()},
+        f"Keeping each sample's loss: {seconds['sample losses'] / total:.3%}",
     )
 
 
 def retry(options: argparse.Namespace) -> None:
     """From the error to the next forward pass, with the ladder's foresight out of the way."""
-    from moro_core.engine.oom import _Attempt
+    from moro_core.engine.attempt import Attempt
     from moro_core.healing.capacity import Capacity
     from moro_core.recipes.sft import SftTask
 
-    failed, delays, fault, loss = list[float](), list[float](), _Attempt._fault, SftTask.forward_backward
+    failed, delays, fault, loss = list[float](), list[float](), Attempt._fault, SftTask.forward_backward
     Capacity.is_exceeded_by = lambda *_: False
-    _Attempt._fault = lambda *arguments: failed.append(time.perf_counter()) or fault(*arguments)
+    Attempt._fault = lambda *arguments: failed.append(time.perf_counter()) or fault(*arguments)
     SftTask.forward_backward = lambda *each: (
         delays.extend(time.perf_counter() - failed.pop() for _ in failed[:]) or loss(*each)
     )

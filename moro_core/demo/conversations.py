@@ -7,7 +7,7 @@ from pathlib import Path
 _ROWS = 3600
 # Row: entries in its logbook. With the default seed, these rows come up one after another through the run.
 _LONG_ROWS = {2622: 240, 625: 330, 2492: 1400}
-_GARBLED_ROWS = (700, 1501, 2900)  # for the list of the hardest rows to find
+_GARBLED_ROWS = (483, 1783, 2900)  # trained at steps 170, 82 and 20, for the list of the hardest rows to find
 
 _FRUIT = {
     "apples": ("September", "in a cool, dark cellar"),

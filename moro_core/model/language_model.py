@@ -92,13 +92,12 @@ class LanguageModel:
         if self.inner.training != is_on:
             self.module.train(is_on)
 
-    def loss(self, rows: Sequence[Sample]) -> Tensor:
-        """Return the training loss of some rows, summed over their target tokens, with dropout."""
+    def losses(self, rows: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        """Return some rows' loss with dropout, summed over their target tokens, and each row's part, detached."""
         self.use_dropout(True)
-        return self.losses_in_this_mode(rows)[0]
+        return self.losses_in_this_mode(rows)
 
     def losses_in_this_mode(self, rows: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-        """Return the loss of some rows, summed over their target tokens, and without a gradient each row's part."""
         with self.autocast():
             loss, by_target = self.criterion.summed(self._inputs(rows))
         by_row = _summed_by_row(by_target, rows)

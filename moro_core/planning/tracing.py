@@ -77,7 +77,7 @@ class Tracer:
         checkpointing.switch("on" if mode == "offload" else mode, 0 if mode == "off" else checkpointing.layers)
         self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
         with self._fake, self._tally:
-            loss = self._model.loss(samples)
+            loss, _ = self._model.losses(samples)
             kept = self._after_layers.copy()  # the backward pass may run the layers again
             loss.backward()
         per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1) if mode != "offload" else 0

@@ -141,8 +141,7 @@ class SftTask:
         generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
 
     def forward_backward(self, rows: Sequence[Sample], step_target_tokens: int, backward: Backward) -> Losses:
-        self._model.use_dropout(True)
-        loss, by_row = self._model.losses_in_this_mode(rows)
+        loss, by_row = self._model.losses(rows)
         backward(loss / step_target_tokens)
         return Losses(loss, by_row)
 

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from moro_core.engine.audit import Auditor
-from moro_core.model.language_model import LanguageModel
-from tests.support.workshop import assert_same_weights
+from tests.support.workshop import assert_same_weights, change_the_loss
 
 
 def distort(monkeypatch, change):
     """`change` takes the number of the micro-batch and its loss."""
-    real, calls = LanguageModel.loss, itertools.count(1)
-    monkeypatch.setattr(LanguageModel, "loss", lambda self, rows: change(next(calls), real(self, rows)))
+    calls = itertools.count(1)
+    change_the_loss(monkeypatch, lambda _model, _rows, loss: change(next(calls), loss))
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ import torch
 
 from moro_core.data.corpus import SampleOrder
 from moro_core.healing.state import Cut, HealingState
-from moro_core.model.language_model import LanguageModel
 from tests.support.models import build_model, byte_tokenizer, write_model
-from tests.support.workshop import assert_same_weights, texts
+from tests.support.workshop import assert_same_weights, change_the_loss, texts
 
 STEADY = {"training.lr_scheduler": "constant", "training.warmup_ratio": 0, "training.save_steps": 4}
 MEMORISING = STEADY | {"adapter.type": "none", "training.learning_rate": 1e-2}
@@ -72,13 +71,13 @@ def test_a_sample_that_is_never_finite_is_named_and_skipped(any_shop, step):
 
 
 def test_a_sample_with_a_finite_loss_and_no_finite_gradient_is_skipped(any_shop, monkeypatch):
-    real, bad = LanguageModel.loss, row_at(3, 40)
+    bad = row_at(3, 40)
 
-    def loss(self, rows):
-        kink = (next(iter(self.trainable().values())).sum() * 0).sqrt()
-        return real(self, rows) + (kink if any(row.index == bad for row in rows) else 0)
+    def with_a_kink(model, rows, loss):
+        kink = (next(iter(model.trainable().values())).sum() * 0).sqrt()
+        return loss + (kink if any(row.index == bad for row in rows) else 0)
 
-    monkeypatch.setattr(LanguageModel, "loss", loss)
+    change_the_loss(monkeypatch, with_a_kink)
     assert [(each["line"], each["reason"]) for each in any_shop.train().ledger] == [
         (bad + 1, "its gradient is not finite")
     ]

@@ -177,7 +177,7 @@ def test_a_restarted_run_moves_to_a_free_card_or_says_why_not(three_cards):
     ids=lambda case: case["name"],
 )
 def test_each_real_error_gets_the_response_of_its_class(shop, card, monkeypatch, case, answers):
-    real, raised = LanguageModel.loss, []
+    real, raised = LanguageModel.losses, []
 
     def loss(self, rows):
         if shop.record().losses and not raised:
@@ -185,7 +185,7 @@ def test_each_real_error_gets_the_response_of_its_class(shop, card, monkeypatch,
             raise RuntimeError(case["text"])
         return real(self, rows)
 
-    monkeypatch.setattr(LanguageModel, "loss", loss)
+    monkeypatch.setattr(LanguageModel, "losses", loss)
     monkeypatch.setattr(HostMemory, "answers", lambda _: answers)
     if case["class"] != "host_oom":
         monkeypatch.setattr(HostMemory, "ran_out", choice.CudaMemory.ran_out)

@@ -31,7 +31,7 @@ def out_of_memory():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory(), method="loss"):
+def fail_when(monkeypatch, condition, fail=lambda loss: out_of_memory(), method="losses"):
     """`condition` sees the number of the micro-batch, counted from 1, and its rows."""
     real, calls = getattr(LanguageModel, method), []
     monkeypatch.setattr(Auditor, "calibrate", lambda *_: None)  # its micro-batches would shift the count

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from moro_core.run.hardness import hardest_samples
 from tests.support.warm import MORO
 from tests.support.workshop import ENDLESS, QUICK_STEPS, wait_until
 
@@ -25,6 +26,7 @@ def test_the_demo_learns_and_meets_every_level(shop):
     assert {heal["level"] for heal in run.events("heal", injected=False)} == {1, 2, 3, 4}
     assert run.events("heal", level=5, injected=True)
     assert not any(run.column("oom", "injected"))
+    assert {each.line for each in hardest_samples(run.run, run.state.step, 3)} == {484, 1784, 2901}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

@@ -18,6 +18,7 @@ from moro_core.config.sources import from_mapping
 from moro_core.engine.drills import Drill
 from moro_core.launch.job import Job
 from moro_core.launch.session import run_job
+from moro_core.model.language_model import LanguageModel
 from moro_core.run.commands import Command, StopFlag, send
 from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Step
@@ -107,6 +108,17 @@ class Record:
         command = Command(action, list(arguments))
         send(self.run, command)
         return wait_until(lambda: self.events("command", id=command.id))[0]
+
+
+def change_the_loss(monkeypatch, change):
+    """`change` takes the model, the rows of a training micro-batch and their loss, and returns the loss to train on."""
+    real = LanguageModel.losses
+
+    def losses(model, rows):
+        summed, by_row = real(model, rows)
+        return change(model, rows, summed), by_row
+
+    monkeypatch.setattr(LanguageModel, "losses", losses)
 
 
 def assert_same_weights(one, other, tolerance=0.0):

@@ -9,9 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from moro_core.healing import ladder
-from moro_core.model.language_model import LanguageModel
 from moro_core.recipes.model import AdamWState
-from tests.support.workshop import Workshop, texts
+from tests.support.workshop import Workshop, change_the_loss, texts
 
 STEPS, MOST_MICRO_BATCHES = 6, 2000
 SHORTAGES = {"forward", "backward", "update", "torn update"}
@@ -27,8 +26,8 @@ class Saboteur:
 
     def __init__(self, patch, faults):
         self._faults, self._due, self.micro_batches = faults, None, 0
-        loss, update = LanguageModel.loss, AdamWState.update
-        patch.setattr(LanguageModel, "loss", lambda *given: self._spoil_loss(loss(*given)))
+        update = AdamWState.update
+        change_the_loss(patch, lambda _model, _rows, loss: self._spoil_loss(loss))
         patch.setattr(AdamWState, "update", lambda *given: self._spoil_update(update, *given))
 
     def _spoil_loss(self, loss):
@@ -76,8 +75,9 @@ def test_any_sequence_of_faults_ends(tmp_path_factory, tiny_model, calm, first, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ladder, "_SHORT_WAIT", (0.0,))
         patch.setattr(ladder, "_LONG_WAITS", (0.0,) * 5)
-        Saboteur(patch, chain(first, cycle(for_ever)))
+        saboteur = Saboteur(patch, chain(first, cycle(for_ever)))
         run = new_shop(tmp_path_factory, tiny_model).train()
+    assert saboteur.micro_batches
     finished, state = run.finished, run.state
     if finished["status"] != "done":
         assert (finished["status"], finished["exit_code"]) == ("gave_up", 3), finished["message"]

@@ -65,6 +65,6 @@ def test_any_split_gives_the_same_gradient(family, adapter, fast, placed, recomp
     for place, layers in enumerate(recomputed):
         if micro_batch := sorted((row for row, at in placed if at == place), key=len, reverse=True):
             model.checkpointing.switch("on" if layers else "off", layers)
-            (model.loss(micro_batch) / targets).backward()
+            (model.losses(micro_batch)[0] / targets).backward()
     ours, theirs = gradient_of(model.module), gradient_of(twin)
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
