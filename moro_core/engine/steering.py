@@ -114,7 +114,11 @@ class Steering:
     def _exclude(self, places: list[str], back_to: int | None) -> str:
         """Exclude rows, and roll back if that is asked for. If either is refused, neither is done."""
         samples = self.exclusions.find(places)
-        target = None if back_to is None else self._ready_a_checkpoint([str(back_to)])
+        try:
+            target = None if back_to is None else self._ready_a_checkpoint([str(back_to)])
+        except BadInput:
+            gone = f"checkpoint {back_to} has just been pruned, or is damaged"
+            raise BadInput(f"{gone}, so nothing was done. Ask again, to go back further") from None
         rollback = f"{self._go_back_to(target)}. " if target else ""
         new = [sample for sample in samples if sample not in self.exclusions]
         self.exclusions.add(samples)

@@ -114,6 +114,13 @@ def test_excluding_with_a_rollback_to_the_pruned_start_equals_a_run_that_never_h
     assert not list(run.run.checkpoints.glob(".*"))
 
 
+def test_nothing_is_excluded_if_its_checkpoint_was_pruned_after_the_price_was_shown(shop):
+    settings = {"training.save_steps": 1, "training.keep_checkpoints": 1, "healing.certify_after": 0}
+    run = train_with(shop, 8, Command("exclude", ["data.jsonl:1"], back_to=2), settings)
+    assert "checkpoint 2 has just been pruned" in run.events("command", status="refused")[0]["message"]
+    assert not run.ledger and not run.events("rollback")
+
+
 def test_an_exclusion_outlasts_a_resume_from_an_earlier_checkpoint_and_the_loss_of_its_setting(shop):
     settings = {"training.save_steps": 2, "dataset.exclude": ["data.jsonl:1"]}
     run = train_with(shop, 3, Command("exclude", ["data.jsonl:2"]), settings, stop_after=5)
