@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 
+LABEL_WIDTH = 18
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -68,7 +69,7 @@ def ending(text: str, characters: int = 300) -> str:
 
 def labelled(label: str, text: str) -> str:
     """Return text as an indented block, with a label before its first line."""
-    return f"  {label:<15} " + text.strip().replace("\n", "\n" + " " * 18)
+    return f"  {label} ".ljust(LABEL_WIDTH) + text.strip().replace("\n", "\n" + " " * LABEL_WIDTH)
 
 
 def duration(seconds: float) -> str:

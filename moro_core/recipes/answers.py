@@ -33,6 +33,7 @@ from moro_core.text import first_line
 _PADDING_WORTH_A_BATCH = 2048  # tokens
 _CANDIDATES, _MOST_MISFITS = 64, 2
 _SHARE_OF_THE_TIME, _SECONDS_TO_SPARE, _FEWEST_TOKENS = 0.05, 1.0, 8
+_PART_OF_THE_LAST = 0.5  # of that time, so that the finished model's answers are the last to be cut
 _PASSES_IN_A_STEP, _RECENT_STEPS = 2, 50  # a step takes at least twice as long as a validation of its rows
 _TOO_SLOW = (
     "To stay within 5% of the time, some validations answer no held-out prompt. "
@@ -169,8 +170,9 @@ class _TimeAllowance:
         step_seconds = _PASSES_IN_A_STEP * validation_seconds * training.effective_batch / self._held_out_rows
         if recent := state.curve.seconds[-_RECENT_STEPS:]:
             step_seconds = fmean(recent)
-        validations = 1 + math.ceil(total / training.validation_interval(total, self._held_out_rows))
-        self._left += _SHARE_OF_THE_TIME * step_seconds * total / validations
+        before_the_last = math.ceil(total / training.validation_interval(total, self._held_out_rows))
+        part = _PART_OF_THE_LAST if state.step == total else (1 - _PART_OF_THE_LAST) / before_the_last
+        self._left += part * _SHARE_OF_THE_TIME * step_seconds * total
         self._began = time.monotonic()
         if state.step in (0, total):  # these answers matter most
             self._left += _SECONDS_TO_SPARE

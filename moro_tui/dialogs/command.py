@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from moro_core.text import duration, printable
+from moro_core.text import LABEL_WIDTH, duration, printable
 from moro_tui.dialogs.frame import Body, Frame, Hints, text_width
 from moro_tui.process import MoroProcess, command_line
 
@@ -76,7 +76,7 @@ class CommandDialog(ModalScreen[None]):
 
     def _report(self) -> list[Content]:
         process = self._process
-        output = [Content(printable(process.output.rstrip()))] if process.output.strip() else []
+        output = _wrapped(printable(process.output.rstrip()), text_width(self.app, _WIDTH))
         messages = [Content.styled(printable(line), "$faint") for line in process.messages]
         if process.code is None:
             bar = printable(process.progress) or "Working..."
@@ -90,3 +90,13 @@ class CommandDialog(ModalScreen[None]):
         if process.code:
             return [*output, Content.styled(f"✗ {printable(process.problem)}", "$error")]
         return [Content.styled("✓ Done", "bold $success"), *output, Content(), *messages]
+
+
+def _wrapped(text: str, width: int) -> list[Content]:
+    """Return the lines of a report, in which the text after a label stays in its column."""
+    lines = []
+    for line in text.splitlines():
+        label = line[:LABEL_WIDTH] if line.startswith("  ") else ""
+        first, *rest = Content(line.removeprefix(label)).wrap(max(1, width - len(label))) or [Content()]
+        lines += [Content(label) + first, *(each.pad_left(len(label)) for each in rest)]
+    return lines
