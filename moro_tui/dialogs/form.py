@@ -72,7 +72,7 @@ class Form(ModalScreen[None]):
             is_chosen = self.fields[each.name] is self.focused
             label.update(f"{'›' if is_chosen else ' '} {each.label}")
             if is_chosen:
-                self._meaning.update(printable(each.meaning))
+                self._meaning.update(printable(f"{each.label}: {each.meaning}"))
 
     def on_mount(self) -> None:
         self.check()

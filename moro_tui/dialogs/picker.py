@@ -11,7 +11,7 @@ from textual.widgets import OptionList, Static
 
 from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Frame, Hints
-from moro_tui.panes.pane import FAINT, one_line
+from moro_tui.panes.pane import one_line
 
 
 class Choice(NamedTuple):
@@ -56,7 +56,7 @@ class Picker(ModalScreen[None]):
 
     def on_input_changed(self) -> None:
         self._choices = list(self._choices_for(self._field.value.strip()))
-        options = [Content.assemble(one_line(each.value), (f"  {each.note}", FAINT)) for each in self._choices]
+        options = [Content.assemble(one_line(each.value), (f"  {each.note}", "dim")) for each in self._choices]
         self._list.set_options(options).highlighted = 0 if options else None
 
     def action_move(self, direction: int) -> None:

@@ -63,8 +63,9 @@ class MemoryGauge(Pane):
         return [Content.assemble(*cells).simplify(), keys, *(_other_gpu(gpu, width) for gpu in self._gpus[1:])]
 
     def legend(self) -> list[Content]:
-        in_the_body, rest = self._keys(self.size.width - 4)
-        return rest if self.size.height > 3 else [in_the_body]
+        if self.size.height > 3:
+            return self._keys(self.size.width - 4)[1]
+        return [self._keys(self.size.width - 6)[0]]  # the body has no line for them
 
     @property
     def _colour(self) -> str:

@@ -19,7 +19,7 @@ from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Body
 from moro_tui.headline import loss
 from moro_tui.link import Link
-from moro_tui.panes.pane import FAINT, FRAME, fitted
+from moro_tui.panes.pane import FAINT, FRAME, fitted, one_line
 from moro_tui.screens.run_screen import RunScreen
 
 _NARROWEST_COLUMN, _LINES_OF_A_PROMPT, _CHARACTERS_OF_A_PROMPT, _LINES_OF_AN_ANSWER = 28, 2, 600, 5
@@ -140,8 +140,8 @@ class Answers(RunScreen):
                         [_at_most(most, lines) for lines in columns],
                         _end_of(first.prompt[start : end or None], room),
                     )
-                rule = Content.styled(printable(f"── {origin.brief} {'─' * room}"), FRAME).truncate(room)
-                blocks.append(Content("\n").join([rule, *prompt, _side_by_side(columns, width)]))
+                rule = Content.assemble(("── ", FRAME), (one_line(origin.brief), FAINT), (f" {'─' * room}", FRAME))
+                blocks.append(Content("\n").join([rule.truncate(room), *prompt, _side_by_side(columns, width)]))
         if blocks and any(not each.stopped for answers in self._by_prompt.values() for each in answers.values()):
             blocks.append(Content.styled(f"\n{WHY_ANSWERS_ARE_CUT} A chat gives them whole.", FAINT))
         self._text.update(Content("\n").join(blocks) if blocks else Content.styled("None has that text.", FAINT))

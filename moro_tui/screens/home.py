@@ -172,8 +172,7 @@ class Home(TableScreen):
     def action_new_run(self) -> None:
         from moro_tui.new_run import NewRun
 
-        states = (reader.state for reader in self._readers.values() if not reader.state.script)
-        NewRun(self.app, [str(name) for state in states if (name := state.settings.get("model.name"))]).pick_a_file()
+        NewRun(self.app, list(filter(None, map(_model_to_offer, self._readers.values())))).pick_a_file()
 
     def action_sort(self) -> None:
         self._order = next(self._orders)
@@ -191,3 +190,9 @@ class Home(TableScreen):
         paths = [path for path in self._readers if path in self._marked] or self.items
         if paths:
             self.app.push_screen(Compare([self._readers[path] for path in paths]))
+
+
+def _model_to_offer(reader: RunReader) -> str:
+    """Return a run's model, unless it is a script's, or lies in the run as the demo's toy does."""
+    name = str(reader.state.settings.get("model.name") or "")
+    return "" if reader.state.script or Path(name).is_relative_to(reader.run.path.absolute()) else name

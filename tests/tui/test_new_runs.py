@@ -1,6 +1,7 @@
 """Starting, cloning, queueing, comparing and using runs. Each is a `moro` command in a process of its own."""
 
 import os
+import shutil
 import signal
 from contextlib import suppress
 
@@ -39,6 +40,18 @@ async def test_a_newcomer_is_led_from_a_file_to_a_run(shop):
         await comes_to_show(pilot, "Finished")
     settings = shop.record("my rows").state.settings
     assert (settings["training.epochs"], settings["dataset.columns"]["completion"]) == (1, "We reply")
+
+
+async def test_the_models_of_earlier_runs_are_offered_but_not_the_toy_of_a_demo(shop):
+    toy = shutil.copytree(shop.settings["model.name"], shop.folder / "runs/demo/demo/toy")
+    shop.train({"training.max_steps": 1})
+    shop.train({"training.max_steps": 1, "model.name": str(toy)}, "demo")
+    async with MoroApp(None).run_test(size=(80, 24)) as pilot:
+        await pilot.press("N", *"data.jsonl", "enter")
+        await comes_to_show(pilot, "rows of")
+        await pilot.press("enter")
+        offered = [str(option.prompt) for option in pilot.app.screen.query_one("OptionList").options]
+    assert [each for each in offered if "used here" in each] == [f"{shop.settings['model.name']}  used here before"]
 
 
 async def test_a_clone_takes_live_changes_and_exclusions_and_can_be_queued_and_cancelled(shop):

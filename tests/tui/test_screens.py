@@ -64,6 +64,7 @@ async def test_the_log_filters_searches_and_explains(healed):
 @pytest.mark.parametrize("size", [(60, 16), (160, 48)])
 async def test_each_screen_shows_its_part(healed, size):
     async with MoroApp(Link(healed.run)).run_test(size=size) as pilot:
+        assert not [line for line in (await shows(pilot)).splitlines() if "margin" in line and "…" in line]
         for key, expected in {
             "1": "◆ certified",
             "2": "data.jsonl:40",
