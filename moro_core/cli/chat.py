@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moro_core.cli.model_options import BaseModel, Device, NewTokens, Overrides, Step, chosen_step, reporting_to
+from moro_core.cli.model_options import (
+    BaseModel,
+    Device,
+    NewTokens,
+    Overrides,
+    Step,
+    chosen_step,
+    reporting_to,
+    share_the_cores,
+)
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import Run
 from moro_core.data.turns import Turn
@@ -51,6 +60,7 @@ def chat(
         with closing(Printer(sys.stderr)) as printer:
             journal, progress = reporting_to(printer, chosen)
             progress.begin("Starting PyTorch")
+            share_the_cores()
             with here_to_stay():
                 from moro_core.evaluation.chat import open_chat
             opened = held.enter_context(open_chat(chosen, device, journal, progress))

@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 
 from moro_core.cli.evaluation_report import print_report
-from moro_core.cli.model_options import BaseModel, Device, NewTokens, Overrides, Step, chosen_step, reporting_to
+from moro_core.cli.model_options import (
+    BaseModel,
+    Device,
+    NewTokens,
+    Overrides,
+    Step,
+    chosen_step,
+    reporting_to,
+    share_the_cores,
+)
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import AsJson, Run, print_json
 from moro_core.config.resolve import UNNAMED_MODEL, resolve
@@ -61,6 +70,7 @@ def evaluate(
         journal, progress = reporting_to(printer, chosen)
         survey = _training_data_if_any(chosen, cases, progress)
         progress.begin("Starting PyTorch")
+        share_the_cores()
         with here_to_stay():
             from moro_core.evaluation import comparison
 

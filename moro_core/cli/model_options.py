@@ -1,5 +1,6 @@
 """The flags of the commands that load a run's model: `moro eval`, `moro chat` and `moro export`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -44,6 +45,11 @@ def chosen_step(
     chosen = choose_step(RunDirectory.find(run), step, given)
     check_base(chosen)
     return chosen
+
+
+def share_the_cores() -> None:
+    """Have PyTorch's idle threads sleep, if it is not yet imported. Spinning, they and a trainer's stall each other."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def reporting_to(printer: Printer, chosen: ChosenStep) -> tuple[Journal, Progress]:

@@ -8,25 +8,25 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
-from textual.widgets import Input, Static
+from textual.widgets import Static
 
 from moro_core.run.answers import WHY_ANSWERS_ARE_CUT, Answer, read_answers
 from moro_core.run.ledger import Origin
 from moro_core.run.verdict import best_step
 from moro_core.text import printable, shared_start
 from moro_tui import actions
-from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.frame import Body
 from moro_tui.headline import loss
 from moro_tui.link import Link
 from moro_tui.panes.pane import FAINT, FRAME, fitted, one_line
+from moro_tui.screens.base import FilteredScreen
 from moro_tui.screens.run_screen import RunScreen
 
 _NARROWEST_COLUMN, _LINES_OF_A_PROMPT, _CHARACTERS_OF_A_PROMPT, _LINES_OF_AN_ANSWER = 28, 2, 600, 5
 _GAP = " │ "
 
 
-class Answers(RunScreen):
+class Answers(RunScreen, FilteredScreen):
     TAB = "answers"
     AUTO_FOCUS = "#answers"
     KEY_BAR = ("cursor_left", "chat", "evaluate", "export", "chart_reset", "maximise", "back", "filter")
@@ -46,7 +46,6 @@ class Answers(RunScreen):
         self._read_for: object = None
         self._shows_them_whole = False
         self._columns, self._text = Static(id="columns"), Static()
-        self._finder = Field(id="find", placeholder="Filter", compact=True)
 
     @property
     def chosen_step(self) -> int | None:
@@ -56,45 +55,24 @@ class Answers(RunScreen):
         yield from self.header()
         yield self._columns
         yield Body(self._text, id="answers")
-        yield from (self._finder, self.key_bar)
+        yield from self.footer()
 
     def on_mount(self) -> None:
         self._follow()
         self.set_interval(1, self._follow)
 
-    def on_resize(self) -> None:
-        self._draw()
-
     def action_move(self, direction: int) -> None:
         if self._steps:
             self._picked = self._steps[max(0, min(len(self._steps) - 1, self._position + direction))]
-            self._draw()
+            self.fill()
 
     def action_best(self) -> None:
         self._picked = best_step(self.state)
-        self._draw()
+        self.fill()
 
     def action_toggle_whole(self) -> None:
         self._shows_them_whole = not self._shows_them_whole
-        self._draw()
-
-    def action_find(self) -> None:
-        self._finder.display = True
-        self.set_focus(self._finder)
-
-    def on_input_changed(self, _event: Input.Changed) -> None:
-        self._draw()
-
-    def on_input_submitted(self) -> None:
-        self._finder.display = False
-        self.set_focus(self.query_one("#answers"))
-
-    def action_back(self) -> None:
-        if self._finder.display or self._finder.value:
-            self._finder.value = ""
-            self.on_input_submitted()
-        else:
-            super().action_back()
+        self.fill()
 
     @property
     def _position(self) -> int:
@@ -110,9 +88,9 @@ class Answers(RunScreen):
             for answer in each.answers:
                 by_prompt[Origin(answer.file, answer.line, answer.row)][each.step] = answer
         self._by_prompt, self._steps = by_prompt, sorted({step for each in by_prompt.values() for step in each} - {0})
-        self._draw()
+        self.fill()
 
-    def _draw(self) -> None:
+    def fill(self) -> None:
         if not self._by_prompt:
             self._columns.update("")
             self._text.update(Content.styled(self._why_there_are_none(), FAINT))
@@ -125,7 +103,7 @@ class Answers(RunScreen):
         start, end = _without_what_they_share(
             [next(iter(answers.values())).prompt for answers in self._by_prompt.values()]
         )
-        blocks, sought = [], self._finder.value.casefold()
+        blocks, sought = [], self.finder.value.casefold()
         for origin, answers in self._by_prompt.items():
             first = next(iter(answers.values()))
             if any(sought in f"{each.prompt} {each.reference} {each.answer}".casefold() for each in answers.values()):

@@ -1,13 +1,16 @@
-"""What every screen has: the key bar, the help, the command palette and the themes."""
+"""What every screen has: the key bar, the help, the command palette and the themes. Most have a filter too."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.widgets import Input
 
 from moro_tui import actions
+from moro_tui.dialogs.field import Field
 from moro_tui.dialogs.message import Message, Sections
 from moro_tui.panes.key_bar import KeyBar
 from moro_tui.preferences import NO_KEY
@@ -83,3 +86,39 @@ class MoroScreen(Screen[None]):
         for name in (*self.KEY_BAR, "help", "quit"):
             if self.key_of(name) and (label := self.label_of(self.working_keys[name])):
                 yield replace(self.working_keys[name], description=label)
+
+
+class FilteredScreen(MoroScreen):
+    """A screen that can show only the entries with some text."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.finder = Field(id="find", placeholder="Filter", compact=True)
+
+    def fill(self) -> None:
+        """Show the entries that the filter lets through."""
+        raise NotImplementedError
+
+    def footer(self) -> ComposeResult:
+        yield from (self.finder, self.key_bar)
+
+    def on_resize(self) -> None:
+        self.fill()
+
+    def action_find(self) -> None:
+        self.finder.display = True
+        self.set_focus(self.finder)
+
+    def on_input_changed(self, _event: Input.Changed) -> None:
+        self.fill()
+
+    def on_input_submitted(self) -> None:
+        self.finder.display = False
+        self.set_focus(self.query_one(str(self.AUTO_FOCUS)))
+
+    def action_back(self) -> None:
+        if self.finder.display or self.finder.value:
+            self.finder.value = ""
+            self.on_input_submitted()
+        else:
+            super().action_back()

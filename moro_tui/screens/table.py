@@ -8,13 +8,12 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container
 from textual.content import Content
-from textual.widgets import DataTable, Input, Static
+from textual.widgets import DataTable, Static
 
 from moro_core.text import printable
 from moro_tui import actions
-from moro_tui.dialogs.field import Field
 from moro_tui.panes.pane import one_line
-from moro_tui.screens.base import MoroScreen
+from moro_tui.screens.base import FilteredScreen
 
 Cell = str | Content
 _FRAME_AND_SCROLLBAR, _CELL_PADDING, _NARROWEST_TEXT, _MOST_LINES_OF_A_CELL = 3, 2, 18, 12
@@ -75,7 +74,7 @@ def widths_for(
     return {title: max(1, min(each, widest)) for title, each in widths.items()}
 
 
-class TableScreen(MoroScreen):
+class TableScreen(FilteredScreen):
     AUTO_FOCUS = "Table"
     COLUMNS: ClassVar[tuple[str, ...]]
     LEFT_OUT_FIRST: ClassVar[tuple[str, ...]] = ()  # on a narrow screen
@@ -85,7 +84,6 @@ class TableScreen(MoroScreen):
     def __init__(self) -> None:
         super().__init__()
         self.table, self.items = Table(), list[Any]()
-        self._finder = Field(id="find", placeholder="Filter", compact=True)
         self._note, self._shown = Static(id="empty", markup=False), object()
 
     def heading(self) -> str:
@@ -110,16 +108,10 @@ class TableScreen(MoroScreen):
     def framed_table(self) -> ComposeResult:
         yield Container(self.table, self._note, id="table")
 
-    def footer(self) -> ComposeResult:
-        yield from (self._finder, self.key_bar)
-
     def on_mount(self) -> None:
         self.fill()
         self.set_interval(1, self.fill)
         self.app.theme_changed_signal.subscribe(self, lambda _: self.fill())
-
-    def on_resize(self) -> None:
-        self.fill()
 
     def on_data_table_row_selected(self) -> None:
         self.open_the_row()
@@ -127,9 +119,9 @@ class TableScreen(MoroScreen):
     def fill(self) -> None:
         if not self.is_attached or not self.is_current:
             return
-        sought, room = self._finder.value.casefold(), self.app.size.width
+        sought, room = self.finder.value.casefold(), self.app.size.width
         rows = [row for row in self.rows() if not sought or any(sought in str(cell).casefold() for cell in row.cells)]
-        title = self.heading() + (f' · with "{self._finder.value}"' if sought else "")
+        title = self.heading() + (f' · with "{self.finder.value}"' if sought else "")
         note, columns = "No row has that text." if sought else self.if_empty(), self.columns()
         if (shown := (rows, columns, title, note, room, self.app.theme)) == self._shown:
             return
@@ -142,21 +134,3 @@ class TableScreen(MoroScreen):
         self.table.scroll_y, self.table.border_title = scrolled, Content(one_line(title))
         self._note.update(printable(note))
         self._note.display = not rows
-
-    def action_find(self) -> None:
-        self._finder.display = True
-        self.set_focus(self._finder)
-
-    def on_input_changed(self, _event: Input.Changed) -> None:
-        self.fill()
-
-    def on_input_submitted(self) -> None:
-        self._finder.display = False
-        self.set_focus(self.table)
-
-    def action_back(self) -> None:
-        if self._finder.display or self._finder.value:
-            self._finder.value = ""
-            self.on_input_submitted()
-        else:
-            super().action_back()

@@ -80,7 +80,9 @@ def test_saved_thresholds_do_not_change_a_clone(shop):
     assert Draft.like(run.run, run.state).settings().learning_rate == 1e-3
 
 
-async def test_the_better_of_two_runs_is_asked_and_exported(asking):
+async def test_the_better_of_two_runs_is_asked_and_exported(asking, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
     asking.train({"evaluation.prompts": 0}, "fast")
     asking.train({"training.learning_rate": 1e-5, "training.max_steps": 2, "evaluation.prompts": 0}, "slow")
     async with MoroApp(None).run_test(size=(80, 24)) as pilot:
@@ -95,6 +97,7 @@ async def test_the_better_of_two_runs_is_asked_and_exported(asking):
         await pilot.press("enter")
         await comes_to_show(pilot, row["completion"].strip())
         await until(lambda: "Answering" not in pilot.app.screen.query_one("#status").content)
+        assert "  GOMP_SPINCOUNT = '0'" in pilot.app.screen._process.messages  # or it would stall a trainer
         await pilot.press("escape", "X", "enter")
         await comes_to_show(pilot, "✓ Done")
     assert (asking.folder / "fast-model/adapter_config.json").is_file()
