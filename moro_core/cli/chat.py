@@ -16,13 +16,12 @@ from moro_core.cli.model_options import (
     Step,
     chosen_step,
     reporting_to,
-    share_the_cores,
+    starting_pytorch,
 )
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import Run
 from moro_core.data.turns import Turn
 from moro_core.errors import BadInput
-from moro_core.heap import here_to_stay
 from moro_core.text import printable
 
 if TYPE_CHECKING:
@@ -59,9 +58,7 @@ def chat(
     with ExitStack() as held:
         with closing(Printer(sys.stderr)) as printer:
             journal, progress = reporting_to(printer, chosen)
-            progress.begin("Starting PyTorch")
-            share_the_cores()
-            with here_to_stay():
+            with starting_pytorch(progress):
                 from moro_core.evaluation.chat import open_chat
             opened = held.enter_context(open_chat(chosen, device, journal, progress))
             talk = (_TalkInJsonLines if json_lines else _Talk)(opened, system, max_new_tokens)

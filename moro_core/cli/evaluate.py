@@ -17,7 +17,7 @@ from moro_core.cli.model_options import (
     Step,
     chosen_step,
     reporting_to,
-    share_the_cores,
+    starting_pytorch,
 )
 from moro_core.cli.printer import Printer
 from moro_core.cli.shell import AsJson, Run, print_json
@@ -27,7 +27,6 @@ from moro_core.config.sources import from_assignment, from_mapping
 from moro_core.data.survey import Survey
 from moro_core.errors import BadInput, ExitCode
 from moro_core.evaluation.cases import GENERAL_ROWS, Cases, in_files, training_data
-from moro_core.heap import here_to_stay
 from moro_core.run.evaluations import Evaluation, evaluations_of, save_evaluation
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import add_to_the_card
@@ -69,9 +68,7 @@ def evaluate(
     with closing(Printer(sys.stderr)) as printer:
         journal, progress = reporting_to(printer, chosen)
         survey = _training_data_if_any(chosen, cases, progress)
-        progress.begin("Starting PyTorch")
-        share_the_cores()
-        with here_to_stay():
+        with starting_pytorch(progress):
             from moro_core.evaluation import comparison
 
         request = comparison.Request(

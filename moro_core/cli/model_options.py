@@ -1,6 +1,8 @@
 """The flags of the commands that load a run's model: `moro eval`, `moro chat` and `moro export`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -8,6 +10,7 @@ import typer
 from moro_core.cli.printer import Printer
 from moro_core.config.sources import from_assignment, from_mapping
 from moro_core.errors import BadInput
+from moro_core.heap import here_to_stay
 from moro_core.run.directory import RunDirectory
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
@@ -47,9 +50,13 @@ def chosen_step(
     return chosen
 
 
-def share_the_cores() -> None:
-    """Have PyTorch's idle threads sleep, if it is not yet imported. Spinning, they and a trainer's stall each other."""
+@contextmanager
+def starting_pytorch(progress: Progress) -> Iterator[None]:
+    """Announce the import of PyTorch, and have its idle threads sleep: spinning, they would stall a trainer's."""
+    progress.begin("Starting PyTorch")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    with here_to_stay():
+        yield
 
 
 def reporting_to(printer: Printer, chosen: ChosenStep) -> tuple[Journal, Progress]:
