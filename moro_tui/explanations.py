@@ -29,6 +29,10 @@ _MEANINGS = {
     "drained": "It left between two steps, so no step was lost.",
     "mismatch": "Every worker applies the same update, so one of them has faulty memory or arithmetic.",
 }
+_A_NEIGHBOUR = "The step would fit without them. The run is saved, and goes on by itself when the memory is free."
+_STREAMING = (
+    "These layers lie off the device, and each comes in while the one before computes. The gradient is the same."
+)
 _ROUTINE = {
     events.Checkpoint: "A resume goes on from the newest checkpoint. A rollback goes only to a certified one, whose "
     "weights were found sound, and whose next steps were healthy.",
@@ -50,6 +54,10 @@ def explain(entry: Entry, state: RunState, run: RunDirectory) -> Sections:
         return summary(state, run) if event is state.finished else [("What happened", entry.line)]
     if isinstance(event, events.Notice) and event.hard_step:
         return _hard_step(event.hard_step, entry.line, state, run)
+    if isinstance(event, events.Finding) and event.kind == "neighbour":
+        return [("What happened", entry.line), ("What it means", _A_NEIGHBOUR)]
+    if isinstance(event, events.Heal) and not event.step and event.rung == "streaming":
+        return [("What happened", entry.line), ("What it means", _STREAMING)]
     if incident and type(event) not in (events.Checkpoint, events.Answer, events.Finding):
         return _incident(incident, state)
     meaning = _ROUTINE.get(type(event), "This is routine." if entry.line.startswith("[INFO]") else "")

@@ -48,6 +48,8 @@ def _trouble(state: RunState, trend: Headline, key_of: KeyOf) -> Headline | None
     if state.state == "queued" and state.queued:
         verdict = f"Queued: it starts when {PurePath(state.queued.after).name} has ended."
         return Headline("waiting", verdict, _press(key_of, stop="cancel that"))
+    if wait := state.wait_for_memory:
+        return Headline("doubtful", f"{wait.message}.", "It goes on by itself when the memory is free.")
     if (fault := state.story.open) and not fault.was_asked_for and not state.paused_by_command:
         what = f"{'a drill' if fault.injected else fault.fault.rstrip('.')} at step {fault.step:,}"
         return Headline("doubtful", f"Being rescued: {what[:1].lower()}{what[1:]}.", "Nothing to do but wait.")

@@ -7,6 +7,7 @@ import msgspec
 
 from moro_core.config.settings import Settings
 from moro_core.planning.memory_plan import Advice, Batch, MemoryPlan
+from moro_core.run.rungs import IN_WORDS, mode_of
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.text import counted, printable, size
 
@@ -19,6 +20,7 @@ def print_plan(plan: MemoryPlan, settings: Settings) -> None:
         lines += [*_subject(plan, settings), "", *_table(plan.typical, plan.worst, plan.usable_mb), ""]
         lines += [
             verdict(plan, settings),
+            *_limits(plan),
             *(line for each in plan.recommendations for line in advice_lines(each)),
         ]
     else:
@@ -34,7 +36,7 @@ def verdict(plan: MemoryPlan, settings: Settings) -> str:
         return f"It does not fit without healing, which is off. With it, the worst step would need level {worst.level}."
     how = f"micro-batch {worst.micro_batch}"
     if worst.level == 3:
-        how += " and activation checkpointing"
+        how += f" and {IN_WORDS[mode_of(worst.rung)]}"
     fits = {0: "It fits, and needs no healing.", 4: "It fits with level 4."}.get(
         worst.level, f"It fits with level {worst.level}: the worst step takes {how}."
     )
@@ -44,6 +46,13 @@ def verdict(plan: MemoryPlan, settings: Settings) -> str:
     fate = "cut off" if settings.healing.clamp == "truncate" else "trained in windows"
     over = "over about" if worst.level == 4 else "over"
     return f"{fits} {which} {over} {plan.clamped_over:,} tokens will be {fate}."
+
+
+def _limits(plan: MemoryPlan) -> Iterator[str]:
+    if plan.streamed_layers and plan.fits:
+        yield f"The weights do not all stay in memory: {plan.streamed_layers} frozen layers are streamed in every step."
+    if plan.longest_whole_row:
+        yield f"Rows of up to about {plan.longest_whole_row:,} tokens fit whole."
 
 
 def _budget(plan: MemoryPlan) -> Iterator[str]:
@@ -80,7 +89,9 @@ def _column(batch: Batch, usable_mb: float) -> dict[str, str]:
         "Peak": f"{batch.peak_mb:,.0f}",
         "Of the budget": f"{batch.peak_mb / usable_mb:.0%}" if usable_mb else "-",
         "Ladder": f"{batch.level} {LEVEL_NAMES[batch.level]}" if batch.level else level,
+        "Rung": batch.rung or "-",
         "Peak, healed": f"{batch.healed_peak_mb:,.0f}" if batch.level else "-",
+        "Time, healed": f"about {batch.time_factor:g}x" if batch.level else "-",
     }
 
 

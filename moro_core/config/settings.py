@@ -74,6 +74,7 @@ class ModelSettings(Section):
     trust_remote_code: bool = False
     chat_template: Name | None = None
     special_tokens: Annotated[list[Name], BeforeValidator(_one_token_as_list)] = []
+    offload: bool | Auto = "auto"
 
 
 class Columns(Section):
@@ -215,6 +216,8 @@ class HealingSettings(Section):
     clamp_percentile: Annotated[Positive, Field(le=100)] = 95.0
     certify_after: Whole = 5
     max_rollbacks: Whole = 5
+    exact_rungs: bool = True
+    max_wait_minutes: Annotated[NonNegative, Field(le=1e9)] = 720.0
 
 
 class HealthSettings(Section):

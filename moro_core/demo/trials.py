@@ -121,7 +121,7 @@ class _Bench:
         dtype, is_quantized = DTYPES[settings.training.precision], settings.model.quantization != "none"
         module = load_model(ModelSource(settings), settings, dtype, self._device, Progress(lambda _: None)).module
         model = LanguageModel(module, self._device, dtype, lambda: None)
-        paths = fast.check(model, settings, lambda _: False, is_quantized=is_quantized)
+        paths = fast.check(model, settings, lambda _: False)
         if sound := ", ".join(path.name for path in paths.sound):
             yield Trial(name, "ok", f"These agree with the model's own code: {sound}")
         for notice in paths.failed:

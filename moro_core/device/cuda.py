@@ -1,6 +1,7 @@
 """The budget on a GPU: a cap on what PyTorch's allocator reserves."""
 
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from moro_core.device.builds import why_no_kernel_runs
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
 from moro_core.device.ram import Ram
-from moro_core.device.sensors import find_card, nvml
+from moro_core.device.sensors import GpuSensor, find_card, nvml
 from moro_core.errors import BadInput
 
 _USUAL_CONTEXT_MB, _LARGEST_CONTEXT_MB = 300, 1024
@@ -69,6 +70,11 @@ class CudaMemory(Memory):
             return (self.budget.usable_mb - self.peak_mb()) / 2
         ram = self._ram.read(own_mb=0)
         return (ram.total_mb - ram.others_mb) / 2
+
+    def holders(self) -> Mapping[int, int | None]:
+        if not self.is_apart_from_ram:
+            return super().holders()
+        return (GpuSensor(self._card).read().processes or {}) if self._card else {}
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)

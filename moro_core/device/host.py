@@ -61,6 +61,10 @@ class HostMemory(Memory):
         used_mb = self.used_mb()
         return self.budget.usable_mb - (used_mb if used_mb > self._limit_mb else min(used_mb, self._flushed_mb))
 
+    def alone_mb(self) -> float:
+        """Return this worker's part of that budget: the run's other workers on this machine do not go away."""
+        return min(self.budget.allowed_mb, self.budget.reading.total_mb / self._sharers - self.budget.margin_mb)
+
     def flush(self) -> float:
         freed_mb = super().flush()
         self._flushed_mb = self.used_mb()

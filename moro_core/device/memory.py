@@ -2,12 +2,14 @@
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 
 from moro_core.config.settings import MemorySettings
 from moro_core.device.budget import Budget, Reading
+from moro_core.device.neighbours import held_in_ram
 
 
 class Memory(ABC):
@@ -44,6 +46,14 @@ class Memory(ABC):
     def room_mb(self) -> float:
         """Return what a step could take. A flush is worth a retry only if it makes this grow."""
         return self.budget.usable_mb - self.used_mb()
+
+    def alone_mb(self) -> float:
+        """Return the budget that there would be without other people's processes."""
+        return self.budget.allowed_mb
+
+    def holders(self) -> Mapping[int, int | None]:
+        """Return the MB that each process holds of this memory, by its id, as far as that is known."""
+        return held_in_ram()
 
     @abstractmethod
     def used_mb(self) -> float:

@@ -15,6 +15,7 @@ from moro_core.distributed.membership import Membership
 from moro_core.distributed.process_group import Commit, Connector, Copy, Hello, ProcessGroup, Regroup, RunShare, Version
 from moro_core.distributed.replica import Replica, Share, as_of_now, total_of
 from moro_core.distributed.transport import GroupBroken
+from moro_core.engine.checkpointer import Checkpointer
 from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.errors import BadInput
 from moro_core.healing.workers import Paces, dissenters
@@ -35,6 +36,7 @@ class Leader:
     connector: Connector
     membership: Membership
     store: Store
+    checkpointer: Checkpointer
     journal: Journal
     group: ProcessGroup | None  # at first, the one in which this worker was elected
 
@@ -64,7 +66,9 @@ class Leader:
             group = self._group_at_this_step()
             try:
                 own, shares = self._share_out(work, group, compute)
-                if self._weights_agree(shares, group):
+                if any(share.has_to_wait for share in shares):  # it does so when it is given the work again
+                    self.checkpointer.save()
+                elif self._weights_agree(shares, group):
                     self._watch_speed_and_wear(shares, training=work.training)
                     return _combined(own, shares)
             except GroupBroken as why:

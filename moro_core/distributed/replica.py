@@ -53,6 +53,7 @@ class Share(msgspec.Struct, array_like=True):
     news: list[events.AnyEvent] = []  # its events, for the leader to write
     complaint: str = ""  # about its GPU
     halt: str = ""  # why the run cannot go on
+    has_to_wait: bool = False  # for memory that another process holds; the share was not done
 
 
 @dataclass(kw_only=True)
@@ -116,6 +117,10 @@ class Replica:
         """Return a checksum of every bit of the trained weights. Sums of integers come out the same in any order."""
         sums = [weight.detach().view(torch.int32).sum(dtype=torch.int32) for weight in self.state.weights.values()]
         return zlib.crc32(torch.stack(sums).cpu().numpy().tobytes())
+
+
+class _AboutToWait(Exception):
+    """A follower ends its share before a long wait for memory, so that the leader hears of that and saves."""
 
 
 @dataclass(kw_only=True)
@@ -207,6 +212,8 @@ class Follower:
         work = Work(order.step, order.samples, order.training)
         try:
             _, share = replica.compute_share(work, group, partial(self.retry.run, poll=self._poll))
+        except _AboutToWait:
+            share = Share(replica.fingerprint(), Totals(0.0, 0, 0), has_to_wait=True)
         except GaveUp as reason:  # another GPU may do better
             raise Leaving(str(reason)) from None
         except NeedsRestart:
@@ -221,6 +228,8 @@ class Follower:
     def _poll(self) -> None:
         self.connector.waiter.poll()
         self.connector.check()
+        if self.retry.guard.is_waiting and any(isinstance(event, events.Finding) for event in self._news):
+            raise _AboutToWait
 
     def _commit(self, order: Commit) -> None:
         report, version = order.record[-1], self.version

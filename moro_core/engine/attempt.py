@@ -20,6 +20,7 @@ from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
 from moro_core.run.faults import Halt, OutOfMemory
 from moro_core.run.heartbeat import Heartbeat
+from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
 Poll = Callable[[], None]
@@ -76,6 +77,8 @@ class Attempt(Generic[R]):
             self._start_afresh()
             return float(run(position, rows).summed)
 
+        if groups:  # before the peak is reset, since a mode may send weights away
+            self.checkpointing.switch(plan[0].checkpointing, plan[0].layers)
         if groups and self.auditor and not self.auditor.is_calibrated:
             with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
             self.auditor.calibrate(partial(alone, with_the_shortest, groups[with_the_shortest][-1:]))
@@ -103,15 +106,16 @@ class Attempt(Generic[R]):
         self._phase = "forward" if self.state else "evaluation"
         self.poll()
         mode = micro_batch.checkpointing if micro_batch.layers == self.checkpointing.layers else "off"
-        shape = events.MicroBatchShape(len(rows), len(rows[0]), mode, self.state is not None, micro_batch.tokens)
+        training, size = self.state is not None, (len(rows), len(rows[0]))
+        shape = events.MicroBatchShape(*size, recompute_of(mode), training, micro_batch.tokens, rung_of(mode))
         self.heartbeat.running(shape)
-        with torch.set_grad_enabled(self.state is not None):
+        with torch.set_grad_enabled(training):
             for prefix in micro_batch.prefixes:
                 if prefix not in self._prefixes:
                     self._compute_prefix(prefix, rows[0], plan)
                 rows = [self._prefixes[prefix].followed_by(row) for row in rows]
+            self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
             if self.state:
-                self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
                 backward = partial(self._backward, self.state)
                 loss, by_row = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
             else:
@@ -122,9 +126,8 @@ class Attempt(Generic[R]):
     def _compute_prefix(self, prefix: Prefix, row: R, plan: Sequence[MicroBatch]) -> None:
         """Its activations stay while its rows run, so it is checkpointed as the largest of their micro-batches is."""
         assert isinstance(self.task, SharingPrefixes)
-        if self.state:
-            largest = max((each for each in plan if prefix in each.prefixes), key=lambda each: each.tokens)
-            self.checkpointing.switch(largest.checkpointing, largest.layers)
+        largest = max((each for each in plan if prefix in each.prefixes), key=lambda each: each.tokens)
+        self.checkpointing.switch(largest.checkpointing, largest.layers)
         self._prefixes[prefix] = self.task.compute_prefix(row, prefix.length, training=self.state is not None)
 
     def _finish_prefixes(self, but: Sequence[Prefix]) -> None:

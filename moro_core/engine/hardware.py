@@ -12,13 +12,14 @@ import msgspec
 from moro_core.config.settings import HealthSettings, Settings
 from moro_core.device.errors import classify
 from moro_core.device.memory import Memory
+from moro_core.device.neighbours import largest_holders
 from moro_core.device.sensors import GpuSensor, all_gpus, find_card, nvml, read_health
 from moro_core.device.xid import KernelLog
 from moro_core.healing.health import NEEDS_SERVICE, disk_finding, gpu_findings, is_too_hot, ram_finding
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, HardwareFault, NeedsRestart, OomWithoutHealing, OutOfMemory
 from moro_core.run.journal import Journal
-from moro_core.text import first_line
+from moro_core.text import duration, first_line, size
 
 _NOTABLE_MB = 64
 _CHECKPOINTS_OF_WARNING, _LEAST_FREE_DISK_MB = 3, 100
@@ -39,6 +40,8 @@ class MemoryGuard:
         self.memory, self.advice = memory, advice
         self._settings, self._journal, self._finish_saves = settings, journal, finish_saves
         self._told: events.Budget | None = None
+        self.is_waiting = False  # for another process to give memory back
+        self._step_that_waited: int | None = None
 
     def refresh(self, *, always_tell: bool = False) -> None:
         """Enforce the budget that is left now, and tell the journal if it has changed notably."""
@@ -65,6 +68,34 @@ class MemoryGuard:
         """Give a sign of life, and raise if the run is over its budget. A model calls it after each layer."""
         self._journal.heartbeat.beat()
         self.memory.check()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Lift the budget for a while."""
+        self.memory.lift()
+        try:
+            yield
+        finally:
+            self.memory.enforce()
+
+    @contextmanager
+    def waiting(self, step: int) -> Iterator[None]:
+        """Mark a long wait for memory, in which the run gets saved. A step's first is put on record."""
+        if step != self._step_that_waited:
+            self._step_that_waited, limit = step, duration(60 * self._settings.healing.max_wait_minutes)
+            message = f"Step {step} waits for memory, for up to {limit}, and cuts no sample. {self.neighbours()}"
+            self._journal.emit(events.Finding(severity="info", kind="neighbour", message=message, gpu=self.memory.uuid))
+        self.is_waiting = True
+        try:
+            yield
+        finally:
+            self.is_waiting = False
+
+    def neighbours(self) -> str:
+        """Say how much of the memory other processes hold, and which."""
+        memory, reading = self.memory, self.memory.budget.reading
+        held = f"Other processes hold {size(reading.others_mb)} of {size(reading.total_mb)} of {memory.label}"
+        return f"{held}: {named}" if (named := largest_holders(memory.holders())) else held
 
     def flush_after(self, step: int, fault: OutOfMemory) -> None:
         """Record an OOM and free what can be freed. Raise if healing is off, or if the device no longer answers."""

@@ -43,7 +43,12 @@ class HealedInference(Generic[R, Output]):
     ) -> None:
         self._task = _KeepingOutputs(inference)
         self._retry = RetryOnOom(
-            task=self._task, checkpointing=checkpointing, guard=guard, settings=settings, journal=journal
+            task=self._task,
+            checkpointing=checkpointing,
+            guard=guard,
+            settings=settings,
+            journal=journal,
+            waits_for_neighbours=False,
         )
 
     def run(self, step: int, samples: Sequence[int], poll: Poll) -> list[tuple[R, Output]]:

@@ -5,7 +5,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
@@ -17,12 +17,22 @@ from moro_core.engine.collective import StepResult, Totals, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, Batch, Evaluating, R
-from moro_core.healing.climb import Clamp, Climb, Remedy, Split, StopSharing, SwitchCheckpointing, TryAgain
+from moro_core.engine.task import ActivationCheckpointing, Batch, CheckingRungs, Evaluating, R
+from moro_core.healing.climb import (
+    Clamp,
+    Climb,
+    Remedy,
+    Split,
+    StopSharing,
+    SwitchCheckpointing,
+    TryAgain,
+    WaitOutANeighbour,
+)
 from moro_core.healing.ladder import Ladder, Plan, lethal_shapes
 from moro_core.run import events
-from moro_core.run.faults import DoesNotFit, OutOfMemory
+from moro_core.run.faults import DoesNotFit, GaveUp, Halt, OutOfMemory
 from moro_core.run.journal import Journal
+from moro_core.run.rungs import EXACT_RUNGS, IN_WORDS, Mode, rung_of
 from moro_core.text import duration
 
 _WORTH_A_RETRY_MB = 64
@@ -44,13 +54,15 @@ class RetryOnOom(Generic[R]):
     auditor: Auditor | None = None
     drills: Drills | None = None
     memory_kills: Sequence[events.Restart | events.WorkerLost] = ()  # of earlier processes, by the kernel
+    waits_for_neighbours: bool = True  # for hours, which suits only work that the run cannot do without
 
     def __post_init__(self) -> None:
         self._memory, killed = self.guard.memory, [kill.piece for kill in self.memory_kills if kill.piece]
-        may_offload = self._memory.is_apart_from_ram and not self.memory_kills
-        modes = [mode for mode in self.checkpointing.modes if mode != "offload" or may_offload]
-        self.training_ladder = Ladder(modes, self.checkpointing.layers, lethal_shapes(killed, True, modes[0]))
-        self._evaluation_ladder = Ladder(modes[:1], self.checkpointing.layers, lethal_shapes(killed, False, modes[0]))
+        modes, layers = self.checkpointing.modes, self.checkpointing.layers
+        self.training_ladder = Ladder(modes, layers, lethal_shapes(killed, True, modes[0]), self._may_use)
+        without_a_backward_pass = [modes[0], *(mode for mode in modes[1:] if mode not in ("on", "offload"))]
+        lethal = lethal_shapes(killed, False, modes[0])
+        self._evaluation_ladder = Ladder(without_a_backward_pass, layers, lethal, self._may_use)
         self._loaded_mb = self._memory.used_mb()
         self._optimizer_at_first_mb = self.state.lazy_optimizer_mb if self.state else 0.0
 
@@ -66,7 +78,7 @@ class RetryOnOom(Generic[R]):
                         self.auditor.earn(time.monotonic() - began)
                     return StepResult(outcome, climb.plan, batch.touched, began)
                 case OutOfMemory():
-                    if isinstance(self._heal(work, outcome, climb, room_mb, poll), Clamp):
+                    if isinstance(self._heal(work, outcome, climb, room_mb, poll), Clamp | WaitOutANeighbour):
                         batch = self.task.batch(work.step, work.samples, climb.plan.clamps)
                         climb.start_from_the_bottom([len(row) for row in batch.rows], batch.limits)
                 case Mismatch() if self.auditor:
@@ -87,7 +99,8 @@ class RetryOnOom(Generic[R]):
             batch = self.task.batch(work.step, work.samples, clamps)
         for sample, length in clamps.items():
             self._record(work, 4, self._clamp_message(sample, lengths[sample], length))
-        climb = Climb(ladder, [len(row) for row in batch.rows], batch.limits, clamps)
+        rows = [len(row) for row in batch.rows]
+        climb = Climb(ladder, rows, batch.limits, clamps, waits_for_neighbours=self.waits_for_neighbours)
         if work.training and climb.plan.micro_batches:
             self._record_foreseen(work, climb.plan, batch.limits.batch_size)
         return batch, climb
@@ -108,10 +121,12 @@ class RetryOnOom(Generic[R]):
                 accumulation = f"Accum {math.ceil(rows / old)} -> {math.ceil(rows / new)}"
                 record(2, f"Micro-batch {old} -> {new}, {accumulation}", micro_batch=(old, new))
             case SwitchCheckpointing(mode):
-                what = "Activation checkpointing on" if mode == "on" else "Checkpointed activations offloaded to RAM"
-                record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1))
+                what = "Activation checkpointing on" if mode == "on" else IN_WORDS[mode].capitalize()
+                record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1), rung=rung_of(mode))
             case StopSharing():
                 self.journal.inform(f"Rows of {fault.length:,} tokens or more now run whole, without a shared prefix")
+            case WaitOutANeighbour(since):
+                self._wait_out_a_neighbour(work, fault, since, poll)
             case Clamp(sample, length):
                 record(4, self._clamp_message(sample, fault.length, length))
             case TryAgain(seconds) if seconds:
@@ -121,11 +136,49 @@ class RetryOnOom(Generic[R]):
 
     def _wait_for_memory(self, work: Work, seconds: float, next_move: str, poll: Poll) -> None:
         self.journal.inform(f"Waiting {duration(seconds)} before {next_move}, in case the shortage passes")
-        deadline, enough_mb = time.monotonic() + seconds, self._memory.budget.usable_mb * 1.05 + _WORTH_A_RETRY_MB
-        while time.monotonic() < deadline and self._memory.budget.usable_mb < enough_mb:
+        deadline = time.monotonic() + seconds
+        self._wait_for_more_memory(work, poll, lambda: time.monotonic() >= deadline)
+
+    def _wait_out_a_neighbour(self, work: Work, fault: OutOfMemory, since: float, poll: Poll) -> None:
+        def is_overdue() -> bool:
+            return time.monotonic() - since >= 60 * self.settings.healing.max_wait_minutes  # which may be set meanwhile
+
+        if is_overdue():
+            problem = f"Step {work.step} has waited {duration(time.monotonic() - since)} for memory"
+            advice = "Run the same command again when it is free, or raise healing.max_wait_minutes."
+            raise GaveUp(f"{problem}. {self.guard.neighbours()}. {advice}", weights_intact=True)
+        ladder = self._ladder(work)
+        with self.guard.waiting(work.step):
+            self._wait_for_more_memory(
+                work, poll, lambda: is_overdue() or not ladder.is_a_neighbour_to_blame(fault.length)
+            )
+
+    def _wait_for_more_memory(self, work: Work, poll: Poll, unless: Callable[[], bool]) -> None:
+        enough_mb = self._memory.budget.usable_mb * 1.05 + _WORTH_A_RETRY_MB
+        while not unless() and self._memory.budget.usable_mb < enough_mb:
             time.sleep(0.1)
             poll()
             self._note_budget(work)
+
+    def _may_use(self, mode: Mode) -> bool:
+        """Return whether a mode is allowed and exact. Each rung builds on those below it, so all are checked."""
+        if mode not in EXACT_RUNGS or not isinstance(rungs := self.checkpointing, CheckingRungs):
+            return True
+        is_as_released = mode == "offload" and self._memory.is_apart_from_ram and not self.memory_kills
+        if not (self.settings.healing.exact_rungs or is_as_released):
+            return False
+        why = None
+        for rung in EXACT_RUNGS[: EXACT_RUNGS.index(mode) + 1]:
+            try:
+                with self.guard.lifted():  # the budget may be too small for the very check of what would mend that
+                    why = rungs.objection_to(rung)
+            except Exception as error:
+                if isinstance(error, Halt) or not self._memory.ran_out(error):
+                    raise
+                return False  # for now
+            if why:
+                self.journal.warn_once(f"Level 3 passes over {IN_WORDS[rung]} for this model: {why}")
+        return not why
 
     def _ladder(self, work: Work) -> Ladder:
         return self.training_ladder if work.training else self._evaluation_ladder
@@ -134,7 +187,7 @@ class RetryOnOom(Generic[R]):
         self.guard.refresh()
         budget = self._memory.budget
         room_mb = budget.usable_mb - self._resting_mb(work) if self.settings.healing.enabled else math.inf
-        self._ladder(work).note_budget(budget.usable_mb, budget.allowed_mb, room_mb)
+        self._ladder(work).note_budget(budget.usable_mb, self._memory.alone_mb(), room_mb)
 
     def _resting_mb(self, work: Work) -> float:
         if work.training and self.state:
@@ -152,9 +205,11 @@ class RetryOnOom(Generic[R]):
         if size < (AUTOMATIC_BATCH_SIZE if self.settings.training.batch_size == "auto" else batch_size):
             self._record(work, 2, f"{opening} micro-batch {size}", foreseen=True, micro_batch=(batch_size, size))
         if largest.checkpointing != self.training_ladder.modes[0]:
-            how = "offloading" if largest.checkpointing == "offload" else "checkpointing"
-            message = f"{opening} activation {how} in {largest.layers} of {self.checkpointing.layers} layers"
-            self._record(work, 3, message, foreseen=True, layers=largest.layers)
+            mode, layers = largest.checkpointing, largest.layers
+            where = f" in {layers} of {self.checkpointing.layers} layers" if mode == "on" else ""
+            self._record(
+                work, 3, f"{opening} {IN_WORDS[mode]}{where}", foreseen=True, layers=layers, rung=rung_of(mode)
+            )
 
     def _clamp_message(self, sample: int, old: int, new: int) -> str:
         where = self.task.describe(sample).origin.brief

@@ -41,10 +41,17 @@ class Steering:
 
     def __post_init__(self) -> None:
         self._paused = self.journal.state.paused_by_command
+        self._has_saved_to_wait = False
 
     def within_a_step(self) -> None:
-        """Let a stop interrupt a step. A single worker also takes changes of settings, which may end an OOM."""
+        """Let a stop interrupt a step, and save if it waits for memory.
+
+        A single worker also takes changes of settings, which may end an OOM.
+        """
         self.poll()
+        if self.guard.is_waiting and not self._has_saved_to_wait:
+            self.checkpointer.save()
+        self._has_saved_to_wait = self.guard.is_waiting
         if self.collective.world_size > 1:
             return
         for command in [command for command in self.inbox.waiting if command.action == "set"]:

@@ -24,6 +24,7 @@ from moro_core.engine.task import Evaluating
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.run.journal import Journal
+from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
 _SAMPLES_OF_A_FAULT = 16
@@ -138,7 +139,8 @@ class HealedStep:
             world_size=self.collective.world_size,
             ema=self.state.history.ema,
             micro_batch=result.plan.micro_batch_size,
-            recompute=result.plan.checkpointing,
+            recompute=recompute_of(result.plan.checkpointing),
+            rung=rung_of(result.plan.checkpointing),
         )
 
     def gradient(self, step: int, samples: Sequence[int]) -> tuple[StepResult, float]:

@@ -11,8 +11,9 @@ from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 from torch import Tensor
 
 from moro_core.healing.ladder import Limits
-from moro_core.run.events import CheckpointingMode, SampleTouched
+from moro_core.run.events import SampleTouched
 from moro_core.run.ledger import Origin
+from moro_core.run.rungs import Mode
 
 Backward = Callable[[Tensor], None]
 """Runs the backward pass of a loss."""
@@ -135,18 +136,30 @@ class Locating(Protocol):
 
 
 class ActivationCheckpointing(Protocol):
-    """The switch for a model's activation checkpointing, which is level 3."""
+    """The switch for a model's activation checkpointing and for any rungs above it, which are level 3."""
 
     @property
-    def modes(self) -> Sequence[CheckpointingMode]:
-        """The modes that may be used, from the fastest to the leanest."""
+    def modes(self) -> Sequence[Mode]:
+        """The modes that there are, from the fastest to the leanest."""
+
+    @property
+    def mode(self) -> Mode:
+        """The mode that the model is in."""
 
     @property
     def layers(self) -> int:
         """How many layers can be switched one by one. It is 1 where it is all or none."""
 
-    def switch(self, mode: CheckpointingMode, layers: int) -> None:
-        """Put that many layers into `mode`, and switch the others off."""
+    def switch(self, mode: Mode, layers: int) -> None:
+        """Put that many layers into `mode`, and switch the others off. An exact rung always takes all."""
+
+
+@runtime_checkable
+class CheckingRungs(Protocol):
+    """An `ActivationCheckpointing` with exact rungs, which do not suit every model."""
+
+    def objection_to(self, mode: Mode) -> str | None:
+        """Return why a mode would change the gradient, or None. It may run the model, and leave it in any mode."""
 
 
 class ReferenceRows(Protocol):

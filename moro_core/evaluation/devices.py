@@ -9,7 +9,7 @@ from moro_core.device.host import limit_the_caches_of_onednn
 from moro_core.device.memory import Memory
 from moro_core.device.sensors import GpuSensor, find_card, nvml
 from moro_core.errors import BadInput
-from moro_core.model.sizes import count_sizes
+from moro_core.model.sizes import count_sizes, streaming_within
 from moro_core.model.source import ModelSource
 from moro_core.run.journal import Journal
 from moro_core.run.reader import RunReader
@@ -43,8 +43,11 @@ def memory_for(chosen: ChosenStep, source: ModelSource, named: str | None, journ
     return open_memory(device, budget)
 
 
-def dtype_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> torch.dtype:
-    """Return the run's own precision on its own kind of device. A CPU in place of a GPU gets fp32, or else bf16."""
+def form_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> tuple[torch.dtype, int]:
+    """Return the precision to load a model in, and how many of its layers then have to be streamed.
+
+    It is the run's own precision on its own kind of device. A CPU in place of a GPU gets fp32, or else bf16.
+    """
     is_on_the_cpu, precisions = memory.device.type == "cpu", [chosen.precision]
     if _is_trained_on_a_gpu(chosen.state) == is_on_the_cpu:
         precisions = ["fp32", "bf16"] if is_on_the_cpu else [choose_precision("auto", memory.device)]
@@ -52,7 +55,11 @@ def dtype_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> 
         sizes = count_sizes(source, chosen.settings, DTYPES[precision])
         needed_mb = sizes.weights_mb + (sizes.gradients_mb if is_on_the_cpu else 0)  # the other model's trained weights
         if needed_mb < memory.room_mb():
-            return DTYPES[precision]
+            return DTYPES[precision], 0
+    if (
+        streaming := streaming_within(memory, sizes, chosen.settings)
+    ) and needed_mb - streaming.freed_mb < memory.room_mb():
+        return DTYPES[precision], streaming.layers
     raise does_not_fit(f"at least {size(memory.used_mb() + needed_mb)}", memory, chosen.settings)
 
 

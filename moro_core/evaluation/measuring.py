@@ -145,7 +145,7 @@ class Measuring:
     def _healed(self, inference: Inference[R, Output]) -> Healed[R, Output]:
         """Return a function that runs samples on the OOM ladder, and leaves out any that do not fit even alone."""
         models = self._models
-        healed = HealedInference(inference, models.model.checkpointing, models.guard, self._settings, self._journal)
+        healed = HealedInference(inference, models.rungs, models.guard, self._settings, self._journal)
 
         def run(samples: list[int]) -> list[tuple[R, Output]]:
             with suppress(DoesNotFit):

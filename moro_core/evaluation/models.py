@@ -13,14 +13,16 @@ from moro_core.config.settings import Settings
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.errors import BadInput
 from moro_core.evaluation import devices
-from moro_core.model import fast, quantization
+from moro_core.model import fast
 from moro_core.model.adapter import load_adapter
 from moro_core.model.generation import Generator
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.loading import load_base_onto
+from moro_core.model.loading import load_base_onto, put_in_place
+from moro_core.model.offloading import Offloader
 from moro_core.model.quirks import find_quirks
+from moro_core.model.rungs import ExactRungs
 from moro_core.model.source import ModelSource
-from moro_core.model.token_rows import avoid_copies_of_the_embedding
+from moro_core.model.streaming import LayerStream
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
 from moro_core.text import first_line
@@ -34,9 +36,11 @@ SIDES: tuple[Side, Side] = ("base", "tuned")
 class BaseAndTuned:
     """One model that computes as the base or as the tuned model. The other's trained weights wait in RAM."""
 
-    def __init__(self, model: LanguageModel, source: ModelSource, guard: MemoryGuard, tuned: dict[str, Tensor]) -> None:
+    def __init__(
+        self, model: LanguageModel, rungs: ExactRungs, source: ModelSource, guard: MemoryGuard, tuned: dict[str, Tensor]
+    ) -> None:
         """`model` holds the base weights."""
-        self.model, self.source, self.guard = model, source, guard
+        self.model, self.rungs, self.source, self.guard = model, rungs, source, guard
         self.generator = Generator(model, source.vocabulary)
         self.side: Side = "base"
         self._waiting = tuned
@@ -64,21 +68,26 @@ def loaded(
     with ExitStack() as held:
         memory = held.enter_context(closing(devices.memory_for(chosen, source, device, journal)))
         guard = MemoryGuard(memory, settings, journal, "raise memory.vram_gb", finish_saves=lambda: None)
-        dtype = devices.dtype_that_fits(chosen, source, memory)
+        dtype, streamed_layers = devices.form_that_fits(chosen, source, memory)
+        offloader = Offloader(journal.warn_once, may_use_ram=memory.is_apart_from_ram)
         try:
-            module, tuned = _base_and_tuned_weights(chosen, source, dtype, memory.device, progress)
+            at_once = offloader if streamed_layers else None
+            base, module, tuned = _base_and_tuned_weights(chosen, source, dtype, memory.device, progress, at_once)
+            (stream := LayerStream(base, memory.device, offloader)).stream(streamed_layers)
+            put_in_place(module, memory.device, stream)
             quirks = find_quirks(module, memory.device, dtype, settings.model.name)
             model = LanguageModel(module, memory.device, dtype, guard.between_layers, quirks=quirks)
             if with_fast_paths:
-                is_quantized = source.quantization(settings) != "none"
-                fast.switch_on(fast.check(model, settings, memory.ran_out, is_quantized=is_quantized).sound, held)
+                fast.switch_on(fast.check(model, settings, memory.ran_out).sound, held)
         except (RuntimeError, MemoryError) as error:
             if not memory.ran_out(error):
                 raise
             raise devices.does_not_fit("more", memory, settings) from None
         memory.flush()
         guard.refresh()
-        models = BaseAndTuned(model, source, guard, tuned)
+        may_stream = stream if settings.model.offload else None
+        rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, guard.between_layers, may_stream)
+        models = BaseAndTuned(model, rungs, source, guard, tuned)
         _refuse_if_it_cannot_generate(models.generator, settings)
         yield models
 
@@ -91,23 +100,24 @@ def _refuse_if_it_cannot_generate(generator: Generator, settings: Settings) -> N
 
 
 def _base_and_tuned_weights(
-    chosen: ChosenStep, source: ModelSource, dtype: torch.dtype, device: torch.device, progress: Progress
-) -> tuple[Any, dict[str, Tensor]]:
-    """Return the base model, ready to take the trained weights, and those weights by their names."""
+    chosen: ChosenStep,
+    source: ModelSource,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Progress,
+    offloader: Offloader | None,
+) -> tuple[Any, Any, dict[str, Tensor]]:
+    """Return the base model, the module that can take the trained weights, and those weights by their names."""
     settings, weights = chosen.settings, chosen.weights
     # First, since a live run may remove the checkpoint while the base loads.
     tuned = _tensors_in(weights) if isinstance(weights, Checkpoint) else {}
-    base = load_base_onto(source, settings, dtype, device, progress)
-    refuse_another_base(chosen, source, base)
+    base = load_base_onto(source, settings, dtype, device, progress, offloader)
+    refuse_another_base(chosen, source, base, offloader)
     module = with_an_untrained_adapter(chosen, source, base)
     if not tuned:
         is_lora = settings.adapter.type == "lora"
         tuned = _adapter_in(str(weights), module) if is_lora else _model_in(str(weights), module, settings, progress)
-    quantization.ready_for_training(module)
-    if source.quantization(settings) == "none":
-        module.to(device)
-    avoid_copies_of_the_embedding(module)
-    return module, tuned
+    return base, module, tuned
 
 
 def _tensors_in(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -1,11 +1,12 @@
 """What to change when an attempt at a step runs out of memory."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moro_core.healing.ladder import SHORTEST_CLAMP, Ladder, Limits, shorter_than
-from moro_core.run.events import CheckpointingMode
 from moro_core.run.faults import OutOfMemory
+from moro_core.run.rungs import Mode
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Split:
 
 @dataclass(frozen=True)
 class SwitchCheckpointing:
-    mode: CheckpointingMode
+    mode: Mode
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,43 @@ class StopSharing:
 
 
 @dataclass(frozen=True)
+class WaitOutANeighbour:
+    """Wait until another process gives memory back, and then start from the bottom."""
+
+    since: float  # when this step first had to, on the monotonic clock
+
+
+@dataclass(frozen=True)
 class Clamp:
     sample: int
     length: int
 
 
-Remedy = TryAgain | Split | SwitchCheckpointing | StopSharing | Clamp
+Remedy = TryAgain | Split | SwitchCheckpointing | StopSharing | WaitOutANeighbour | Clamp
 
 
 class Climb:
-    """One step's way up the ladder. It is bounded: each remedy is used up, or makes something smaller."""
+    """One step's way up the ladder. Each remedy is used up, makes something smaller, or has a time limit."""
 
-    def __init__(self, ladder: Ladder, lengths: Sequence[int], limits: Limits, clamps: Mapping[int, int]) -> None:
-        self._ladder, self._clamps = ladder, dict(clamps)
+    def __init__(
+        self,
+        ladder: Ladder,
+        lengths: Sequence[int],
+        limits: Limits,
+        clamps: Mapping[int, int],
+        *,
+        waits_for_neighbours: bool = True,
+    ) -> None:
+        self._ladder, self._clamps, self._waits_for_neighbours = ladder, dict(clamps), waits_for_neighbours
         self._failed = self._retried_after_flush = False
         self._waits_by_sample: dict[int | None, int] = {}
+        self._waiting_since: float | None = None
         self.start_from_the_bottom(lengths, limits)
 
     def note_success(self, growth_mb: float) -> None:
         """Teach the ladder that the current plan has run, with a peak of `growth_mb` over the memory at rest."""
         longest = max(self._lengths, default=0)
-        waited = bool(self._waits_by_sample)
+        waited = bool(self._waits_by_sample or self._waiting_since)
         self._ladder.note_success(self.plan, longest, growth_mb, failed=self._failed, waited=waited)
 
     def remedy(self, fault: OutOfMemory, flush_could_help: bool) -> Remedy | None:
@@ -65,21 +82,25 @@ class Climb:
         if fault.sample is None and self.limits.can_apply(2):
             self._replan(half_of(fault.rows), self._needed_from)
             return Split(fault.rows, half_of(fault.rows))
-        if self.limits.can_apply(3) and (stronger := self._ladder.stronger_mode(failed)):
+        may_checkpoint = self.limits.can_apply(3) and not self._ladder.should_stop_sharing(failed)
+        if may_checkpoint and (stronger := self._ladder.stronger_mode(failed)):
             self._replan(self._most_rows, {**self._needed_from, stronger: failed.tokens})
             return SwitchCheckpointing(stronger)
         if failed.prefixes:
             self._ladder.stop_sharing(fault.length)
             self._replan(self._most_rows, self._needed_from)
             return StopSharing()
+        if self._waits_for_neighbours and self._ladder.is_a_neighbour_to_blame(fault.length):
+            self._waiting_since = self._waiting_since or time.monotonic()
+            return WaitOutANeighbour(self._waiting_since)
         return self._wait_or_clamp(fault.sample, fault.length)
 
     def start_from_the_bottom(self, lengths: Sequence[int], limits: Limits) -> None:
-        """Plan these rows with no remedy. After a clamp, they may need none of those that were tried."""
+        """Plan these rows with no remedy. After a clamp or a long wait, they may need none of those that were tried."""
         self._lengths, self.limits = lengths, limits
         self._replan(limits.batch_size, {})
 
-    def _replan(self, most_rows: int, needed_from: Mapping[CheckpointingMode, int]) -> None:
+    def _replan(self, most_rows: int, needed_from: Mapping[Mode, int]) -> None:
         self._most_rows, self._needed_from = most_rows, needed_from
         plan = self._ladder.plan(self._lengths, self.limits, most_rows, needed_from)
         self.plan = replace(plan, clamps=dict(self._clamps))

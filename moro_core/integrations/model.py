@@ -14,26 +14,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from moro_core.checkpoints.tensors import is_finite
-from moro_core.model.layers import LayerCheckpointing, has_towers, layers_of
-from moro_core.run.events import CheckpointingMode
+from moro_core.device.choice import DTYPES
+from moro_core.engine.hardware import MemoryGuard
+from moro_core.engine.task import ActivationCheckpointing
+from moro_core.model.layers import LayerCheckpointing, has_towers, layers_of, replaced
+from moro_core.model.offloading import Offloader
+from moro_core.model.streaming import LayerStream
+from moro_core.run.journal import Journal
+from moro_core.run.rungs import Mode
 
 _MOST_OF_A_COUNTER = 4096
 _MIXTRAL = "transformers.models.mixtral.modeling_mixtral"  # TRL takes its balancing loss for every mixture
 _checkpointed = partial(checkpoint, use_reentrant=False)
-
-
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes on an object for a while. They hide its class's, so they wrap whatever that has overridden."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)
 
 
 class BlockCheckpointing:
@@ -41,11 +33,11 @@ class BlockCheckpointing:
 
     layers = 1
 
-    def __init__(self, containers: list[nn.Module], modes: list[CheckpointingMode]) -> None:
+    def __init__(self, containers: list[nn.Module], modes: list[Mode]) -> None:
         self._containers, self.modes, self._patches = containers, modes, ExitStack()
-        self.mode = "off"
+        self.mode: Mode = "off"
 
-    def switch(self, mode: CheckpointingMode, layers: int) -> None:
+    def switch(self, mode: Mode, layers: int) -> None:
         self._patches.close()
         self.mode = mode
         if mode == "off":
@@ -58,15 +50,28 @@ class BlockCheckpointing:
                     self._patches.enter_context(replaced(block, forward=partial(_checkpointed, block.forward)))
 
 
-def checkpointing_for(model: nn.Module, device_type: str) -> LayerCheckpointing | BlockCheckpointing:
-    """Return level 3 for a model: transformers' own activation checkpointing, or else moro's."""
+def checkpointing_for(
+    model: nn.Module, precision: str, guard: MemoryGuard, journal: Journal
+) -> ActivationCheckpointing:
+    """Return level 3 for a model: transformers' own activation checkpointing, or else moro's.
+
+    A causal language model from transformers gets the exact rungs too.
+    """
     inner: Any = from_transformers(model)
     if inner is None:
         containers = list(_containers(model))
         return BlockCheckpointing(containers, ["off", "on"] if containers else ["off"])
-    if any(getattr(each, "gradient_checkpointing", False) for each in inner.modules()):
-        return BlockCheckpointing([], ["on"])  # the script's own, which is left as it is
-    return LayerCheckpointing(inner, device_type)
+    has_its_own = any(getattr(each, "gradient_checkpointing", False) for each in inner.modules())
+    plain = BlockCheckpointing([], ["on"]) if has_its_own else LayerCheckpointing(inner)  # its own is left as it is
+    if not is_a_language_model(model) or any(weight.device != inner.device for weight in inner.parameters()):
+        return plain
+    from moro_core.model.rungs import ExactRungs  # only here, since other scripts need no transformers
+
+    offloader = Offloader(journal.warn_once, may_use_ram=guard.memory.is_apart_from_ram)
+    stream, dtype = LayerStream(inner, guard.memory.device, offloader), inner.dtype
+    if precision != "fp32":
+        dtype = DTYPES[precision]
+    return ExactRungs(inner, plain, guard.memory, dtype, offloader, guard.between_layers, stream)
 
 
 def from_transformers(model: nn.Module) -> nn.Module | None:

@@ -39,6 +39,8 @@ class HealingOptions(TypedDict, total=False):
     clamp_percentile: float
     certify_after: int
     max_rollbacks: int
+    exact_rungs: bool
+    max_wait_minutes: float
     save_steps: int
     save_minutes: float
     keep_checkpoints: int

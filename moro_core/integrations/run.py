@@ -55,7 +55,13 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
         held.callback(device.store.wait)  # while a signal still cannot cut the last save short
         randomness, settings = Randomness(script.device, script.generators), session.job.settings
         task = ScriptTask(
-            script.model, device.guard, settings, session.journal, is_compiled=script.is_compiled, training=True
+            script.model,
+            device.guard,
+            settings,
+            session.journal,
+            precision=script.precision,
+            is_compiled=script.is_compiled,
+            training=True,
         )
         state = ScriptState(script, {**script.parts, "random": randomness}, held)
         first_batches = FirstBatches(task, script)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from moro_core.device.memory import Memory
 from moro_core.gradients import distance, sketch
 from moro_core.integrations.batches import ScriptBatch, Span
-from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training, replaced
+from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training
 from moro_core.integrations.script import Loss, RunLoss
+from moro_core.model.layers import replaced
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
 from moro_core.text import first_line

@@ -26,12 +26,11 @@ from moro_core.integrations.model import (
     layers_to_watch,
     normalises_by_batch,
     not_training,
-    replaced,
 )
 from moro_core.integrations.randomness import OwnGenerators, Randomness
 from moro_core.integrations.script import Loss, Script, Undo
 from moro_core.integrations.splitting import Reduction, Splitting
-from moro_core.model.layers import check_in_after
+from moro_core.model.layers import check_in_after, replaced
 from moro_core.run.events import SampleTouched
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
@@ -72,6 +71,7 @@ class ScriptTask:
         settings: Settings,
         journal: Journal,
         *,
+        precision: str,
         is_compiled: bool,
         training: bool,
     ) -> None:
@@ -82,7 +82,7 @@ class ScriptTask:
         self._journal = journal
         self._training = training
         self._splitting = Splitting(model, guard.memory, journal, training=training)
-        self.checkpointing = checkpointing_for(nn.Module() if is_compiled else model, guard.memory.device.type)
+        self.checkpointing = checkpointing_for(nn.Module() if is_compiled else model, precision, guard, journal)
         self._buffers, self._randomness = changing_buffers(model) if training else {}, Randomness(guard.memory.device)
         self._watched = [] if is_compiled else layers_to_watch(model)
         self.is_a_language_model = is_a_language_model(model)
@@ -156,7 +156,7 @@ class ScriptTask:
             return Losses(torch.zeros(()))
 
         def weighted_backward(loss: Tensor) -> None:
-            runs_layers_again = self.checkpointing.mode != "off" and len(self.checkpointing.modes) > 1
+            runs_layers_again = self.checkpointing.mode != self.checkpointing.modes[0]
             keep_the_buffers = self._remember_buffers() if runs_layers_again else lambda: None
             backward(loss if is_whole else loss * share)
             keep_the_buffers()  # or running statistics would count the batch twice

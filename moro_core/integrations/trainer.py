@@ -17,7 +17,7 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
 from moro_core.integrations.batches import ScriptBatch
-from moro_core.integrations.model import is_compiled, replaced
+from moro_core.integrations.model import is_compiled
 from moro_core.integrations.monitoring import Monitor, monitored
 from moro_core.integrations.options import HealingOptions, Options, settings_of
 from moro_core.integrations.run import show
@@ -32,6 +32,7 @@ from moro_core.integrations.trainer_internals import (
     validation_of,
 )
 from moro_core.launch.startup import ADVICE_FOR_SCRIPTS
+from moro_core.model.layers import replaced
 from moro_core.run.faults import GaveUp, Halt
 from moro_core.run.journal import Journal
 
@@ -100,7 +101,10 @@ class _HealedEvaluation:
             self._predict_a_micro_batch, self._remember, getattr(trainer.processing_class, "decode", None)
         )
         compiled = trainer.args.torch_compile or is_compiled(trainer.model)
-        self._task = task = ScriptTask(trainer.model, guard, settings, journal, is_compiled=compiled, training=False)
+        precision = "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32"
+        self._task = task = ScriptTask(
+            trainer.model, guard, settings, journal, precision=precision, is_compiled=compiled, training=False
+        )
         self._retry = RetryOnOom(
             task=task,
             checkpointing=task.checkpointing,

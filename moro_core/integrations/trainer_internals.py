@@ -23,11 +23,12 @@ from transformers.trainer_callback import ExportableState
 
 from moro_core.engine.step import Proposal
 from moro_core.engine.task import Backward
-from moro_core.integrations.model import is_compiled, replaced
+from moro_core.integrations.model import is_compiled
 from moro_core.integrations.options import Options
 from moro_core.integrations.run import ScriptRun, script_run
 from moro_core.integrations.script import Loss, Script, Undo
 from moro_core.integrations.trainer_checkpoints import TrainersSaves, where_to_start
+from moro_core.model.layers import replaced
 from moro_core.run import events
 
 _OF_THE_TRAINER = (

@@ -123,6 +123,7 @@ class _Member:
                     connector=connector,
                     membership=membership,
                     store=device.store,
+                    checkpointer=checkpointer,
                     journal=journal,
                     group=group,
                 )

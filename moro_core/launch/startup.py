@@ -277,6 +277,7 @@ class Worker:
                 certified=[each.step for each in self._store.certified()],
                 fingerprints=recipe.data.fingerprints,
                 held_out=recipe.data.held_out_fingerprint,
+                streamed_layers=recipe.streamed_layers,
             )
         )
         # A new journal inherits the ledger.

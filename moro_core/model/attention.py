@@ -1,7 +1,10 @@
-"""Attention for packed rows: each attends to itself, and to the prefix that all of them follow."""
+"""Attention for packed rows: each attends to itself, and to the prefix that all of them follow.
+
+A prefix is a beginning that rows share, or the earlier chunks of one long row.
+"""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
@@ -28,10 +31,11 @@ class Layout:
 
     lengths: list[int]  # of the rows, without the prefix
     prefix_length: int = 0
-    prefix: KeysAndValues = field(default_factory=dict)
-    recorded: KeysAndValues | None = None  # gets each layer's, if the one row is itself a prefix
+    prefix: Sequence[KeysAndValues] = ()  # its parts, in order
+    recorded: KeysAndValues | None = None  # gets each layer's for these tokens, if they are part of a later prefix
     read: Tensor | None = None  # the only positions whose output is needed, if that is known
-    masks: dict[int, Tensor] = field(default_factory=dict)  # by a row's length; all layers use the same
+    mask: Tensor | None = None  # for one row, if the model has made its own
+    causal_masks: dict[int, Tensor] = field(default_factory=dict)  # by a row's length; all layers use the same
     # For the variable-length kernel: where each row's queries and keys begin, and the prefix repeated before each row.
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
@@ -90,10 +94,11 @@ def _attend(
     if moro_layout is None:
         raise ValueError("this model does not pass keyword arguments on to its attention")
     layout, key = moro_layout, key.to(value.dtype)
-    if layout.prefix:
-        key, value = (torch.cat(pair, dim=2) for pair in zip(layout.prefix[layer], (key, value), strict=True))
     if layout.recorded is not None:
         layout.recorded[layer] = key, value
+    if layout.prefix:
+        parts = [*(part[layer] for part in layout.prefix), (key, value)]
+        key, value = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
     attend = partial(kernel, layout, options)
     # Each row gets a copy of the prefix. Copies that outweigh the rows are made again in the backward pass.
     if (len(layout.lengths) - 1) * layout.prefix_length > sum(layout.lengths) and torch.is_grad_enabled():
@@ -117,14 +122,18 @@ def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
 
 def _attend_from_the_end(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend causally with queries for only the last of the tokens. SDPA's causal flag takes them for the first."""
-    queries, keys, mask = query.shape[2], key.shape[2], None
-    # A mask takes queries x keys in time and in memory. Padding the queries takes the time of the whole row, and no
-    # memory. That is keys x keys / 2, or twice as much for a short row on a CPU.
-    if queries < keys and queries <= _LONGEST_MASKED_ROW and (query.is_cpu or 2 * queries < keys):
-        if queries not in layout.masks:
-            layout.masks[queries] = value.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
-        mask = layout.masks[queries]
-    elif queries < keys:
+    queries, keys, mask = query.shape[2], key.shape[2], layout.mask
+    # A mask takes queries x keys in time, and on a GPU in memory. Padding the queries takes the time of the whole row,
+    # and no memory. That is keys x keys / 2, or twice as much for a short row on a CPU.
+    is_short, is_a_small_part = queries <= _LONGEST_MASKED_ROW, 2 * queries < keys
+    is_reversed = mask is None and query.is_cpu and queries < keys and (is_short or is_a_small_part)
+    if is_reversed:
+        query, mask = query.flip(2), _causal_mask_for_reversed_queries(queries, keys, value)
+    elif mask is None and is_short and is_a_small_part:
+        if queries not in layout.causal_masks:
+            layout.causal_masks[queries] = value.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+        mask = layout.causal_masks[queries]
+    elif mask is None and queries < keys:
         query = pad(query, (0, 0, keys - queries, 0))
     if key.shape[1] != query.shape[1] and not _takes_grouped_heads(value, mask):
         key, value = _ungrouped(query, key, value)
@@ -132,7 +141,16 @@ def _attend_from_the_end(layout: Layout, options: dict[str, Any], query: Tensor,
         query, key, value, mask, options.get("dropout", 0.0),
         is_causal=mask is None, scale=options.get("scaling"), enable_gqa=key.shape[1] != query.shape[1],
     ).transpose(1, 2)  # fmt: skip
+    if is_reversed:
+        return attended.flip(1)
     return attended[:, -queries:] if attended.shape[1] > queries else attended
+
+
+def _causal_mask_for_reversed_queries(queries: int, keys: int, like: Tensor) -> Tensor:
+    """Return a mask that takes no memory: with the last query first, each row is the one above it shifted by one."""
+    line = like.new_zeros(keys + queries - 1)
+    line[keys:] = -torch.inf
+    return line.as_strided((queries, keys), (1, 1))
 
 
 def _in_one_kernel(layout: Layout, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -82,11 +82,12 @@ class Packer:
         positions = np.concatenate([np.arange(start, end) for end in ends])
         layout = Layout([end - start for end in ends], start)
         if self._attention == IN_ONE_KERNEL:
-            _add_bounds(layout, device)
+            add_bounds(layout, device)
         return Inputs.of(ids[None], next_labels, device, position_ids=_on(device, positions[None]), moro_layout=layout)
 
 
-def _add_bounds(layout: Layout, device: torch.device) -> None:
+def add_bounds(layout: Layout, device: torch.device) -> None:
+    """Add to a layout what the variable-length kernel needs."""
     bounds, prefix = np.cumsum([0, *layout.lengths], dtype=np.int32), layout.prefix_length
     layout.query_bounds = layout.key_bounds = _on(device, bounds)
     if prefix:

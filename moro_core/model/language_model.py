@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from moro_core.data.samples import Sample
-from moro_core.model.attention import KeysAndValues
+from moro_core.model.attention import KeysAndValues, Layout
 from moro_core.model.inputs import Inputs, Packer, padded_inputs
 from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
 from moro_core.model.loss import ChunkedLoss, OwnLoss, losses_of
 from moro_core.model.quirks import Quirks
+from moro_core.model.sizes import Streaming
 
 _NO_QUIRKS = Quirks()
 
@@ -24,10 +25,11 @@ class ComputedPrefix:
     The rows use copies of its keys, values and loss that are cut off from its graph, and their gradients add up there.
     """
 
-    def __init__(self, length: int, keys_and_values: KeysAndValues, loss: Tensor, packer: Packer) -> None:
+    def __init__(self, length: int, layout: Layout, own: KeysAndValues, loss: Tensor, packer: Packer) -> None:
+        """`layout` is the one that it was computed in, which has any shorter prefix before it."""
         self.length, self._packer = length, packer
         self._cuts: list[tuple[Tensor, Tensor]] = []
-        self.keys_and_values = {layer: (self._cut(k), self._cut(v)) for layer, (k, v) in keys_and_values.items()}
+        self.keys_and_values = [*layout.prefix, {layer: (self._cut(k), self._cut(v)) for layer, (k, v) in own.items()}]
         self.loss = self._cut(loss)  # summed over its own targets
 
     def followed_by(self, row: Sample) -> "Continuation":
@@ -67,11 +69,13 @@ class LanguageModel:
         *,
         always_checkpoints: bool = False,
         quirks: Quirks = _NO_QUIRKS,
+        streaming: Streaming | None = None,
     ) -> None:
         """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
         self.device, self.dtype, self.check_in = device, dtype, check_in
-        self.checkpointing = LayerCheckpointing(self.inner, device.type, always=always_checkpoints)
+        self.streaming, always = streaming, always_checkpoints or bool(streaming and streaming.checkpoints)
+        self.checkpointing = LayerCheckpointing(self.inner, always=always)
         check_in_after(layers_of(self.inner), check_in)
         self._takes_a_mask = not quirks.misreads_masks
         # The fast paths change these.
@@ -131,7 +135,7 @@ class LanguageModel:
             layout.recorded = None  # the graph holds the layout, and would otherwise hold itself
         if parent := _prefix_of([row]):
             loss = loss + parent.loss
-        return ComputedPrefix(length, keys_and_values, loss, self.packer)
+        return ComputedPrefix(length, layout, keys_and_values, loss, self.packer)
 
     def _inputs(self, rows: Sequence[Sample], end: int | None = None) -> Inputs:
         """Return the inputs, and choose the attention for them. The choice lasts, since layers may run again."""

@@ -1,25 +1,26 @@
 """The layers of a model from transformers: activation checkpointing, and hooks between them."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from moro_core.run.events import CheckpointingMode
+from moro_core.run.rungs import Mode
 
 
 class LayerCheckpointing:
     """Switches transformers' activation checkpointing on and off, layer by layer."""
 
-    def __init__(self, model: Any, device_type: str, *, always: bool = False) -> None:
-        self._model, self.modes = model, checkpointing_modes(model, device_type, always=always)
-        self.mode, self._switched_on = "off", 0
+    def __init__(self, model: Any, *, always: bool = False) -> None:
+        self._model, self.modes = model, checkpointing_modes(model, always=always)
+        self.mode: Mode = "off"
+        self._switched_on = 0
         self._switches = [layer for layer in layers_of(model) if hasattr(layer, "gradient_checkpointing")]
         self.layers = max(1, len(self._switches))
 
-    def switch(self, mode: CheckpointingMode, layers: int) -> None:
+    def switch(self, mode: Mode, layers: int) -> None:
         """Checkpoint the activations of the first `layers` layers.
 
         By the time these run again, the others have freed memory.
@@ -29,8 +30,7 @@ class LayerCheckpointing:
         if mode == "off":
             _checkpointing(self._model, "disable")()
         elif mode != self.mode:
-            options = {"offload": True} if mode == "offload" else {}
-            _checkpointing(self._model, "enable")({"use_reentrant": False}, **options)
+            _checkpointing(self._model, "enable")({"use_reentrant": False})
             self._model.disable_input_require_grads()  # each enable adds a hook that only the reentrant form needs
         for place, layer in enumerate(self._switches):
             layer.gradient_checkpointing = place < layers  # type: ignore[assignment]
@@ -42,20 +42,37 @@ def check_in_after(layers: Iterable[nn.Module], check_in: Callable[[], None]) ->
 
     def after(_layer: nn.Module, _inputs: Any, output: Any) -> None:
         check_in()
-        hidden = output[0] if isinstance(output, tuple) and output else output
-        if isinstance(hidden, Tensor) and hidden.grad_fn:
-            hidden.register_hook(lambda _: check_in())
+        before_the_backward_pass(output, check_in)
 
     return [layer.register_forward_hook(after) for layer in layers]
 
 
-def checkpointing_modes(model: Any, device_type: str, *, always: bool) -> list[CheckpointingMode]:
+def before_the_backward_pass(output: Any, call: Callable[[], None]) -> None:
+    """Have `call` called when the backward pass reaches the layer that has returned `output`."""
+    hidden = output[0] if isinstance(output, tuple) and output else output
+    if isinstance(hidden, Tensor) and hidden.grad_fn:
+        hidden.register_hook(lambda _: call())
+
+
+def checkpointing_modes(model: Any, *, always: bool) -> list[Mode]:
     """Return the modes that a model can use, the fastest first. With `always`, "off" is one only if it has no other."""
     if not model.supports_gradient_checkpointing:
         return ["off"]
-    offloads = "offload" in inspect.signature(_checkpointing(model, "enable")).parameters
-    modes: list[CheckpointingMode] = ["on", "offload"] if offloads and device_type == "cuda" else ["on"]
-    return modes if always else ["off", *modes]
+    return ["on"] if always else ["off", "on"]
+
+
+@contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes on an object for a while. They hide its class's, so they wrap whatever that has overridden."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
 
 
 def has_towers(model: Any) -> bool:

@@ -1,5 +1,6 @@
 """From a model's source to a module that is ready to train."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from moro_core.errors import require
 from moro_core.model import embeddings, quantization
 from moro_core.model.adapter import LoraOptions, load_adapter, notices_on, with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
+from moro_core.model.offloading import Offloader
 from moro_core.model.source import ModelSource, frozen_dtype
+from moro_core.model.streaming import LayerStream, releasing_what_is_read
 from moro_core.model.token_rows import avoid_copies_of_the_embedding
 from moro_core.run.progress import Progress
 
@@ -20,6 +23,7 @@ class Loaded(NamedTuple):
     """A model that is ready to train."""
 
     module: Any  # with its adapter
+    stream: LayerStream | None
     fingerprint: str  # of its base weights
     lora: LoraOptions
     notices: list[str]
@@ -35,14 +39,18 @@ def load_model(
     *,
     used_tokens: AddedTokens | None = None,
     lora: LoraOptions | None = None,
+    offloader: Offloader | None = None,
+    streamed_layers: int = 0,
 ) -> Loaded:
     """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
 
-    `used_tokens` are those that the data has. `lora` is that of a run which goes on.
+    `used_tokens` are those that the data has. `lora` is that of a run which goes on. `streamed_layers` need an
+    `offloader`, and are never in memory together.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
-    base = load_base_onto(source, settings, dtype, device, progress)
-    fingerprint = source.fingerprint(base, settings)
+    at_once = offloader if streamed_layers else None
+    base = load_base_onto(source, settings, dtype, device, progress, at_once)
+    fingerprint = source.fingerprint(base, settings, at_once)
     torch.manual_seed(settings.project.seed)
     base = source.prepare(base)
     untrained = embeddings.untrained_tokens(base, vocabulary, used_tokens or AddedTokens())
@@ -51,30 +59,48 @@ def load_model(
         if lora and not adapter.start_from and not source.as_first_released:
             lora = embeddings.with_token_rows(lora, base, untrained.to_train)
 
-    module = with_adapter(base, settings, lora)
+    with releasing_what_is_read(at_once) if at_once and lora.get("use_dora") else nullcontext():  # DoRA takes norms
+        module = with_adapter(base, settings, lora)
     embeddings.initialize_rows(base, vocabulary, untrained)
     if adapter.start_from:
         load_adapter(module, adapter.start_from)
-    quantization.ready_for_training(module)
-    if source.quantization(settings) == "none":
-        module.to(device)
-    avoid_copies_of_the_embedding(module)
+    stream = LayerStream(base, device, offloader) if offloader else None
+    if stream:
+        stream.stream(streamed_layers)
+    put_in_place(module, device, stream)
     notices, warnings = embeddings.report_on(untrained, base, vocabulary)
     warnings += warnings_on_its_base(settings)
-    return Loaded(module, fingerprint, lora, [*notices_on(module, adapter), *notices] if lora else notices, warnings)
+    notices = [*notices_on(module, adapter), *notices] if lora else notices
+    return Loaded(module, stream, fingerprint, lora, notices, warnings)
+
+
+def put_in_place(module: Any, device: torch.device, stream: LayerStream | None) -> None:
+    """Move all that is not streamed to the device, and make it ready to compute."""
+    quantization.ready_for_training(module)
+    if stream and stream.count:
+        for tensor in {*module.parameters(), *module.buffers()} - stream.weights:
+            tensor.data = tensor.data.to(device)
+    elif not getattr(module, "is_quantized", False):
+        module.to(device)
+    avoid_copies_of_the_embedding(module)
 
 
 def load_base_onto(
-    source: ModelSource, settings: Settings, dtype: torch.dtype, device: torch.device, progress: Progress
+    source: ModelSource,
+    settings: Settings,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Progress,
+    offloader: Offloader | None = None,
 ) -> Any:
-    """Load the base weights as the run trains with them, which may be quantized."""
+    """Load the base weights as the run trains with them, which may be quantized, or hand them to `offloader`."""
     kind, options = source.quantization(settings), dict[str, Any]()
     if kind != "none":
         require("bitsandbytes", "quantize", settings.model.name)
-    if kind != "none" or device.type != "cpu":
+    if kind != "none" or (device.type != "cpu" and not offloader):
         options["device_map"] = {"": device}  # RAM may not hold all weights, so each is converted and moved alone
     if kind != "none" and not quantization.stored_as(source.config):
         options["quantization_config"] = quantization.loading_config(kind, dtype)
     if device.type == "cuda":
         keep_sdpa_off_its_quadratic_kernel()
-    return source.load_base(frozen_dtype(settings, dtype), progress, **options)
+    return source.load_base(frozen_dtype(settings, dtype), progress, offloader, **options)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from moro_core.device.budget import MB
 from moro_core.model.inputs import IGNORED, Inputs
 
 CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -19,6 +20,11 @@ _DEPTH_OF_A_LOSS = 4  # in operations, from the softmax on
 
 def positions_per_chunk(vocabulary: int, device_type: str) -> int:
     return max(1, _LOGITS_PER_CHUNK[device_type] // vocabulary)
+
+
+def logits_mb(device_type: str) -> float:
+    """Return about what one chunk of the loss takes."""
+    return 2 * 4 * _LOGITS_PER_CHUNK[device_type] / MB
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

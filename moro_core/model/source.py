@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from moro_core.model.diagnosis import explained
 from moro_core.model.download import fetch_weights
 from moro_core.model.layers import has_towers, text_layers
 from moro_core.model.meters import bars_reporting_to
+from moro_core.model.offloading import Offloader
+from moro_core.model.streaming import offloading_as_it_loads
 from moro_core.model.vocabulary import PROCESSORS_TEMPLATE, Vocabulary, file_of
 from moro_core.run.progress import Progress
 
@@ -89,13 +92,18 @@ class ModelSource:
     def lora_options(self, model: Any, settings: Settings) -> LoraOptions:
         return (first_releases_options if self.as_first_released else lora_options)(model, settings.adapter)
 
-    def load_base(self, dtype: torch.dtype, progress: Progress, **options: Any) -> Any:
+    def load_base(
+        self, dtype: torch.dtype, progress: Progress, offloader: Offloader | None = None, **options: Any
+    ) -> Any:
+        """Fetch and load the base weights. With an `offloader`, each matrix goes to that as soon as it is loaded."""
         name = self._model.name
         with explained(self._model):
             fetch_weights(self._model, progress)
         progress.begin(f"Loading {name}")
         options = quantization.dequantize_options(self.config) | options
-        with explained(self._model), bars_reporting_to(progress.report):
+        config = file_of(self._model, "config.json") if offloader else None
+        offloading = offloading_as_it_loads(config and config.parent, offloader) if offloader else nullcontext()
+        with explained(self._model), bars_reporting_to(progress.report), offloading:
             # Kernels from the Hub would be swapped in unchecked, and over the fast paths, at each change of mode.
             module, report = self._auto.from_pretrained(
                 name, dtype=dtype, use_kernels=False, output_loading_info=True, **self._options, **options
@@ -107,7 +115,7 @@ class ModelSource:
             )
         return module
 
-    def fingerprint(self, module: nn.Module, settings: Settings) -> str:
+    def fingerprint(self, module: nn.Module, settings: Settings, offloader: Offloader | None = None) -> str:
         """Return a checksum of the signs of some weights: quick for any size, and the same in every precision."""
         digest = hashlib.sha256()
         without_signs = quantization.quantizable(self.outline) if self.quantization(settings) != "none" else set()
@@ -115,6 +123,8 @@ class ModelSource:
             if name not in without_signs:
                 values = weight.detach().flatten()
                 digest.update(values[:: max(1, len(values) // _SIGNS_PER_TENSOR)].signbit().cpu().numpy().tobytes())
+            if offloader:
+                offloader.release(weight.data)
         return digest.hexdigest()
 
     def _read_processor_files(self) -> dict[str, bytes]:

@@ -9,9 +9,18 @@ from moro_core.healing.ladder import SHORTEST_CLAMP
 from moro_core.planning.footprint import Footprint
 from moro_core.planning.memory_plan import Batch
 from moro_core.planning.steps import Candidates, RowSizes
-from moro_core.run.events import CheckpointingMode
+from moro_core.run.rungs import Mode, recompute_of, rung_of
 
-_LENGTHS_TRIED = 64
+_LENGTHS_TRIED, _GROWTH = 64, 8
+# Against a plain pass, as benchmarks/long_rows.py has measured them on a CPU.
+_TIME_FACTORS: dict[Mode, float] = {
+    "off": 1.0,
+    "on": 1.4,
+    "offload": 1.4,
+    "tiles": 1.6,
+    "chunks": 1.8,
+    "streaming": 1.8,
+}
 
 
 def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batch:
@@ -27,7 +36,13 @@ def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batc
         level, rows = 4 if length else None, _alone(length or SHORTEST_CLAMP)
     parts, healed = footprint.parts(whole.sizes, first_mode), footprint.parts(rows, mode)
     tokens = footprint.tokens(whole.sizes)
-    return Batch(whole.rows, whole.longest, tokens, parts, parts.total, level, micro_batch, mode, healed.total)
+    if footprint.streaming and level is not None:
+        level = max(level, 3)
+    rung = rung_of(mode) or ("streaming" if footprint.streaming else None)
+    return Batch(
+        whole.rows, whole.longest, tokens, parts, parts.total, level, micro_batch, recompute_of(mode), healed.total,
+        rung, _TIME_FACTORS[mode],
+    )  # fmt: skip
 
 
 def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
@@ -42,7 +57,17 @@ def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
     return lengths[bisect_left(lengths, True, key=fails) - 1]
 
 
-def _rungs(micro_batch: int, modes: Sequence[CheckpointingMode]) -> Iterator[tuple[int, CheckpointingMode]]:
+def longest_whole_row(footprint: Footprint, at_most: int) -> int | None:
+    """Return about the longest row that needs no clamp, or None if no row fits."""
+    too_long = _GROWTH * 1024
+    while footprint.fits(_alone(min(too_long, at_most)), footprint.modes[-1]):
+        if too_long >= at_most:
+            return at_most
+        too_long *= _GROWTH
+    return longest_that_fits(footprint, min(too_long, at_most))
+
+
+def _rungs(micro_batch: int, modes: Sequence[Mode]) -> Iterator[tuple[int, Mode]]:
     while micro_batch > 1:
         yield micro_batch, modes[0]
         micro_batch = half_of(micro_batch)

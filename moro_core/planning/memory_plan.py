@@ -36,6 +36,8 @@ class Batch(msgspec.Struct):
     micro_batch: int
     recompute: CheckpointingMode
     healed_peak_mb: float
+    rung: str | None = None  # the highest of level 3 that it needs
+    time_factor: float = 1.0  # about how many times as long that makes it
 
 
 class Advice(msgspec.Struct):
@@ -63,6 +65,8 @@ class MemoryPlan(msgspec.Struct):
     typical: Batch | None = None
     worst: Batch | None = None
     longest_row: int | None = None
+    longest_whole_row: int | None = None  # about the longest that fits with no clamp, up to the model's context
+    streamed_layers: int = 0  # in every step
     clamped_over: int | None = None  # the length that memory or dataset.max_seq_length allows, if a sample exceeds it
     samples_clamped: int = 0
     recommendations: list[Advice] = []

@@ -7,17 +7,18 @@ from moro_core.config.settings import Settings
 from moro_core.data.survey import Survey
 from moro_core.device.host import resident_mb, trim_heap
 from moro_core.model.language_data import longest_row, tokenize
+from moro_core.model.sizes import KERNELS_MB
 from moro_core.model.source import ModelSource
 from moro_core.planning.advice import advise
 from moro_core.planning.footprint import Footprint
-from moro_core.planning.forecast import forecast, longest_that_fits
+from moro_core.planning.forecast import forecast, longest_that_fits, longest_whole_row
 from moro_core.planning.memory_plan import MemoryPlan
 from moro_core.planning.steps import Steps
 from moro_core.planning.this_machine import card_for
 from moro_core.run.progress import Progress
 
 _ASSUMED_LENGTH = 1024
-_KERNELS_MB = 50  # the code and the buffers that a first pass brings into RAM
+_LONGEST_CONTEXT = 2**20  # for a model that names none
 
 
 class Planner:
@@ -36,7 +37,7 @@ class Planner:
             self._notes.append(f"No data is named, so every row is taken to have {length:,} tokens.")
         gc.collect()
         trim_heap()
-        self._process_mb = resident_mb() + _KERNELS_MB  # a trainer holds the same libraries, tokenizer and index
+        self._process_mb = resident_mb() + KERNELS_MB  # a trainer holds the same libraries, tokenizer and index
 
     def memory_plan(self, settings: Settings) -> MemoryPlan:
         footprint, plan, steps = self.footprint(settings), self._card.memory_plan(), self.steps
@@ -46,7 +47,9 @@ class Planner:
         plan.typical = forecast(steps.typical, footprint, settings)
         plan.worst = worst = forecast(steps.worst, footprint, settings)
         plan.peak_mb, plan.level, plan.longest_row = worst.peak_mb, worst.level, steps.worst.longest
-        plan.fits = worst.level is not None if settings.healing.enabled else worst.level == 0
+        plan.fits = worst.level is not None if settings.healing.enabled else worst.peak_mb <= plan.usable_mb
+        plan.longest_whole_row = longest_whole_row(footprint, self._source.context_length or _LONGEST_CONTEXT)
+        plan.streamed_layers = footprint.streaming.layers if footprint.streaming else 0
         clamped_over = longest_that_fits(footprint, steps.worst.longest) if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):
             plan.clamped_over, plan.samples_clamped = clamped_over, clamped

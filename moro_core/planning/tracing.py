@@ -4,6 +4,7 @@ import math
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,13 @@ from moro_core.model.adapter import with_adapter
 from moro_core.model.fast import switch_on
 from moro_core.model.fast.paths import candidates
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.layers import layers_of
+from moro_core.model.layers import layers_of, replaced
+from moro_core.model.long_rows import FEWEST_TOKENS, LongRows
+from moro_core.model.sizes import Streaming
 from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.planning.steps import RowSizes
 from moro_core.recipes.sft import planner_for
-from moro_core.run.events import CheckpointingMode
+from moro_core.run.rungs import EXACT_RUNGS, Mode
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.
 _LAYERS_TRACED, _MIXED_LAYERS_TRACED = 3, 5
@@ -43,7 +46,9 @@ class Transient:
 class Tracer:
     """A few layers are run, and what the others would keep is added."""
 
-    def __init__(self, source: ModelSource, settings: Settings, dtype: torch.dtype, device_type: str) -> None:
+    def __init__(
+        self, source: ModelSource, settings: Settings, dtype: torch.dtype, device_type: str, streaming: Streaming | None
+    ) -> None:
         self._fake, self._tally = FakeTensorMode(allow_non_fake_inputs=True), _Tally()
         is_mixed = len(set(getattr(source.config.get_text_config(), "layer_types", None) or ())) > 1
         with torch.device("meta"):
@@ -56,12 +61,14 @@ class Tracer:
             _without_attention_dropout(base)
         with self._fake, self._tally:
             _move_to_the_cpu(module)
-            self._model = LanguageModel(module, _CPU, dtype, lambda: None)
+            self._model = LanguageModel(module, _CPU, dtype, lambda: None, streaming=streaming)
             if settings.training.fast_paths:
                 switch_on(candidates(self._model, settings, device_type)[0], ExitStack())
         self.planner = planner_for(self._model, settings.training, device_type)
-        if self._model.packer:
-            self._model.packer.longest_row = math.inf  # a window's mask is small beside the rest
+        self.has_chunked_loss, self.longest_without_a_mask = self._model.has_chunked_loss, math.inf
+        self._long_rows = LongRows(base.config, lambda _: None, lambda: None, FEWEST_TOKENS[device_type], False)
+        if packer := self._model.packer:  # a window's mask cannot be made without values, and is counted apart
+            self.longest_without_a_mask, packer.longest_row = packer.longest_row, math.inf
         else:
             _build_no_mask(base)
         for layer in layers:
@@ -69,20 +76,24 @@ class Tracer:
         self._after_layers: list[int] = []
         self._peak_of_the_head = 0
 
-    def trace(self, rows: RowSizes, mode: CheckpointingMode) -> Transient:
+    def trace(self, rows: RowSizes, mode: Mode) -> Transient:
+        """Return what a pass holds, in a mode up to `tiles`."""
         samples = [
             Sample(0, np.zeros(length, np.int32), np.arange(length) >= length - targets) for length, targets in rows
         ]
         checkpointing = self._model.checkpointing
-        checkpointing.switch("on" if mode == "offload" else mode, 0 if mode == "off" else checkpointing.layers)
+        checkpointing.switch(*(("on", checkpointing.layers) if mode in ("on", "offload") else ("off", 0)))
         self._after_layers, self._peak_of_the_head, self._tally = [], 0, _Tally()
-        with self._fake, self._tally:
+        with self._fake, self._tally, ExitStack() as patches:
+            for layer in layers_of(self._model.inner) if mode == "tiles" else ():
+                patches.enter_context(replaced(layer, forward=partial(self._long_rows.tiled, layer, layer.forward)))
             loss, _ = self._model.losses(samples)
             kept = self._after_layers.copy()  # the backward pass may run the layers again
             loss.backward()
-        per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1) if mode != "offload" else 0
+        per_layer = (kept[-1] - kept[0]) / max(1, len(kept) - 1)
+        more_layers = 1 - len(kept) if mode in EXACT_RUNGS else self._untraced  # no other layer's input stays
         logits = max(0, self._peak_of_the_head - kept[-1])
-        return Transient((self._tally.peak + self._untraced * per_layer - logits) / MB, logits / MB)
+        return Transient((self._tally.peak + more_layers * per_layer - logits) / MB, logits / MB)
 
     def _after_layer(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         self._after_layers.append(self._tally.held)

@@ -42,3 +42,4 @@ class Recipe:
     write_model: Callable[[Path, int], None] | None = None  # given the step; a script saves its model itself
     write_answers: Callable[[RunDirectory, float, Poll], None] | None = None  # given a validation's seconds
     first_step: int = 0  # that the weights are at, if no checkpoint is loaded
+    streamed_layers: int = 0  # in every step

@@ -16,7 +16,7 @@ from moro_core.device.errors import OF_A_BROKEN_DEVICE, classify
 from moro_core.engine.attempt import Poll
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.inference import HealedInference
-from moro_core.engine.task import Batch, SampleInfo
+from moro_core.engine.task import ActivationCheckpointing, Batch, SampleInfo
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.model.generation import Completion, Generator, ShouldContinue
@@ -82,6 +82,7 @@ class ValidationAnswers:
     def __init__(
         self,
         model: LanguageModel,
+        checkpointing: ActivationCheckpointing,
         source: ModelSource,
         corpus: Corpus,
         guard: MemoryGuard,
@@ -95,7 +96,7 @@ class ValidationAnswers:
         if len(corpus.validation) and settings.evaluation.prompts and not self._samples:
             journal.inform("No held-out prompt is answered, since they are all longer than a row may be")
         self._memory, self._misfits = guard.memory, 0
-        self._inference = HealedInference(answering, model.checkpointing, guard, settings, journal)
+        self._inference = HealedInference(answering, checkpointing, guard, settings, journal)
         self._time = _TimeAllowance(settings, len(corpus.validation))
         self._poll: Poll = lambda: None
 

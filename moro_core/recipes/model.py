@@ -4,7 +4,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -21,11 +21,15 @@ from moro_core.errors import BadInput
 from moro_core.model import fast
 from moro_core.model.embeddings import learning_rate_factor
 from moro_core.model.language_model import LanguageModel
+from moro_core.model.layers import layers_of
 from moro_core.model.loading import load_model
+from moro_core.model.offloading import Offloader
 from moro_core.model.quantization import import_bitsandbytes
 from moro_core.model.quirks import find_quirks
-from moro_core.model.sizes import count_sizes
+from moro_core.model.rungs import ExactRungs
+from moro_core.model.sizes import Sizes, count_sizes, streaming_within
 from moro_core.model.source import ModelSource
+from moro_core.run import events
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
 from moro_core.text import size
@@ -33,14 +37,25 @@ from moro_core.text import size
 _CONSTANT_TABLES = ("qmap1", "qmap2")  # in the state of bitsandbytes' optimizers
 
 
-def require_room_for(source: ModelSource, settings: Settings, precision: str, memory: Memory) -> None:
-    """Refuse a model whose weights, gradients and optimizer cannot fit, before any weight is fetched."""
-    _require_room(count_sizes(source, settings, DTYPES[precision]).total_mb, memory, settings)
+class ReadyToTrain(NamedTuple):
+    model: LanguageModel
+    rungs: ExactRungs
+    state: TrainState
+    identity: Identity  # completed by the model and its adapter
+
+
+def require_room_for(source: ModelSource, settings: Settings, precision: str, memory: Memory) -> Sizes:
+    """Refuse a model whose weights, gradients and optimizer cannot fit even if streamed, before any is fetched."""
+    sizes = count_sizes(source, settings, DTYPES[precision])
+    streaming = streaming_within(memory, sizes, settings)
+    _require_room(sizes.total_mb - (streaming.freed_mb if streaming else 0), memory, settings)
+    return sizes
 
 
 @contextmanager
 def loaded(
     source: ModelSource,
+    sizes: Sizes,
     settings: Settings,
     identity: Identity,
     used_tokens: AddedTokens,
@@ -48,13 +63,17 @@ def loaded(
     guard: MemoryGuard,
     journal: Journal,
     progress: Progress,
-) -> Iterator[tuple[LanguageModel, TrainState, Identity]]:
-    """Load a model with its adapter and fast paths. Yield it, its state, and the identity completed by both."""
+) -> Iterator[ReadyToTrain]:
+    """Load a model with its adapter and fast paths."""
     memory, dtype, training = guard.memory, DTYPES[precision], settings.training
+    memory.flush()
+    streaming = streaming_within(memory, sizes, settings)
+    offloader = Offloader(journal.warn_once, may_use_ram=memory.is_apart_from_ram)
     try:
         ready = load_model(
-            source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora
-        )
+            source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora,
+            offloader=offloader, streamed_layers=streaming.layers if streaming else 0,
+        )  # fmt: skip
         always = training.gradient_checkpointing
         quirks = find_quirks(ready.module, memory.device, dtype, settings.model.name)
         if quirks.sees_later_tokens and not identity.is_of_the_first_release:
@@ -63,11 +82,10 @@ def loaded(
                 "them. Name a model that generates text."
             )
         model = LanguageModel(
-            ready.module, memory.device, dtype, guard.between_layers, always_checkpoints=always, quirks=quirks
-        )
-        is_quantized, paths = source.quantization(settings) != "none", fast.Checked([], [], [])
-        if training.fast_paths:
-            paths = fast.check(model, settings, memory.ran_out, is_quantized=is_quantized)
+            ready.module, memory.device, dtype, guard.between_layers,
+            always_checkpoints=always, quirks=quirks, streaming=streaming,
+        )  # fmt: skip
+        paths = fast.check(model, settings, memory.ran_out) if training.fast_paths else fast.Checked([], [], [])
         kind = AdamWState if training.optimizer == "adamw_torch" else AdamW8bitState
         state = kind(model.trainable(), training, scales_loss=dtype == torch.float16)
     except (RuntimeError, MemoryError) as error:
@@ -83,11 +101,27 @@ def loaded(
         journal.warn(warning)
     if always and model.checkpointing.modes == ["off"]:
         journal.warn("This model has no activation checkpointing, so it trains without")
+    _tell_of_streaming(model, settings, journal)
+    stream = ready.stream if settings.model.offload else None
+    rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, guard.between_layers, stream)
     gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
     with ExitStack() as undo:
         undo.callback(gc.unfreeze)
         fast.switch_on(paths.sound, undo)
-        yield model, state, replace(identity, model=ready.fingerprint, lora=ready.lora)
+        yield ReadyToTrain(model, rungs, state, replace(identity, model=ready.fingerprint, lora=ready.lora))
+
+
+def _tell_of_streaming(model: LanguageModel, settings: Settings, journal: Journal) -> None:
+    if streaming := model.streaming:
+        message = (
+            f"{streaming.layers} of {len(layers_of(model.inner))} frozen layers are streamed in as they are needed"
+        )
+        message += f", which frees {size(streaming.freed_mb)}"
+        journal.emit(
+            events.Heal(step=0, level=3, message=message, foreseen=True, rung="streaming", layers=streaming.layers)
+        )
+    elif settings.model.offload is True:
+        journal.warn("model.offload has no effect. It needs Linux, LoRA, four layers or more, and no int8 or MPS")
 
 
 class AdamWState(TrainState):
@@ -191,6 +225,8 @@ def _does_not_fit(need: str, memory: Memory, settings: Settings) -> BadInput:
     if not memory.budget.usable_mb:
         return BadInput(f"{has}. Raise --vram, or lower --vram-safety-margin.")
     fixes = ["Raise --vram", "lower --vram-safety-margin"]
+    if not settings.model.offload:
+        fixes.append("set model.offload to auto")
     if settings.adapter.type != "lora":
         fixes.append("set adapter.type to lora")
     elif settings.model.quantization != "nf4":

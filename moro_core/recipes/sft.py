@@ -65,7 +65,7 @@ def load(
     progress.begin(f"Opening {settings.model.name}")
     source = ModelSource(settings, as_first_released=identity.is_of_the_first_release)
     precision = choose_precision(settings.training.precision, guard.memory.device)
-    require_room_for(source, settings, precision, guard.memory)
+    sizes = require_room_for(source, settings, precision, guard.memory)
 
     # Data
     files = listed(list(dict.fromkeys(PurePath(file).name for file in survey.fingerprints)), at_most=3)
@@ -81,21 +81,22 @@ def load(
     summary = _summary(survey, corpus, order, _excluded(settings.dataset, corpus, journal))
 
     # Model and task
-    loading = loaded(source, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
+    loading = loaded(source, sizes, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
     with (
-        loading as (model, state, identity),
+        loading as (model, rungs, state, identity),
         closing(SftTask(model, corpus, order, settings, longest_row(settings, source))) as task,
     ):
         yield Recipe(
             task=task,
             state=state,
-            checkpointing=model.checkpointing,
+            checkpointing=rungs,
             reference_rows=_LastOfTheFirstEpoch.of(corpus, order),
             data=summary,
             identity=identity,
             precision=precision,
             write_model=partial(write_model, model.module, source, journal),
-            write_answers=ValidationAnswers(model, source, corpus, guard, settings, journal).write,
+            write_answers=ValidationAnswers(model, rungs, source, corpus, guard, settings, journal).write,
+            streamed_layers=rungs.streamed_layers,
         )
 
 
@@ -173,7 +174,7 @@ class SftTask:
 
 def planner_for(model: LanguageModel | None, training: TrainingSettings, device_type: str) -> MicroBatchPlanner:
     """Return how rows are grouped into micro-batches for a model. Without one, they are taken to be padded."""
-    enough: float = _ENOUGH_TOKENS[device_type]
+    enough: float = model.streaming.micro_batch_tokens if model and model.streaming else _ENOUGH_TOKENS[device_type]
     if training.micro_batch_tokens != "auto":
         enough = training.micro_batch_tokens
     elif training.batch_size != "auto" and not training.fast_paths:

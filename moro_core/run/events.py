@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from moro_core.run.rungs import Mode, mode_of
 from moro_core.text import position
 
 FORMAT_VERSION = 1
@@ -91,6 +92,7 @@ class Ready(Event, kw_only=True, tag="ready"):
     certified: list[int]
     fingerprints: dict[str, str]  # SHA-256 by data file
     held_out: str = ""  # a checksum of the tokens of the held-out rows
+    streamed_layers: int = 0  # frozen layers that lie off the device in every step
 
 
 class Budget(Event, kw_only=True, tag="budget"):
@@ -119,6 +121,7 @@ class Step(Event, kw_only=True, tag="step", gc=False):
     micro_batch: int = 0
     recompute: CheckpointingMode = "off"
     cache_mb: float = 0.0  # the part of `memory_mb` that held no tensor
+    rung: str | None = None  # the highest of level 3 that it ran on
 
 
 class Validation(Event, kw_only=True, tag="validation"):
@@ -171,7 +174,8 @@ class Heal(OfAWorker, kw_only=True, tag="heal"):
     message: str
     injected: bool = False
     foreseen: bool = False  # applied before a failure, from what earlier steps have shown
-    layers: int | None = None  # that get activation checkpointing
+    rung: str | None = None  # of level 3: checkpointing, offload, tiles, chunks or streaming
+    layers: int | None = None  # that get activation checkpointing, or are streamed from the start
     freed_mb: float | None = None
     micro_batch: tuple[int, int] | None = None  # old and new
     peak_mb: float | None = None
@@ -258,6 +262,11 @@ class MicroBatchShape(msgspec.Struct, frozen=True):
     recompute: CheckpointingMode
     learning: bool
     tokens: int = 0  # with any padding
+    rung: str | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return mode_of(self.rung) if self.rung else self.recompute
 
 
 class Restart(Event, kw_only=True, tag="restart"):

@@ -110,9 +110,9 @@ def _checkpoint(event: events.Checkpoint) -> str | None:
 def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:
     if not (last := state.last_step):
         return False
-    return (
-        last.micro_batch == event.micro_batch[1] if event.level == 2 and event.micro_batch else last.recompute != "off"
-    )
+    if event.level == 2 and event.micro_batch:
+        return last.micro_batch == event.micro_batch[1]
+    return event.step > 0 and last.recompute != "off" and last.rung == event.rung
 
 
 def _ready(event: events.Ready, state: RunState) -> str:

@@ -13,6 +13,7 @@ from moro_core.run import events
 from moro_core.run.state import RunState
 
 _CLOSING_TIMEOUT_SECONDS = 20
+_SHORTAGES = {"disk": "is short of disk space", "ram": "is short of RAM", "neighbour": "is waiting for memory"}
 
 
 def open_services(urls: list[str]) -> Any:
@@ -84,8 +85,8 @@ def _news(event: events.Event) -> tuple[str, str] | None:
             return "is restarting", "warning"
         case events.WorkerLost() if event.cause != "drained":
             return "has lost a worker", "warning"
-        case events.Finding(kind="disk" | "ram"):
-            return f"is short of {'disk space' if event.kind == 'disk' else 'RAM'}", "warning"
+        case events.Finding(kind=kind) if kind in _SHORTAGES:
+            return _SHORTAGES[kind], "warning"
         case events.Finding() | events.Corruption() | events.Cooling(began=True):
             return "has a hardware warning", "warning"
     return None

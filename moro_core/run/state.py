@@ -275,6 +275,12 @@ class RunState:
         return self.state == "hung" or (self.ended and self.state != "done")
 
     @property
+    def wait_for_memory(self) -> events.Finding | None:
+        """The news that the run waits for another process to give memory back, while it still does."""
+        last, fault = self.findings[-1] if self.findings else None, self.story.open
+        return last if last and fault and last.kind == "neighbour" and last.time >= fault.time else None
+
+    @property
     def total_steps(self) -> int:
         return self.ready.total_steps if self.ready else 0
 

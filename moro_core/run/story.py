@@ -83,7 +83,7 @@ class Story:
         match event:
             case events.Heal(foreseen=False) if event.level > 1 or not incident.remedies:
                 incident.remedies.append(event.message)
-            case events.Regrouped():
+            case events.Regrouped() | events.Finding(kind="neighbour"):
                 incident.remedies.append(event.message)
             case events.Rollback():
                 incident.steps_redone += step - event.to_step

@@ -16,6 +16,7 @@ from moro_core.data.survey import examples_in
 from moro_core.errors import BadInput
 from moro_core.model.adapter import options_of, with_adapter
 from moro_core.model.download import use_the_cache_if_offline
+from moro_core.model.offloading import Offloader
 from moro_core.model.source import ModelSource
 from moro_core.trained.steps import ChosenStep
 
@@ -50,8 +51,8 @@ def prompter_of(chosen: ChosenStep, source: ModelSource, warn: Callable[[str], N
     return prompter
 
 
-def refuse_another_base(chosen: ChosenStep, source: ModelSource, base: Any) -> None:
-    if chosen.identity and chosen.identity.model != source.fingerprint(base, chosen.settings):
+def refuse_another_base(chosen: ChosenStep, source: ModelSource, base: Any, offloader: Offloader | None = None) -> None:
+    if chosen.identity and chosen.identity.model != source.fingerprint(base, chosen.settings, offloader):
         name = chosen.settings.model.name
         raise BadInput(f"{name} does not have the weights that the run began with. Name them: --model.")
 

@@ -7,6 +7,7 @@ from textual.content import Content
 
 from moro_core.config.settings import AUTOMATIC_BATCH_SIZE
 from moro_core.run import events
+from moro_core.run.rungs import EXACT_RUNGS, mode_of
 from moro_core.run.state import LEVEL_NAMES
 from moro_core.run.story import Incident
 from moro_core.text import counted, duration, size
@@ -27,7 +28,11 @@ class LadderPane(Pane):
             mark, style = ("●", "bold $warning") if level in active else ("✓", "$success") if uses else ("○", FAINT)
             count, detail = f"×{uses}" if uses else "", details[level]
             row = Content.assemble((f"{mark} {level} {name:<10}", style), f"{count:<3} ")
-            rows.append(row + Content.styled(detail, FAINT) if len(row) + len(detail) <= width else row.rstrip())
+            if len(row) + len(detail) <= width:
+                row += Content.styled(detail, FAINT)
+            elif detail in EXACT_RUNGS:  # it says more than the level's name
+                row = Content.assemble((f"{mark} {level} {detail.capitalize():<10}", style), count)
+            rows.append(row.rstrip())
         summary = self._summary(width > _NARROW)
         if height > len(rows) + len(summary):
             rows.append(Content())
@@ -46,6 +51,7 @@ class LadderPane(Pane):
             return set()
         split = step.micro_batch < self._batch()[0]
         checkpointed = step.recompute != ("on" if state.settings.get("training.gradient_checkpointing") else "off")
+        checkpointed |= self._streams
         return {level for level, in_use in ((2, split), (3, checkpointed)) if in_use}
 
     def _batch(self) -> tuple[float, float]:
@@ -66,10 +72,22 @@ class LadderPane(Pane):
         return {
             1: size(flush.freed_mb or 0) if flush else "",
             2: f"{batch}×{accumulation}{split}",
-            3: state.last_step.recompute if state.last_step else "",
+            3: self._rung(),
             4: f"p{number('healing.clamp_percentile'):g} = {state.clamp_length:,}" if state.clamp_length else "",
             5: f"at {number('healing.spike_factor'):g} × ema",
         }
+
+    @property
+    def _streams(self) -> bool:
+        return bool(self.state.ready and self.state.ready.streamed_layers)
+
+    def _rung(self) -> str:
+        """Name the rung of level 3 that is being tried, or else the highest that the last step ran on."""
+        state, step = self.state, self.state.last_step
+        if state.state == "healing" and state.heals and state.heals[-1].rung:
+            return mode_of(state.heals[-1].rung)
+        mode = (mode_of(step.rung) if step.rung else step.recompute) if step else ""
+        return "streaming" if self._streams and mode not in EXACT_RUNGS else mode
 
     def _summary(self, is_wide: bool) -> list[Content]:
         state, loss = self.state, self.state.data_loss

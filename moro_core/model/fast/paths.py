@@ -158,23 +158,34 @@ def _last_layer(model: LanguageModel) -> FastPath | None:
     layer: Any = next(reversed(layers_of(model.inner)), None)
     if not (hasattr(layer, "self_attn") and hasattr(layer, "mlp")):
         return None
-    read: list[Tensor | None] = []  # only the attention is given the layout, so it leaves the positions here
+    # Only the attention is given the layout, so it leaves the positions here. With hooks and not a forward method of
+    # its own, this stays outside the tiles that level 3 may cut the block into.
+    positions: Tensor | None = None
+    whole: torch.Size | None = None
 
     def note(_attention: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
-        read[:] = [layout.read if (layout := keywords.get("moro_layout")) else None]
+        nonlocal positions
+        positions = layout.read if (layout := keywords.get("moro_layout")) else None
+        if positions is not None and not len(positions):
+            positions = positions.new_zeros(1)  # not every block takes an empty input
 
-    def only_where_read(forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any) -> Any:
-        if (positions := read.pop()) is None or others or named:
-            return forward(hidden, *others, **named)
-        outputs = torch.zeros_like(hidden).flatten(0, -2)
-        if len(positions):
-            computed = forward(hidden.flatten(0, -2).index_select(0, positions)[None])
-            outputs = outputs.index_copy(0, positions, computed.squeeze(0).to(hidden.dtype))
-        return outputs.view_as(hidden)
+    def select(_block: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
+        nonlocal whole
+        if positions is None or len(arguments) != 1 or keywords:
+            whole = None
+            return None
+        whole = arguments[0].shape
+        return (arguments[0].flatten(0, -2).index_select(0, positions)[None],), keywords
+
+    def spread(_block: nn.Module, _arguments: Any, computed: Tensor) -> Tensor | None:
+        if whole is None or positions is None:
+            return None
+        return computed.new_zeros(whole).flatten(0, -2).index_copy(0, positions, computed.squeeze(0)).view(whole)
 
     def apply(undo: ExitStack) -> None:
         undo.enter_context(layer.self_attn.register_forward_pre_hook(note, with_kwargs=True))
-        _set(layer.mlp, "forward", partial(only_where_read, layer.mlp.forward), undo)
+        undo.enter_context(layer.mlp.register_forward_pre_hook(select, with_kwargs=True))
+        undo.enter_context(layer.mlp.register_forward_hook(spread))
 
     return FastPath("last layer at targets only", "The last layer is computed for prompts too", apply)
 

@@ -27,7 +27,7 @@ def models(family, adapter, fast):
     module = with_adapter(build_model(family, **FAMILIES[family]), chosen)
     twin, model = copy.deepcopy(module), LanguageModel(module, torch.device("cpu"), torch.float32, lambda: None)
     if fast:
-        switch_on(check(model, chosen, lambda _: False, is_quantized=False).sound, ExitStack())
+        switch_on(check(model, chosen, lambda _: False).sound, ExitStack())
     for name, weight in module.named_parameters():
         if "lora_B" in name:  # at zero, it would hide the other half's gradient
             torch.nn.init.normal_(weight, std=0.05)
