@@ -51,7 +51,7 @@ def verdict(plan: MemoryPlan, settings: Settings) -> str:
 def _limits(plan: MemoryPlan) -> Iterator[str]:
     if plan.streamed_layers and plan.fits:
         yield f"The weights do not all stay in memory: {plan.streamed_layers} frozen layers are streamed in every step."
-    if plan.longest_whole_row:
+    if plan.longest_whole_row and plan.level != 4:
         yield f"Rows of up to about {plan.longest_whole_row:,} tokens fit whole."
 
 

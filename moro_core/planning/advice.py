@@ -70,7 +70,8 @@ def _ways_to_lighten(settings: Settings) -> Iterator[dict[str, Any]]:
 
 
 def _start_at(step: Candidates, footprint: Footprint, subject: str, settings: Settings) -> Iterator[Advice]:
-    if not (batch := forecast(step, footprint, settings)).level:
+    batch = forecast(step, footprint, settings)
+    if not batch.level or batch.healed_peak_mb == batch.peak_mb:  # as when streaming alone makes it fit
         return
     if settings.training.batch_size == "auto" and batch.micro_batch > 1:
         tokens = step.largest_micro_batch(footprint.planner, batch.micro_batch).own_tokens
@@ -79,6 +80,7 @@ def _start_at(step: Candidates, footprint: Footprint, subject: str, settings: Se
         effective = settings.training.effective_batch
         rows = next(rows for rows in range(batch.micro_batch, 0, -1) if effective % rows == 0)
         wanted = {"training.batch_size": rows, "training.gradient_accumulation_steps": effective // rows}
-    wanted["training.gradient_checkpointing"] = batch.recompute != "off"
+    if not (footprint.streaming and footprint.streaming.checkpoints):
+        wanted["training.gradient_checkpointing"] = batch.recompute != "off"
     if changes := {key: value for key, value in wanted.items() if settings.flat()[key] != value}:
         yield Advice(f"{subject} does not fit. Start where healing would end, with the same gradient.", changes)

@@ -32,7 +32,7 @@ def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batc
             level = 3 if mode != first_mode else 2 if micro_batch < batch_size else 0
             break
     else:
-        length = longest_that_fits(footprint, step.longest)
+        length = _longest_that_fits(footprint, step.longest)
         level, rows = 4 if length else None, _alone(length or SHORTEST_CLAMP)
     parts, healed = footprint.parts(whole.sizes, first_mode), footprint.parts(rows, mode)
     tokens = footprint.tokens(whole.sizes)
@@ -45,7 +45,7 @@ def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batc
     )  # fmt: skip
 
 
-def longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
+def _longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
     """Return the longest row that fits alone, at the top of level 3."""
     lengths = range(SHORTEST_CLAMP, too_long, max(1, too_long // _LENGTHS_TRIED))
 
@@ -64,7 +64,7 @@ def longest_whole_row(footprint: Footprint, at_most: int) -> int | None:
         if too_long >= at_most:
             return at_most
         too_long *= _GROWTH
-    return longest_that_fits(footprint, min(too_long, at_most))
+    return _longest_that_fits(footprint, min(too_long, at_most))
 
 
 def _rungs(micro_batch: int, modes: Sequence[Mode]) -> Iterator[tuple[int, Mode]]:

@@ -11,7 +11,7 @@ from moro_core.model.sizes import KERNELS_MB
 from moro_core.model.source import ModelSource
 from moro_core.planning.advice import advise
 from moro_core.planning.footprint import Footprint
-from moro_core.planning.forecast import forecast, longest_that_fits, longest_whole_row
+from moro_core.planning.forecast import forecast, longest_whole_row
 from moro_core.planning.memory_plan import MemoryPlan
 from moro_core.planning.steps import Steps
 from moro_core.planning.this_machine import card_for
@@ -50,7 +50,7 @@ class Planner:
         plan.fits = worst.level is not None if settings.healing.enabled else worst.peak_mb <= plan.usable_mb
         plan.longest_whole_row = longest_whole_row(footprint, self._source.context_length or _LONGEST_CONTEXT)
         plan.streamed_layers = footprint.streaming.layers if footprint.streaming else 0
-        clamped_over = longest_that_fits(footprint, steps.worst.longest) if worst.level == 4 else self._limit
+        clamped_over = plan.longest_whole_row if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):
             plan.clamped_over, plan.samples_clamped = clamped_over, clamped
         plan.recommendations = list(advise(steps, settings, footprint, self.footprint))
