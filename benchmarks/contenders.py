@@ -122,7 +122,7 @@ def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
     }
 
 
-def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]]]:
+def rows_in_order(settings: Any, *, by_length: bool, batch: int = EFFECTIVE_BATCH) -> list[dict[str, list[int]]]:
     """As moro takes them. `by_length` sorts each step's rows, which spares a peer most of its padding."""
     import numpy as np
 
@@ -133,7 +133,7 @@ def rows_in_order(settings: Any, *, by_length: bool) -> list[dict[str, list[int]
 
     source, unheard = ModelSource(settings), Progress(lambda _: None)
     corpus = tokenize(checked_survey(settings.dataset, unheard), source, settings, unheard)
-    order, samples = corpus.order(EFFECTIVE_BATCH), []
+    order, samples = corpus.order(batch), []
     for step in range(1, settings.training.max_steps + 1):
         samples += sorted(map(corpus.sample, order.at(step)), key=lambda sample: -len(sample) * by_length)
     if max(map(len, samples)) > (longest_row(settings, source) or np.inf):

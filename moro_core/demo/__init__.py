@@ -32,6 +32,7 @@ def prepare_demo(run_dir: Path | None, flags: list[Given], resume: str, drills: 
         "training.learning_rate": 2e-3,
         "training.save_steps": 25,
         "training.eval_steps": 50,
+        "healing.exact_rungs": False,  # with them, a row that reaches level 4 would take minutes
         "memory.safety_margin_mb": 256,
     }
     settings = resolve([*from_mapping(defaults, "--demo"), *flags])

@@ -26,9 +26,12 @@ class Capacity:
 
     def note_peak(self, load: float, growth_mb: float) -> None:
         """Learn from a peak. It also holds fixed costs, so the best guide is the leanest of the largest loads."""
-        self._fitted = max(self._fitted, load)
+        self.note_success(load)
         if load > self._largest or (load >= self._largest / 2 and growth_mb / load < self._mb_per_token):
             self._largest, self._mb_per_token = max(self._largest, load), growth_mb / load
+
+    def note_success(self, load: float) -> None:
+        self._fitted = max(self._fitted, load)
 
     def note_failure(self, load: float) -> None:
         self.failed = min(self.failed, load)

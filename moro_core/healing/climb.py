@@ -8,6 +8,8 @@ from moro_core.healing.ladder import SHORTEST_CLAMP, Ladder, Limits, shorter_tha
 from moro_core.run.faults import OutOfMemory
 from moro_core.run.rungs import Mode
 
+_ABOUT_AS_LONG = 0.6
+
 
 @dataclass(frozen=True)
 class TryAgain:
@@ -84,7 +86,9 @@ class Climb:
             return Split(fault.rows, half_of(fault.rows))
         may_checkpoint = self.limits.can_apply(3) and not self._ladder.should_stop_sharing(failed)
         if may_checkpoint and (stronger := self._ladder.stronger_mode(failed)):
-            self._replan(self._most_rows, {**self._needed_from, stronger: failed.tokens})
+            # The second time, somewhat shorter rows go along. Or each of them might have the step start again.
+            from_tokens = int(failed.tokens * (_ABOUT_AS_LONG if stronger in self._needed_from else 1))
+            self._replan(self._most_rows, {**self._needed_from, stronger: from_tokens})
             return SwitchCheckpointing(stronger)
         if failed.prefixes:
             self._ladder.stop_sharing(fault.length)

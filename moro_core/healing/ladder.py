@@ -76,7 +76,8 @@ class Ladder:
     ) -> None:
         """`may_use` may have to run the model, so it is asked about a mode only when that is needed."""
         self.modes, self.layers, self._may_use = modes, layers, may_use
-        self.capacity, self._too_large = Capacity(), dict[Mode, int]()  # with every layer in that mode
+        self.capacity = Capacity()
+        self._in_all_layers = {mode: Capacity() for mode in modes}  # in tokens, and from failures alone
         self._too_long_to_share = math.inf
         self._lethal = [shape for shape in lethal if shape.mode in modes]
         self._quiet_steps = self._longest_fitted = 0
@@ -120,6 +121,8 @@ class Ladder:
         self._longest_fitted = max(self._longest_fitted, longest)
         if plan.micro_batches and not any(map(self._is_at_a_higher_mode, plan.micro_batches)):
             self.capacity.note_peak(max(map(self._load, plan.micro_batches)), growth_mb)
+        for micro_batch in filter(self._is_at_a_higher_mode, plan.micro_batches):
+            self._in_all_layers[micro_batch.checkpointing].note_success(micro_batch.tokens)
         self._quiet_steps = 0 if failed else self._quiet_steps + 1
         was_passing = waited and not plan.clamps
         if was_passing or self._quiet_steps >= QUIET_STEPS:
@@ -133,7 +136,7 @@ class Ladder:
             return
         self.capacity.note_failure(failed.tokens)
         for mode in self.modes[1 : self.modes.index(failed.checkpointing) + 1]:
-            self._too_large[mode] = min(failed.tokens, self._too_large.get(mode, failed.tokens))
+            self._in_all_layers[mode].note_failure(failed.tokens)
 
     def stronger_mode(self, failed: MicroBatch) -> Mode | None:
         """Return the mode that saves more memory than `failed` had, or None if there is none."""
@@ -182,7 +185,7 @@ class Ladder:
             return in_the_least
         mode = least_mode
         for mode in self._above(least_mode, or_itself=least_mode != self.modes[0]):
-            if tokens < min(self._too_large.get(mode, math.inf), self._lethal_from(mode)):
+            if tokens <= self._in_all_layers[mode].safe_load(math.inf) and tokens < self._lethal_from(mode):
                 break
         if mode == self.modes[0]:
             return in_the_least
@@ -235,8 +238,8 @@ class Ladder:
         return _CAUTION * min(sizes, default=math.inf)
 
     def _forget_failures(self) -> None:
-        self.capacity.forget_failures()
-        self._too_large.clear()
+        for capacity in (self.capacity, *self._in_all_layers.values()):
+            capacity.forget_failures()
         self._too_long_to_share = math.inf
 
     def _accept_budget(self, usable_mb: float) -> None:

@@ -147,7 +147,7 @@ def test_a_missing_gradient_of_lora_a_is_caught_in_half_precision(shop, monkeypa
 
 
 def test_a_model_that_the_probe_cannot_look_into_trains_without_them(shop, monkeypatch):
-    monkeypatch.setattr("moro_core.model.fast.probe._by_token", None)
+    monkeypatch.setattr("moro_core.model.probe._by_token", None)
     fast = shop.train()
     assert "trains without the fast paths" in fast.log
     assert_same_gradients(fast, shop.train(SLOW, "slow"))

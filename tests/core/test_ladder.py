@@ -3,24 +3,26 @@
 import math
 from functools import reduce
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moro_core.config.settings import HealingSettings
-from moro_core.healing.climb import Clamp, Climb, Split, SwitchCheckpointing, TryAgain
+from moro_core.healing.climb import Clamp, Climb, Split, SwitchCheckpointing, TryAgain, WaitOutANeighbour
 from moro_core.healing.ladder import QUIET_STEPS, Ladder, Limits, lethal_shapes
 from moro_core.healing.micro_batches import MicroBatchPlanner
 from moro_core.healing.spikes import LossHistory
 from moro_core.run.events import MicroBatchShape
 from moro_core.run.faults import OutOfMemory
+from moro_core.run.rungs import MODES
 
 LAYERS, PADDED, PACKED = 12, MicroBatchPlanner(), MicroBatchPlanner(packs_up_to=math.inf)
 LIMITS = Limits(4, PADDED, 100)
 
 
-def new_ladder(batch_size=4, planner=PADDED, room_mb=math.inf, lethal=(), modes=("off", "on")):
+def new_ladder(batch_size=4, planner=PADDED, room_mb=math.inf, lethal=(), modes=("off", "on"), **options):
     """Without a room, it learns from failures only. It carries the limits that its steps are planned with."""
-    ladder = Ladder(modes, LAYERS, lethal)
+    ladder = Ladder(modes, LAYERS, lethal, **options)
     ladder.limits = Limits(batch_size, planner, 100)
     ladder.note_budget(1000, 1000, room_mb)
     return ladder
@@ -48,6 +50,8 @@ def take_step(ladder, lengths, room, flush_could_help=False):
         if (remedy := climb.remedy(fault, flush_could_help)) is None:
             return remedies, None
         remedies.append(remedy)
+        if isinstance(remedy, WaitOutANeighbour):
+            return remedies, None
         if isinstance(remedy, Clamp):
             clamped = [climb.plan.clamps.get(index, each) for index, each in enumerate(lengths)]
             climb.start_from_the_bottom(clamped, ladder.limits)
@@ -120,13 +124,47 @@ def test_a_clamp_is_never_made_on_a_prediction():
     assert not take_step(ladder, [900], room=900)[1].clamps
 
 
-def test_a_neighbour_is_waited_for_a_minute_but_only_once():
-    ladder = new_ladder()
-    ladder.note_budget(400, 1000, math.inf)
-    waits = [
-        [each.wait_seconds for each in take_step(ladder, [900], 100)[0] if isinstance(each, TryAgain)] for _ in "12"
+@pytest.mark.parametrize(
+    ("has_fitted", "usable", "length", "waits"),
+    [(True, 400, 900, True), (False, 400, 3000, True), (False, 400, 90_000, False), (False, 980, 3000, False)],
+    ids=["it has fitted", "it would fit", "it would not fit anyway", "the neighbour is small"],
+)
+def test_a_neighbour_is_waited_out_if_it_is_what_keeps_a_row_from_fitting(has_fitted, usable, length, waits):
+    ladder = new_ladder(room_mb=900)
+    take_step(ladder, [length if has_fitted else 200], room=900)
+    ladder.note_budget(usable, 1000, usable - 100)
+    remedies, _ = take_step(ladder, [length], room=100)
+    assert [isinstance(remedies[-1], WaitOutANeighbour), any(isinstance(each, Clamp) for each in remedies)] == [
+        waits,
+        not waits,
     ]
-    assert (sum(waits[0]), sum(waits[1])) == (60, 2)
+
+
+def test_the_rungs_come_in_order_before_a_clamp_and_are_checked_only_when_needed():
+    asked = []
+    ladder = new_ladder(modes=MODES, may_use=lambda mode: asked.append(mode) or mode != "tiles")
+    take_step(ladder, [100], room=100)
+    assert not asked
+    remedies, _ = take_step(ladder, [900], room=100)
+    assert remedies[:6] == [
+        *map(SwitchCheckpointing, ["on", "offload", "chunks", "streaming"]),
+        TryAgain(2.0),
+        Clamp(0, 100),
+    ]
+
+
+def test_rows_of_about_one_length_climb_together_and_not_one_restart_each(monkeypatch):
+    fits = {"chunks": 0, "streaming": 0}
+    monkeypatch.setitem(globals(), "megabytes", lambda each: fits.get(each.checkpointing, each.tokens))
+    remedies, plan = take_step(new_ladder(1, modes=MODES), list(range(1000, 840, -10)), room=100)
+    assert len(remedies) == 5 and {each.checkpointing for each in plan.micro_batches} == {"chunks"}
+
+
+def test_after_a_kill_with_checkpointing_the_row_goes_to_the_top_and_only_kills_there_clamp():
+    ladder = new_ladder(modes=MODES, lethal=[MicroBatchShape(1, 900, "on", True)] * 2)
+    assert (rung(ladder, [900], room=9000)[1], ladder.lethal_clamps({0: 900}, LIMITS)) == ("streaming", {})
+    at_the_top = MicroBatchShape(1, 900, "offload", True, rung="streaming")
+    assert new_ladder(modes=MODES, lethal=[at_the_top] * 2).lethal_clamps({0: 900}, LIMITS) == {0: 100}
 
 
 LENGTHS = st.lists(st.integers(2, 5000), min_size=1, max_size=20)

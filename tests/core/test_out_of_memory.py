@@ -10,8 +10,11 @@ from moro_core.data.corpus import SampleOrder
 from moro_core.engine.audit import Auditor
 from moro_core.healing import ladder
 from moro_core.model.language_model import LanguageModel
+from moro_core.model.rungs import ExactRungs
+from tests.support.disk import small_disk
 from tests.support.limits import train_under_rlimit, train_within, train_without_heap_holes
-from tests.support.workshop import assert_same_training, assert_same_weights, text_of, texts
+from tests.support.models import write_model
+from tests.support.workshop import assert_same_gradients, assert_same_training, assert_same_weights, text_of, texts
 
 ROOM_MB = 380
 
@@ -134,9 +137,44 @@ def test_a_failure_inside_the_optimizer_update_ends_with_the_same_weights(any_sh
     assert_same_weights(healed, clean)
 
 
+def test_a_row_that_checkpointing_cannot_fit_is_trained_whole_on_the_exact_rungs(any_shop, wide_model):
+    with_long_rows(any_shop, wide_model, {2: 4000}, steps=3)
+    limited = train_within(any_shop, ROOM_MB / 3)
+    assert_same_gradients(limited, any_shop.train())
+    assert [heal["rung"] for heal in limited.events("heal", level=3)][-2:] == ["offload", "tiles"]
+    rungs = [(step["recompute"], step["rung"]) for step in limited.events("step")]
+    assert rungs == [("off", None), ("offload", "tiles"), ("off", None)]
+    assert limited.log.endswith("0 data loss\n")
+
+
+def test_a_nearly_full_disk_is_left_alone_and_the_next_rung_is_taken(shop, wide_model, monkeypatch, tmp_path):
+    with_long_rows(shop, wide_model, {1: 4000}, steps=1)
+    with small_disk(tmp_path / "disk", 200) as disk:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(disk))
+        limited = train_within(shop, ROOM_MB / 3)
+    assert limited.column("step", "rung") == ["tiles"] and limited.log.endswith("0 data loss\n")
+    assert limited.log.count("Nothing more can be offloaded") == 1
+
+
+def test_a_rung_that_is_wrong_for_the_model_is_passed_over_with_one_notice(shop, monkeypatch, short_waits):
+    shape = {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}
+    shop.settings |= {"model.name": str(write_model(shop.folder / "model", kind="lfm2", **shape))}
+    shop.settings |= {"training.max_steps": 3, "dataset.validation_ratio": 0.1}
+    clean, switch, modes = shop.train(name="clean"), ExactRungs.switch, []
+    monkeypatch.setattr(ExactRungs, "switch", lambda *given: (switch(*given), modes.append(given[1])))
+    for method in ("losses", "row_losses"):
+        fail_when(monkeypatch, lambda *_: modes[-1] != "streaming", method=method)
+    healed = shop.train()
+    assert_same_gradients(healed, clean)
+    assert healed.column("validation", "loss") == pytest.approx(clean.column("validation", "loss"), abs=1e-5)
+    assert set(healed.column("heal", "rung")) == {None, "checkpointing", "offload", "tiles", "streaming"}
+    assert healed.log.count("Level 3 passes over layers in chunks") == 1
+
+
 def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_model, tiny_model):
     [line] = with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
-    limited = train_within(any_shop, ROOM_MB / 2)
+    limited = train_within(any_shop, ROOM_MB / 2, {"healing.exact_rungs": False})
+    assert not {"tiles", "chunks"} & set(limited.column("heal", "rung"))
     assert limited.levels == {1, 2, 3, 4}
     unlimited = any_shop.train(
         {"model.name": str(tiny_model), "training.batch_size": 1, "training.gradient_accumulation_steps": 8}
@@ -151,7 +189,7 @@ def test_a_sample_that_cannot_fit_is_trained_whole_in_windows(any_shop, wide_mod
 
 def test_truncation_counts_what_it_cut(any_shop, wide_model):
     with_long_rows(any_shop, wide_model, {2: 8000}, steps=3)
-    limited = train_within(any_shop, ROOM_MB / 2, {"healing.clamp": "truncate"})
+    limited = train_within(any_shop, ROOM_MB / 2, {"healing.clamp": "truncate", "healing.exact_rungs": False})
     cut = 8001 - limited.events("ready")[0]["clamp_length"]
     assert limited.finished["tokens_dropped"] == limited.ledger[0]["tokens_dropped"] == cut
     assert f"1 sample clamped, {cut:,} tokens dropped" in limited.log.splitlines()[-1]

@@ -70,13 +70,23 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
     shop.write([*texts(63, 400), {"text": text_of(3000)}])
-    flags = "--model large --data data.jsonl --set training.batch_size=4"
+    flags = "--model large --data data.jsonl --set training.batch_size=4 --set healing.exact_rungs=false"
     plans = {card: planned(moro, f"{flags} --vram {card}") for card in (160, 30, 24, 17.15)}
     assert [plan["level"] for plan in plans.values()] == [0, 2, 3, 4]
     assert all(plan["worst"]["healed_peak_mb"] <= plan["usable_mb"] for plan in plans.values())
     assert (plans[30]["typical"]["level"], plans[30]["recommendations"]) == (0, [])
     assert plans[17.15]["samples_clamped"] == 1
     assert plans[30]["worst"]["parts_mb"]["weights"] == pytest.approx(8.03e9 * 2 / 2**20, rel=0.02)
+
+
+def test_the_exact_rungs_and_streaming_are_predicted_with_their_cost(shop, moro, large_model):
+    shop.write([*texts(15, 400), {"text": text_of(8000)}])
+    plans = [planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (19.5, 18.3, 10, 7)]
+    assert [(plan["level"], plan["samples_clamped"], plan["fits"]) for plan in plans] == [(3, 0, True)] * 4
+    assert [plan["worst"]["rung"] for plan in plans[:2]] == ["offload", "tiles"]
+    assert 1 < plans[0]["worst"]["time_factor"] < plans[1]["worst"]["time_factor"]
+    assert 0 == plans[1]["streamed_layers"] < plans[2]["streamed_layers"] < plans[3]["streamed_layers"]
+    assert all(plan["longest_whole_row"] > 8000 for plan in plans)
 
 
 def test_an_automatic_batch_that_does_not_fit_gets_a_token_limit_that_does(shop, moro, large_model):
@@ -100,7 +110,7 @@ def test_the_longest_row_counts_even_in_a_short_last_step(shop, moro):
 
 
 def test_what_does_not_fit_gets_settings_that_do(shop, moro, large_model):
-    flags = "--model large --data data.jsonl --vram 12 --set adapter.type=none"
+    flags = "--model large --data data.jsonl --vram 12 --set adapter.type=none --set model.offload=false"
     shown = moro(f"plan {flags}").out
     assert "It does not fit" in shown
     advice = " ".join(line.strip() for line in shown.splitlines() if line.startswith("  --set"))
@@ -110,7 +120,7 @@ def test_what_does_not_fit_gets_settings_that_do(shop, moro, large_model):
 
 def test_init_writes_a_short_file_that_fits_the_card(shop, moro, large_model):
     shop.write(texts(40, 2000))
-    assert moro("init --model large --vram 16").code == 0
+    assert moro("init --model large --vram 16 --set model.offload=false").code == 0
     text = (shop.folder / "moro.yaml").read_text()
     written = yaml.safe_load(text)
     assert (written["dataset"]["source"], written["model"]["quantization"]) == ("./data.jsonl", "nf4")

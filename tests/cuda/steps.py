@@ -22,6 +22,8 @@ from moro_core.model import fast, quantization
 from moro_core.model.adapter import with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.language_model import LanguageModel
+from moro_core.model.offloading import Offloader
+from moro_core.model.rungs import ExactRungs
 from moro_core.model.source import frozen_dtype
 from moro_core.recipes.model import AdamWState
 from moro_core.recipes.sft import SftTask
@@ -61,9 +63,10 @@ def count_a_step(case):
         state = AdamWState(model.trainable(), settings.training, scales_loss=False)
         task, rows = _task(model, settings, case)
         plan = _plan(task, rows, case)
+        memory, offloader = Mock(ran_out=lambda _: False, device=DEVICE), Offloader(print, may_use_ram=True)
+        rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, lambda: None, None)
         card.calls.clear()
-        memory = Mock(ran_out=lambda _: False)
-        Attempt(1, task, model.checkpointing, memory, Mock(), lambda: None, state).run(rows, plan)
+        Attempt(1, task, rungs, memory, Mock(), lambda: None, state).run(rows, plan)
         assert all(weight.grad.shape == weight.shape for weight in state.weights.values())
         attempt = card.calls.copy()
         state.update(1e-4, state.gradient_norm())

@@ -24,6 +24,9 @@ VARIANTS = {
     for precision in ("bf16", "fp16")
     for mode in ("off", "on", "offload")
 } | {
+    "tiles": {"checkpointing": "tiles", "lengths": [3000]},
+    "chunks": {"checkpointing": "chunks", "lengths": [3000]},
+    "chunks on a T4": {"checkpointing": "chunks", "lengths": [3000], "capability": [7, 5], "precision": "fp16"},
     "a long prefix": {"prefix": 2000},
     "no Liger, bf16": {"with_liger": False},
     "no Liger, fp16": {"with_liger": False, "precision": "fp16", "checkpointing": "on"},

@@ -9,6 +9,7 @@ from tiny_architectures import tiny_model
 from moro_core.healing.ladder import Ladder
 from moro_core.integrations import splitting
 from moro_core.integrations.model import layers_to_watch
+from moro_core.model.rungs import ExactRungs
 from tests.support.models import build_model, byte_tokenizer
 from tests.support.scripts import (
     STEPS,
@@ -120,6 +121,30 @@ def test_a_loss_of_the_users_is_kept_and_weighed_by_its_tokens(pair):
     healed, unwrapped = pair(WithTrainer, too_large(100), kind=Own)
     assert_same(healed, unwrapped, 1e-5)
     assert healed.run.levels == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "top"),
+    [
+        (WithTrainer, {}, "chunks"),
+        (WithSFTTrainer, {"padding_free": True}, "streaming"),
+        (WithSFTTrainer, {"gradient_checkpointing": True}, "streaming"),
+    ],
+)
+def test_a_long_sample_stays_whole_on_the_exact_rungs(pair, monkeypatch, kind, args, top):
+    switch, modes = ExactRungs.switch, []
+    monkeypatch.setattr(ExactRungs, "switch", lambda *given: (switch(*given), modes.append(given[1])))
+
+    def fault(script, tokens, _output):
+        return out_of_memory() if script.heals and tokens > 400 and modes[-1] != top else None
+
+    rows = [text_of(600), *(text_of(30, row) for row in range(15))]
+    choices = {"rows": rows, "args": args | {"max_steps": 2, "eval_strategy": "epoch"}}
+    healed, unwrapped = pair(kind, fault, model=lambda: build_model(num_hidden_layers=4), **choices)
+    assert_same(healed, unwrapped, 1e-5)
+    assert top in healed.run.column("step", "rung") and not healed.run.ledger
+    assert healed.logged("eval_loss") == pytest.approx(unwrapped.logged("eval_loss"), abs=1e-5)
+    assert not any("forward" in vars(layer) for layer in layers_to_watch(healed.model))
 
 
 @pytest.mark.parametrize(("kind", "args"), [(WithTrainer, {}), (WithSFTTrainer, {"padding_free": True})])

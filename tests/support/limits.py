@@ -6,9 +6,11 @@ import resource
 import psutil
 import torch
 
-from moro_core.device.host import resident_mb, trim_heap
+from moro_core.config.settings import MemorySettings
+from moro_core.device.host import HostMemory, resident_mb, trim_heap
 from moro_core.heap import give_each_tensor_its_own_mapping
 from moro_core.run.events import Step
+from tests.support.models import write_model
 from tests.support.warm import forks
 
 
@@ -25,6 +27,12 @@ def train_without_heap_holes(shop, room_mb, settings=None):
 def train_under_rlimit(shop, room_mb, name="limited"):
     """With no budget, and an allocator that fails `room_mb` over what the first step left mapped."""
     return _in_a_process(_with_rlimit, shop, room_mb, {}, name)
+
+
+def train_beside_the_process(shop, room_mb):
+    """With a budget of `room_mb` over a process that holds no model. Also returns how far its peak was over that."""
+    run = _in_a_process(_without_a_model, shop, room_mb, {}, "limited")
+    return run, float((run.path / "growth").read_text())
 
 
 def _in_a_process(work, shop, room_mb, settings, name):
@@ -45,6 +53,18 @@ def _with_budget(shop, room_mb, settings, name):
         torch.cuda.empty_cache()
         resting_mb = torch.cuda.memory_reserved() / 2**20
     shop.train({"memory.vram_gb": (resting_mb + room_mb + 1024) / 1024} | settings, name)
+
+
+def _without_a_model(shop, room_mb, _settings, name):
+    give_each_tensor_its_own_mapping()
+    shop.train({"model.name": str(write_model(shop.folder / "small")), "training.max_steps": 1}, f"{name}-warm-up")
+    memory, peaks = HostMemory(MemorySettings()), []
+    memory.flush()
+    memory.reset_peak()
+    resting_mb = memory.used_mb()
+    budget = {"memory.vram_gb": (resting_mb + room_mb + 1024) / 1024}
+    run = shop.train(budget, name, on_event=lambda _: peaks.append(memory.peak_mb()))
+    (run.path / "growth").write_text(str(max(peaks) - resting_mb))
 
 
 def _with_a_mapping_per_tensor(*arguments):

@@ -11,6 +11,7 @@ from moro_tui.panes import braille
 from moro_tui.panes.heal_log import HealLog
 from moro_tui.panes.plot import Axes, Series
 from moro_tui.panes.scale import Scale
+from tests.support.models import write_model
 from tests.tui.conftest import screen_text, until
 
 
@@ -23,6 +24,15 @@ async def test_the_four_panes_show_a_healed_run(monitor, size):
         shown = screen_text(pilot.app)
     for expected in ("[b]old", "DONE", "10/10", "Loss 5.", "▼5", "┃", "margin 1,024 MB", "✓ 5 Roll back ×1"):
         assert expected in shown
+
+
+@pytest.mark.parametrize(("size", "shown"), [((80, 24), "3 Streaming ×1"), ((160, 50), "3 Recompute ×1  streaming")])
+async def test_the_ladder_names_the_rung_in_use(shop, size, shown):
+    model = write_model(shop.folder / "model", num_hidden_layers=4)
+    with shop.running({"model.name": str(model), "model.offload": True}) as run:
+        async with MoroApp(Link(run=run.run)).run_test(size=size) as pilot:
+            await until(lambda: "● 3" in screen_text(pilot.app))
+            assert shown in screen_text(pilot.app)
 
 
 @pytest.mark.parametrize(
