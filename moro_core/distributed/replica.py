@@ -228,7 +228,7 @@ class Follower:
     def _poll(self) -> None:
         self.connector.waiter.poll()
         self.connector.check()
-        if self.retry.guard.is_waiting and any(isinstance(event, events.Finding) for event in self._news):
+        if self.retry.guard.is_waiting and any(getattr(event, "kind", None) == "neighbour" for event in self._news):
             raise _AboutToWait
 
     def _commit(self, order: Commit) -> None:

@@ -148,6 +148,7 @@ class RetryOnOom(Generic[R]):
             advice = "Run the same command again when it is free, or raise healing.max_wait_minutes."
             raise GaveUp(f"{problem}. {self.guard.neighbours()}. {advice}", weights_intact=True)
         ladder = self._ladder(work)
+        self.task.begin_attempt(work.step)  # so that the save holds nothing of the failed one
         with self.guard.waiting(work.step):
             self._wait_for_more_memory(
                 work, poll, lambda: is_overdue() or not ladder.is_a_neighbour_to_blame(fault.length)

@@ -165,7 +165,7 @@ class Ladder:
         if not self._is_the_top("on"):
             needed_mb *= _ON_THE_EXACT_RUNGS
         if needed_mb <= self._room_mb:  # which it has just disproved
-            needed_mb = 2 * self._room_mb
+            needed_mb = self._room_mb * (2 if self._is_squeezed else 4)  # what was always there will hardly leave
         return needed_mb <= self._room_mb + taken_mb
 
     def waits(self, length: int) -> Sequence[float]:

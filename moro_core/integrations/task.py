@@ -109,8 +109,7 @@ class ScriptTask:
             afterwards.enter_context(replaced(self, _is_in_a_step=True))
             for hook in check_in_after(self._watched, self._guard.between_layers):
                 afterwards.enter_context(hook)
-            afterwards.callback(self._guard.memory.lift)
-            afterwards.callback(self.checkpointing.switch, "off", 0)
+            afterwards.callback(self._hand_back)
             yield
 
     # The Task
@@ -205,10 +204,19 @@ class ScriptTask:
         with ExitStack() as afterwards:
             afterwards.callback(self._remember(loss))
             if not self._is_in_a_step:
-                afterwards.callback(self._guard.memory.lift)
+                afterwards.callback(self._hand_back)
             self._randomness.seed()
             with replaced(self, _undo=self._remember(loss), _has_run=False):
                 yield
+
+    def _hand_back(self) -> None:
+        """Lift the budget and switch level 3 off. Layers that have no room to come back stay streamed for now."""
+        self._guard.memory.lift()
+        try:
+            self.checkpointing.switch("off", 0)
+        except RuntimeError as error:
+            if not self._guard.memory.ran_out(error):
+                raise
 
     def _forward(self, rows: Sequence[Row]) -> Tensor:
         return self.forward_backward(rows, 0, lambda _: None).summed

@@ -112,6 +112,7 @@ class _HealedEvaluation:
             settings=settings,
             journal=journal,
             memory_kills=journal.state.memory_kills,
+            waits_for_neighbours=False,
         )
         self._predict: Callable[[Any], Prediction]
         self._predictions: list[Prediction] = []  # of the current batch's micro-batches

@@ -60,14 +60,15 @@ class LongRows:
         rest = others, {name: value for name, value in keywords.items() if name != "moro_layout"}
         rest = _without_a_cache(rest) if torch.is_grad_enabled() else rest
         is_one_whole_row = not layout or (len(layout.lengths) == 1 and not layout.prefix and layout.recorded is None)
-        if not is_one_whole_row or any(isinstance(each, transformers.Cache) for each in tree_leaves(rest)):
+        size = tokens_in_a_part(tokens, CHUNKS, self.fewest_tokens)
+        if not is_one_whole_row or any(_rules_chunks_out(each, tokens, size) for each in tree_leaves(rest)):
             return otherwise(hidden, *others, **keywords)
         if torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or the reentrant form would give the weights no gradient
         layer = _LayerInChunks(forward, rest, tokens, self)
         outputs, prefix, start = [], list[Tensor](), 0
         with self._offloading():
-            for chunk in hidden.split(tokens_in_a_part(tokens, CHUNKS, self.fewest_tokens), dim=1):
+            for chunk in hidden.split(size, dim=1):
                 # The reentrant form builds no graph until the backward pass. Those of all chunks would take much RAM.
                 output, *own = _checkpointed(partial(layer.run, start), chunk, *prefix, is_reentrant=True)
                 outputs.append(output)
@@ -120,7 +121,7 @@ class _LayerInChunks:
         layout = Layout([length], start, earlier, recorded=own)
 
         def into_the_layout(argument: Tensor) -> Tensor | None:
-            if argument.ndim != 4 or argument.shape[2:] != (self.tokens, self.tokens):
+            if not _is_a_mask(argument, self.tokens):
                 return argument
             layout.mask = argument[:, :, start : start + length, : start + length]
             return None
@@ -165,6 +166,18 @@ def _checkpointed(forward: Forward, *arguments: Any, is_reentrant: bool = False)
     if not torch.is_grad_enabled():
         return forward(*arguments)
     return checkpoint(forward, *arguments, use_reentrant=is_reentrant)
+
+
+def _is_a_mask(argument: Any, tokens: int) -> bool:
+    return isinstance(argument, Tensor) and argument.ndim == 4 and argument.shape[2:] == (tokens, tokens)
+
+
+def _rules_chunks_out(argument: Any, tokens: int, size: int) -> bool:
+    """Return whether an argument is a cache for generation, or a mask that lets a chunk see later ones."""
+    if not _is_a_mask(argument, tokens):
+        return isinstance(argument, transformers.Cache)
+    hidden = torch.finfo(argument.dtype).min if argument.is_floating_point() else 0
+    return any(argument[:, :, end - size : end, end:].amax() > hidden for end in range(size, tokens, size))
 
 
 def _without_a_cache(arguments: Any) -> Any:

@@ -40,7 +40,7 @@ class Offloader:
         """Return the same values off the device, or None, with a warning, if there is no room for them."""
         if self.holds(tensor):
             return tensor
-        if self._has_ram_for(tensor.nbytes):
+        if self.has_ram_for(tensor.nbytes):
             pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
             return self._counted("ram", pinned.copy_(tensor.detach(), non_blocking=True))
         try:
@@ -75,7 +75,8 @@ class Offloader:
         if self.holds(tensor) and tensor.is_contiguous() and not tensor.is_pinned():
             advise_on_pages(range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes), advice)
 
-    def _has_ram_for(self, needed: int) -> bool:
+    def has_ram_for(self, needed: int) -> bool:
+        """Return whether so many more bytes may be pinned."""
         if not self._ram:
             return False
         if self._bytes["ram"] + needed > self._most_pinned:  # up to there, PyTorch has kept the pinned blocks

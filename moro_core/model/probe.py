@@ -87,6 +87,7 @@ class _Pass:
         self._own, embeddings = own, model.get_input_embeddings()
         self._stride = max(1, min(7, len(embeddings.weight) // _TOKENS))
         self._tokens = torch.zeros(0, 0, dtype=torch.int64)
+        self._start = 0  # of the chunk that runs, if a layer runs in chunks
         self.states: dict[str, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
         with ExitStack() as hooks, torch.enable_grad():
@@ -95,6 +96,8 @@ class _Pass:
             for number, layer in enumerate(layers_of(model), start=1):
                 hooks.enter_context(layer.register_forward_hook(partial(self._after, f"layer {number}")))
                 if hasattr(mixture := getattr(layer, "mlp", None), "experts"):  # or rounding may choose other experts
+                    for block in layer.children():
+                        hooks.enter_context(block.register_forward_pre_hook(self._note_the_start, with_kwargs=True))
                     before = partial(self._before, f"the attention of layer {number}")
                     hooks.enter_context(mixture.register_forward_pre_hook(before, prepend=True))  # type: ignore[union-attr]
             self.loss = run(np.arange(_TOKENS, dtype=np.int32) * self._stride).detach().cpu().double()
@@ -111,18 +114,26 @@ class _Pass:
 
     def _after_the_embeddings(self, _layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         self._tokens = inputs[0].cpu() // self._stride
-        return self._note("the embeddings", output)
+        return self._note("the embeddings", output, self._tokens)
 
     def _after(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> Any:
-        return self._note(name, output) if isinstance(output, Tensor) else (self._note(name, output[0]), *output[1:])
+        if isinstance(output, Tensor):
+            return self._note(name, output, self._tokens)
+        return self._note(name, output[0], self._tokens), *output[1:]
 
     def _before(self, name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
-        return self._note(name, inputs[0]), *inputs[1:]
+        length = inputs[0].shape[1]
+        start = self._start if length < self._tokens.shape[1] else 0
+        return self._note(name, inputs[0], self._tokens[:, start : start + length]), *inputs[1:]
 
-    def _note(self, name: str, hidden: Tensor) -> Tensor:
-        if hidden.shape[:2] != self._tokens.shape:
+    def _note_the_start(self, _block: nn.Module, _inputs: Any, keywords: dict[str, Any]) -> None:
+        if layout := keywords.get("moro_layout"):
+            self._start = layout.prefix_length
+
+    def _note(self, name: str, hidden: Tensor, tokens: Tensor) -> Tensor:
+        if hidden.shape[:2] != tokens.shape:
             return hidden
-        tokens, own, values = self._tokens.flatten(), self._own, _by_token(hidden)
+        tokens, own, values = tokens.flatten(), self._own, _by_token(hidden)
         states = self.states.setdefault(name, values.new_zeros(_TOKENS, values.shape[1]))
         gradients = self.gradients.setdefault(name, torch.zeros_like(states))
         states[tokens] = values
@@ -136,6 +147,8 @@ class _Pass:
 
         if own:
             hidden = hidden - hidden.detach() + own.states[name][tokens].to(hidden).view(hidden.shape)
+        if not torch.is_grad_enabled():  # a chunk, which runs again for its gradient
+            return hidden
         hidden = (hidden if hidden.requires_grad else hidden.detach().requires_grad_()).clone()
         hidden.register_hook(note_the_gradient)
         return hidden

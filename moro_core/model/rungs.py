@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from moro_core.device.memory import Memory
 from moro_core.model.attention import IN_ONE_KERNEL, ROW_BY_ROW, why_no_variable_length_kernel
-from moro_core.model.layers import layers_of, mixes_tokens_outside_attention, replaced
+from moro_core.model.layers import decoder_of, layers_of, mixes_tokens_outside_attention, replaced
 from moro_core.model.long_rows import FEWEST_TOKENS, LongRows, attending_with, feed_forward_of
 from moro_core.model.offloading import Offloader
 from moro_core.model.probe import Probe, objection_or_error
@@ -46,8 +46,11 @@ class ExactRungs:
         offloader: Offloader,
         check_in: Callable[[], None],
         stream: LayerStream | None,
+        *,
+        is_a_scripts: bool = False,
     ) -> None:
         """The layers that `stream` streams now are streamed in every mode. Without it, none ever is."""
+        self._is_a_scripts = is_a_scripts
         self._model, self._plain, self._memory, self._dtype, self._stream = model, plain, memory, dtype, stream
         self._config, self._patches, device = model.config.get_text_config(), ExitStack(), memory.device
         self.streamed_layers = stream.count if stream else 0
@@ -65,8 +68,8 @@ class ExactRungs:
         if mode != self.mode:
             self._patches.close()
             self.mode = "off"
-            if self._stream:
-                self._stream.stream(self._stream.most if mode == "streaming" else self.streamed_layers)
+        if self._stream:
+            self._stream.stream(self._stream.most if mode == "streaming" else self.streamed_layers)
         if mode not in EXACT_RUNGS:
             self._plain.switch(mode, layers)
         elif mode != self.mode:
@@ -77,13 +80,15 @@ class ExactRungs:
     def objection_to(self, mode: Mode) -> str | None:
         """Return why a mode would change this model's gradient, or None. The first call runs a few tokens to see."""
         if mode in EXACT_RUNGS and mode not in self._objections:
-            why = known_objection_to(mode, self._model)
+            why = known_objection_to(mode, self._model, is_a_scripts=self._is_a_scripts)
             self._objections[mode] = why or objection_or_error(partial(self._probe, mode), self._memory.ran_out)
         return self._objections.get(mode)
 
     def _patch_the_layers(self, rungs: Sequence[Mode]) -> None:
         sound, long_rows = [rung for rung in rungs if not self._objections.get(rung)], self._long_rows
-        self._patches.enter_context(replaced(self._config, use_cache=False))
+        self._patches.enter_context(
+            decoder_of(self._model).register_forward_pre_hook(_no_cache_unasked, with_kwargs=True)
+        )
         for layer in layers_of(self._model):
             forward: Callable[..., Any] = layer.forward
             if "tiles" in sound:
@@ -116,10 +121,15 @@ class ExactRungs:
         return loss
 
 
-def known_objection_to(mode: Mode, model: Any) -> str | None:
+def known_objection_to(mode: Mode, model: Any, *, is_a_scripts: bool = False) -> str | None:
     """Return what rules a rung out that a few tokens might not show, or None."""
     config = model.config.get_text_config()
-    if mode in ("tiles", "chunks") and getattr(config, "output_router_logits", False):
+    # TRL asks for that loss in each call, wherever it has a weight.
+    may_be_asked_to = is_a_scripts and hasattr(config, "output_router_logits")
+    balances = getattr(config, "output_router_logits", False) or (
+        may_be_asked_to and getattr(config, "router_aux_loss_coef", 0)
+    )
+    if mode in ("tiles", "chunks") and balances:
         return "its balancing loss is taken over all the tokens of a batch"
     if mode == "tiles" and not any(map(feed_forward_of, layers_of(model))):
         return "its layers have no separate feed-forward block"
@@ -132,6 +142,12 @@ def known_objection_to(mode: Mode, model: Any) -> str | None:
     if config._attn_implementation not in ("sdpa", ROW_BY_ROW, IN_ONE_KERNEL) or not model._supports_attention_backend:
         return "its attention is not transformers' sdpa"
     return None
+
+
+def _no_cache_unasked(_decoder: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
+    """Keep a script's evaluation from filling a cache for generation, with the keys and values of every layer."""
+    if keywords.get("use_cache") is None:
+        keywords["use_cache"] = False
 
 
 def can_stream(model: Any, device_type: str) -> bool:

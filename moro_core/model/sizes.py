@@ -103,6 +103,8 @@ def plan_streaming(sizes: Sizes, settings: Settings, room_mb: float, device_type
     wanted, most = settings.model.offload, sizes.streamable_layers
     if not (wanted and is_supported_on(device_type) and most > LAYERS_AT_A_TIME):
         return None
+    if device_type == "cuda" and settings.adapter.use_dora and settings.model.quantization != "none":
+        return None  # peft would unpack each matrix where it lies, to take its norm
     spare_mb, tokens = room_mb - sizes.total_mb - logits_mb(device_type), _TOKENS_TO_LEAVE_ROOM_FOR[device_type]
     layers, working_mb = most, tokens * sizes.checkpointed_token_mb
     if wanted == "auto":

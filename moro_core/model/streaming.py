@@ -184,7 +184,10 @@ def frozen_matrices(layers: Iterable[nn.Module]) -> list[list[nn.Parameter]]:
 
 @contextmanager
 def offloading_as_it_loads(folder: Path | None, offloader: Offloader) -> Iterator[None]:
-    """Have transformers hold one matrix at a time. One that it leaves as it is in the model's files stays there."""
+    """Have transformers hold one matrix at a time. One that it leaves unconverted may stay in the model's files.
+
+    Beside a GPU, pinned RAM comes first: only a copy from there lets the host go on.
+    """
     files = {str(file.resolve()) for file in (folder.iterdir() if folder else ()) if file.suffix in _WEIGHT_FILES}
     thread = threading.current_thread()
 
@@ -192,7 +195,7 @@ def offloading_as_it_loads(folder: Path | None, offloader: Offloader) -> Iterato
         if threading.current_thread() is not thread or weight.is_meta or weight.ndim < 2:
             return
         mappings = list(_mappings_of(files))
-        if any(weight.data_ptr() in each for each in mappings):
+        if any(weight.data_ptr() in each for each in mappings) and not offloader.has_ram_for(weight.nbytes):
             offloader.adopt(weight.data)
         elif (home := offloader.offload(weight.data)) is not None:
             weight.data = home

@@ -31,12 +31,12 @@ _HIDDEN_STATES, _COPIES_OF_THE_KEYS = 5, 4  # of the whole row, gradients includ
 
 class Footprint:
     def __init__(self, source: ModelSource, settings: Settings, card: Card, process_mb: float) -> None:
-        self._source, self._card = source, card
+        self._source, self._card, self.usable_mb = source, card, card.budget.usable_mb
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
         self.sizes = count_sizes(source, settings, self._dtype)
         self._held_mb = process_mb if card.type == "cpu" else 0.0
-        self.streaming = plan_streaming(self.sizes, settings, card.budget.usable_mb - self._held_mb, card.type)
+        self.streaming = plan_streaming(self.sizes, settings, self.usable_mb - self._held_mb, card.type)
         self.modes = self._modes(settings)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
@@ -70,9 +70,8 @@ class Footprint:
         return Parts(*(round(part, 1) for part in parts))
 
     def fits(self, rows: RowSizes, mode: Mode) -> bool:
-        usable_mb = self._card.budget.usable_mb
-        could_fit = self.sizes.total_mb - self._streamed_mb(mode) <= usable_mb
-        return could_fit and self.parts(rows, mode).total <= usable_mb  # a trace is slow
+        could_fit = self.sizes.total_mb - self._streamed_mb(mode) <= self.usable_mb
+        return could_fit and self.parts(rows, mode).total <= self.usable_mb  # a trace is slow
 
     def _modes(self, settings: Settings) -> list[Mode]:
         always = settings.training.gradient_checkpointing or bool(self.streaming and self.streaming.checkpoints)

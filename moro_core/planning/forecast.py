@@ -11,7 +11,7 @@ from moro_core.planning.memory_plan import Batch
 from moro_core.planning.steps import Candidates, RowSizes
 from moro_core.run.rungs import Mode, recompute_of, rung_of
 
-_LENGTHS_TRIED, _GROWTH = 64, 8
+_LENGTHS_TRIED, _SHORT = 64, 2048
 # Against a plain pass, as benchmarks/long_rows.py has measured them on a CPU.
 _TIME_FACTORS: dict[Mode, float] = {
     "off": 1.0,
@@ -57,14 +57,19 @@ def _longest_that_fits(footprint: Footprint, too_long: int) -> int | None:
     return lengths[bisect_left(lengths, True, key=fails) - 1]
 
 
-def longest_whole_row(footprint: Footprint, at_most: int) -> int | None:
-    """Return about the longest row that needs no clamp, or None if no row fits."""
-    too_long = _GROWTH * 1024
-    while footprint.fits(_alone(min(too_long, at_most)), footprint.modes[-1]):
-        if too_long >= at_most:
-            return at_most
-        too_long *= _GROWTH
-    return _longest_that_fits(footprint, min(too_long, at_most))
+def longest_whole_row(footprint: Footprint, worst: Batch, longest: int, at_most: int) -> int | None:
+    """Return about the longest row that needs no clamp, or None if no row fits. `longest` is the data's."""
+    if worst.level in (4, None):
+        return _longest_that_fits(footprint, longest)
+    top, usable_mb = footprint.modes[-1], footprint.usable_mb
+    if "chunks" not in footprint.modes:  # each length would take a trace, so two stand for all
+        short_mb, long_mb = (
+            footprint.parts(_alone(min(length, at_most)), top).total for length in (_SHORT, 2 * _SHORT)
+        )
+        estimate = _SHORT * (1 + (usable_mb - short_mb) / max(0.1, long_mb - short_mb))
+        return min(at_most, max(longest, int(estimate)))
+    lengths = range(longest, at_most + 1)
+    return longest + max(0, bisect_left(lengths, True, key=lambda each: not footprint.fits(_alone(each), top)) - 1)
 
 
 def _rungs(micro_batch: int, modes: Sequence[Mode]) -> Iterator[tuple[int, Mode]]:

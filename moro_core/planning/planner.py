@@ -48,7 +48,8 @@ class Planner:
         plan.worst = worst = forecast(steps.worst, footprint, settings)
         plan.peak_mb, plan.level, plan.longest_row = worst.peak_mb, worst.level, steps.worst.longest
         plan.fits = worst.level is not None if settings.healing.enabled else worst.peak_mb <= plan.usable_mb
-        plan.longest_whole_row = longest_whole_row(footprint, self._source.context_length or _LONGEST_CONTEXT)
+        context = self._source.context_length or _LONGEST_CONTEXT
+        plan.longest_whole_row = longest_whole_row(footprint, worst, steps.worst.longest, context)
         plan.streamed_layers = footprint.streaming.layers if footprint.streaming else 0
         clamped_over = plan.longest_whole_row if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):

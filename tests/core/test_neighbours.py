@@ -61,6 +61,7 @@ def test_at_the_limit_the_run_gives_up_saved_and_has_clamped_nothing(shop, neigh
 
 
 def test_the_leader_saves_and_tells_of_a_follower_that_waits(threads, neighbour):
+    threads.configure({"memory.safety_margin_mb": 1024})
     threads.launch(2)
     wait_until(lambda: threads.run.events("step"))
     leader = threads.run.state.writer[1]
@@ -80,6 +81,5 @@ def test_the_largest_holders_are_named_as_far_as_they_can_be_seen():
     parent = psutil.Process().parent()
     named = largest_holders({os.getpid(): 9000, parent.pid: 2048, 2**22 + 1: 4096, 1: 3, 2: None})
     assert (
-        named
-        == f"pid {2**22 + 1} holds 4.0 GB and {parent.name()} (pid {parent.pid}, {parent.username()}) holds 2.0 GB"
+        named == f"pid {2**22 + 1} holds 4.0 GB, {parent.name()} (pid {parent.pid}, {parent.username()}) holds 2.0 GB"
     )

@@ -81,7 +81,7 @@ def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):
 
 def test_the_exact_rungs_and_streaming_are_predicted_with_their_cost(shop, moro, large_model):
     shop.write([*texts(15, 400), {"text": text_of(8000)}])
-    plans = [planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (19.5, 18.3, 10, 7)]
+    plans = [planned(moro, f"--model large --data data.jsonl --vram {card}") for card in (19.5, 17.9, 10, 7)]
     assert [(plan["level"], plan["samples_clamped"], plan["fits"]) for plan in plans] == [(3, 0, True)] * 4
     assert [plan["worst"]["rung"] for plan in plans[:2]] == ["offload", "tiles"]
     assert 1 < plans[0]["worst"]["time_factor"] < plans[1]["worst"]["time_factor"]

@@ -66,8 +66,9 @@ def assert_same(one, other):
 def test_each_rung_gives_the_plain_gradient_and_the_plain_validation_loss(kind, fast_paths):
     model, switch = adapted(kind, fast_paths=fast_paths)
     plain, loss = [gradient_of(model, rows) for rows in ([ROW], [ROW, OTHER_ROW])], model.row_losses([ROW])
-    for rung in EXACT_RUNGS:
-        assert switch.objection_to(rung) is None
+    passed_over = [rung for rung in EXACT_RUNGS if switch.objection_to(rung)]
+    assert passed_over == ["chunks"] * (kind == "gemma2"), "only its attention, which caps its scores, is not sdpa"
+    for rung in sorted(set(EXACT_RUNGS) - set(passed_over)):
         switch.switch(rung, switch.layers)
         assert_same(gradient_of(model), plain[0])
         assert_same(gradient_of(model, [ROW, OTHER_ROW]), plain[1])
@@ -117,7 +118,19 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_which_was_drawn(rung):
     assert (weight.grad * direction).sum().item() == pytest.approx(slope, rel=1e-4)
 
 
-def test_a_balancing_loss_and_a_convolution_rule_rungs_out(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_mask_that_looks_ahead_is_not_made_causal(dtype):
+    model, ids = build_model(), torch.tensor(IDS[None]).long()
+    allowed = torch.ones(1, 1, 45, 45).tril().bool()
+    allowed[..., 5:12, 5:12] = True
+    mask = allowed if dtype == torch.bool else torch.where(allowed, 0, torch.finfo(dtype).min)
+    plain = model(ids, attention_mask=mask).logits
+    rungs_of(model).switch("chunks", 2)
+    assert_same(model(ids, attention_mask=mask).logits, plain)
+
+
+def test_a_balancing_loss_and_a_convolution_rule_rungs_out():
+    assert rungs.known_objection_to("chunks", build_model("mixtral"), is_a_scripts=True), "TRL asks for it by keyword"
     _, mixture = adapted("mixtral", output_router_logits=True, fast_paths=False)
     assert [bool(mixture.objection_to(rung)) for rung in EXACT_RUNGS] == [False, True, True, False]
     shape = {"layer_types": ["conv", "full_attention", "conv", "conv", "full_attention"]}

@@ -26,7 +26,7 @@ async def test_the_four_panes_show_a_healed_run(monitor, size):
         assert expected in shown
 
 
-@pytest.mark.parametrize(("size", "shown"), [((80, 24), "3 Streaming ×1"), ((160, 50), "3 Recompute ×1  streaming")])
+@pytest.mark.parametrize(("size", "shown"), [((64, 24), "3 Streaming ×1"), ((80, 24), "3 Recompute ×1  streaming")])
 async def test_the_ladder_names_the_rung_in_use(shop, size, shown):
     model = write_model(shop.folder / "model", num_hidden_layers=4)
     with shop.running({"model.name": str(model), "model.offload": True}) as run:

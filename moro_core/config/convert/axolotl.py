@@ -46,7 +46,9 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _carry_total_batch_size(conversion, keys)
     if (checkpointing := keys.get("gradient_checkpointing")) and checkpointing.text.startswith(("offload", "unsloth")):
         keys["gradient_checkpointing"] = checkpointing.meaning("true")
-        conversion.differs(checkpointing, "it is plain activation checkpointing, and offloads only where memory runs out")
+        conversion.differs(
+            checkpointing, "it is plain activation checkpointing, and offloads only where memory runs out"
+        )
     _carry_trackers(conversion, keys)
     carry_the_rest(conversion, keys, AXOLOTL, _DEFAULTS)
 
