@@ -173,7 +173,9 @@ def _is_a_mask(argument: Any, tokens: int) -> bool:
 
 
 def _rules_chunks_out(argument: Any, tokens: int, size: int) -> bool:
-    """Return whether an argument is a cache for generation, or a mask that lets a chunk see later ones."""
+    """Return whether an argument is a cache, needs a gradient, or is a mask that lets a chunk see later ones."""
+    if isinstance(argument, Tensor) and argument.requires_grad:
+        return True
     if not _is_a_mask(argument, tokens):
         return isinstance(argument, transformers.Cache)
     hidden = torch.finfo(argument.dtype).min if argument.is_floating_point() else 0

@@ -139,6 +139,8 @@ def known_objection_to(mode: Mode, model: Any, *, is_a_scripts: bool = False) ->
         return "its convolutions or recurrent layers would start anew in each chunk"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention depends on a token's place in the chunk"
+    if getattr(config, "hidden_size_per_layer_input", 0) or getattr(config, "num_kv_shared_layers", 0):
+        return "its layers are handed more than the hidden state"
     if config._attn_implementation not in ("sdpa", ROW_BY_ROW, IN_ONE_KERNEL) or not model._supports_attention_backend:
         return "its attention is not transformers' sdpa"
     return None

@@ -149,10 +149,10 @@ def test_a_row_that_checkpointing_cannot_fit_is_trained_whole_on_the_exact_rungs
 
 
 def test_a_nearly_full_disk_is_left_alone_and_the_next_rung_is_taken(shop, wide_model, monkeypatch, tmp_path):
-    with_long_rows(shop, wide_model, {1: 4000}, steps=1)
+    with_long_rows(shop, wide_model, {1: 3000}, steps=1)
     with small_disk(tmp_path / "disk", 200) as disk:
         monkeypatch.setenv("XDG_CACHE_HOME", str(disk))
-        limited = train_within(shop, ROOM_MB / 3)
+        limited = train_within(shop, ROOM_MB / 4)
     assert limited.events("step")[0]["rung"] in {"tiles", "chunks"} and limited.log.endswith("0 data loss\n")
     assert limited.log.count("Nothing more can be offloaded") == 1
 

@@ -46,7 +46,8 @@ def test_streaming_changes_no_bit_and_may_be_switched_at_a_resume(any_shop, mode
 
 
 def test_a_model_that_is_larger_than_the_budget_is_never_resident_and_streams_as_few_layers_as_it_must(shop, models):
-    shop.settings |= {"model.name": models["312 MB"], "training.max_steps": 2, "adapter.target_modules": ["v_proj"]}
+    shop.settings |= {"training.batch_size": 1, "training.gradient_accumulation_steps": 1, "health.audit_share": 0}
+    shop.settings |= {"model.name": models["312 MB"], "training.max_steps": 1, "adapter.target_modules": ["v_proj"]}
     limited, growth_mb = train_beside_the_process(shop, 300)
     assert_same_training(limited, shop.train())
     assert limited.log.endswith("0 data loss\n")

@@ -1,6 +1,7 @@
 """Training under a real memory limit, in a process of its own so that its memory is known."""
 
 import gc
+import os
 import resource
 
 import psutil
@@ -36,11 +37,18 @@ def train_beside_the_process(shop, room_mb):
 
 
 def _in_a_process(work, shop, room_mb, settings, name):
-    process = forks.Process(target=work, args=(shop, room_mb, settings, name))
+    process = forks.Process(
+        target=_with_this_cache, args=(os.environ["XDG_CACHE_HOME"], work, shop, room_mb, settings, name)
+    )
     process.start()
     process.join()
     assert process.exitcode == 0
     return shop.record(name)
+
+
+def _with_this_cache(folder, work, *arguments):
+    os.environ["XDG_CACHE_HOME"] = folder
+    work(*arguments)
 
 
 def _with_budget(shop, room_mb, settings, name):
