@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from moro_core.device.host import trim_heap
 from moro_core.errors import BadInput
 from moro_core.model.layers import before_the_backward_pass, layers_of
 from moro_core.model.offloading import Offloader, advise_on_pages
@@ -102,6 +103,7 @@ class _Mapped:
         for weight, home in homes.items():
             weight.data = home
         self.drop()
+        trim_heap()  # where the weights have been
 
     def start(self) -> None:
         if not self._is_in:

@@ -32,7 +32,7 @@ async def test_the_ladder_names_the_rung_in_use(shop, size, shown):
     with shop.running({"model.name": str(model), "model.offload": True}) as run:
         async with MoroApp(Link(run=run.run)).run_test(size=size) as pilot:
             await until(lambda: "● 3" in screen_text(pilot.app))
-            assert shown in screen_text(pilot.app), [each for each in screen_text(pilot.app).splitlines() if '● 3' in each]
+            assert shown in screen_text(pilot.app)
 
 
 @pytest.mark.parametrize(
