@@ -125,8 +125,8 @@ class RetryOnOom(Generic[R]):
                 record(3, f"{what} (Peak was {peak_mb:,.0f}MB)", peak_mb=round(peak_mb, 1), rung=rung_of(mode))
             case StopSharing():
                 self.journal.inform(f"Rows of {fault.length:,} tokens or more now run whole, without a shared prefix")
-            case WaitOutANeighbour(since):
-                self._wait_out_a_neighbour(work, fault, since, poll)
+            case WaitOutANeighbour():
+                self._wait_out_a_neighbour(work, fault.length, remedy, poll)
             case Clamp(sample, length):
                 record(4, self._clamp_message(sample, fault.length, length))
             case TryAgain(seconds) if seconds:
@@ -137,26 +137,25 @@ class RetryOnOom(Generic[R]):
     def _wait_for_memory(self, work: Work, seconds: float, next_move: str, poll: Poll) -> None:
         self.journal.inform(f"Waiting {duration(seconds)} before {next_move}, in case the shortage passes")
         deadline = time.monotonic() + seconds
-        self._wait_for_more_memory(work, poll, lambda: time.monotonic() >= deadline)
+        self._wait_for_more_than(self._memory.budget.usable_mb, work, poll, lambda: time.monotonic() >= deadline)
 
-    def _wait_out_a_neighbour(self, work: Work, fault: OutOfMemory, since: float, poll: Poll) -> None:
+    def _wait_out_a_neighbour(self, work: Work, length: int, wait: WaitOutANeighbour, poll: Poll) -> None:
         def is_overdue() -> bool:
-            return time.monotonic() - since >= 60 * self.settings.healing.max_wait_minutes  # which may be set meanwhile
+            return time.monotonic() - wait.since >= 60 * self.settings.healing.max_wait_minutes  # it may be set anew
+
+        def is_over() -> bool:
+            return is_overdue() or not self._ladder(work).is_a_neighbour_to_blame(length)
 
         if is_overdue():
-            problem = f"Step {work.step} has waited {duration(time.monotonic() - since)} for memory"
+            problem = f"Step {work.step} has waited {duration(time.monotonic() - wait.since)} for memory"
             advice = "Run the same command again when it is free, or raise healing.max_wait_minutes."
             raise GaveUp(f"{problem}. {self.guard.neighbours()}. {advice}", weights_intact=True)
-        ladder = self._ladder(work)
         self.task.begin_attempt(work.step)  # so that the save holds nothing of the failed one
         with self.guard.waiting(work.step):
-            self._wait_for_more_memory(
-                work, poll, lambda: is_overdue() or not ladder.is_a_neighbour_to_blame(fault.length)
-            )
+            self._wait_for_more_than(wait.failed_with_mb, work, poll, is_over)
 
-    def _wait_for_more_memory(self, work: Work, poll: Poll, unless: Callable[[], bool]) -> None:
-        enough_mb = self._memory.budget.usable_mb * 1.05 + _WORTH_A_RETRY_MB
-        while not unless() and self._memory.budget.usable_mb < enough_mb:
+    def _wait_for_more_than(self, too_little_mb: float, work: Work, poll: Poll, unless: Callable[[], bool]) -> None:
+        while not unless() and self._memory.budget.usable_mb < too_little_mb * 1.05 + _WORTH_A_RETRY_MB:
             time.sleep(0.1)
             poll()
             self._note_budget(work)

@@ -37,6 +37,7 @@ class WaitOutANeighbour:
     """Wait until another process gives memory back, and then start from the bottom."""
 
     since: float  # when this step first had to, on the monotonic clock
+    failed_with_mb: float  # the largest budget that was too small; a neighbour that wavers below it changes nothing
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,13 @@ class Climb:
         self._ladder, self._clamps, self._waits_for_neighbours = ladder, dict(clamps), waits_for_neighbours
         self._failed = self._retried_after_flush = False
         self._waits_by_sample: dict[int | None, int] = {}
-        self._waiting_since: float | None = None
+        self._wait: WaitOutANeighbour | None = None
         self.start_from_the_bottom(lengths, limits)
 
     def note_success(self, growth_mb: float) -> None:
         """Teach the ladder that the current plan has run, with a peak of `growth_mb` over the memory at rest."""
         longest = max(self._lengths, default=0)
-        waited = bool(self._waits_by_sample or self._waiting_since)
+        waited = bool(self._waits_by_sample or self._wait)
         self._ladder.note_success(self.plan, longest, growth_mb, failed=self._failed, waited=waited)
 
     def remedy(self, fault: OutOfMemory, flush_could_help: bool) -> Remedy | None:
@@ -95,8 +96,9 @@ class Climb:
             self._replan(self._most_rows, self._needed_from)
             return StopSharing()
         if self._waits_for_neighbours and self._ladder.is_a_neighbour_to_blame(fault.length):
-            self._waiting_since = self._waiting_since or time.monotonic()
-            return WaitOutANeighbour(self._waiting_since)
+            before = self._wait or WaitOutANeighbour(time.monotonic(), 0.0)
+            self._wait = replace(before, failed_with_mb=max(before.failed_with_mb, self._ladder.usable_mb))
+            return self._wait
         return self._wait_or_clamp(fault.sample, fault.length)
 
     def start_from_the_bottom(self, lengths: Sequence[int], limits: Limits) -> None:

@@ -81,7 +81,7 @@ class Ladder:
         self._too_long_to_share = math.inf
         self._lethal = [shape for shape in lethal if shape.mode in modes]
         self._quiet_steps = self._longest_fitted = 0
-        self._allowed_mb = self._usable_mb = self._usual_mb = self._failed_with_mb = self._room_mb = 0.0
+        self._allowed_mb = self.usable_mb = self._usual_mb = self._failed_with_mb = self._room_mb = 0.0
 
     def note_budget(self, usable_mb: float, allowed_mb: float, room_mb: float) -> None:
         """Take in the current budget.
@@ -92,7 +92,7 @@ class Ladder:
         if abs(allowed_mb - self._allowed_mb) >= 1:
             self._allowed_mb = allowed_mb
             self._accept_budget(usable_mb)
-        self._usable_mb, self._usual_mb, self._room_mb = usable_mb, max(self._usual_mb, usable_mb), room_mb
+        self.usable_mb, self._usual_mb, self._room_mb = usable_mb, max(self._usual_mb, usable_mb), room_mb
         if usable_mb > self._failed_with_mb * (1 + _NOTABLE_CHANGE):
             self._forget_failures()
 
@@ -130,7 +130,7 @@ class Ladder:
 
     def note_failure(self, failed: MicroBatch) -> None:
         """Learn from a micro-batch that has run out of memory."""
-        self._failed_with_mb = self._usable_mb
+        self._failed_with_mb = self.usable_mb
         if not self._is_at_a_higher_mode(failed):
             self.capacity.note_failure(self._load(failed))
             return
@@ -158,7 +158,7 @@ class Ladder:
         """Return whether a row has fitted before another process took memory, or would fit if that gave it back."""
         if self._is_squeezed and length <= self._longest_fitted:
             return True
-        taken_mb = self._allowed_mb - self._usable_mb
+        taken_mb = self._allowed_mb - self.usable_mb
         if taken_mb <= _NOTABLE_CHANGE * self._allowed_mb:
             return False
         needed_mb = self.capacity.measured[1] * self._load(MicroBatch((), length, "on", self.layers))
@@ -174,7 +174,7 @@ class Ladder:
 
     def stop_waiting(self) -> None:
         """Take a shortage that has lasted for the new normal."""
-        self._accept_budget(self._usable_mb)
+        self._accept_budget(self.usable_mb)
 
     def _micro_batch(self, group: Group, needed_from: Mapping[Mode, int]) -> MicroBatch:
         rows, tokens, prefixes = group
@@ -207,7 +207,7 @@ class Ladder:
 
     @property
     def _is_squeezed(self) -> bool:
-        return self._usable_mb < self._usual_mb * (1 - _NOTABLE_CHANGE)
+        return self.usable_mb < self._usual_mb * (1 - _NOTABLE_CHANGE)
 
     def _load(self, micro_batch: MicroBatch) -> float:
         if self.modes[0] != "off":

@@ -15,11 +15,11 @@ _LENGTHS_TRIED, _SHORT = 64, 2048
 # Against a plain pass, as benchmarks/long_rows.py has measured them on a CPU.
 _TIME_FACTORS: dict[Mode, float] = {
     "off": 1.0,
-    "on": 1.4,
-    "offload": 1.4,
-    "tiles": 1.6,
-    "chunks": 1.8,
-    "streaming": 1.8,
+    "on": 1.3,
+    "offload": 1.3,
+    "tiles": 1.4,
+    "chunks": 1.5,
+    "streaming": 1.5,
 }
 
 

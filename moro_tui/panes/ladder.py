@@ -84,8 +84,9 @@ class LadderPane(Pane):
     def _rung(self) -> str:
         """Name the rung of level 3 that is being tried, or else the highest that the last step ran on."""
         state, step = self.state, self.state.last_step
-        if state.state == "healing" and state.heals and state.heals[-1].rung:
-            return mode_of(state.heals[-1].rung)
+        latest = next((heal for heal in reversed(state.heals[-2:]) if heal.rung), None)  # a flush follows each OOM
+        if state.state == "healing" and latest and latest.step == state.heals[-1].step:
+            return mode_of(latest.rung)
         mode = (mode_of(step.rung) if step.rung else step.recompute) if step else ""
         return "streaming" if self._streams and mode not in EXACT_RUNGS else mode
 

@@ -140,6 +140,16 @@ def test_a_neighbour_is_waited_out_if_it_is_what_keeps_a_row_from_fitting(has_fi
     ]
 
 
+def test_a_neighbour_that_wavers_restarts_neither_the_limit_nor_the_step():
+    ladder, fault, waits = new_ladder(modes=["off"]), OutOfMemory("forward", "", 1, 900, 0), []
+    take_step(ladder, [900], room=900)
+    climb = Climb(ladder, [900], ladder.limits, {})
+    for usable in (300, 500, 200):
+        ladder.note_budget(usable, 1000, 0)
+        waits.append(climb.remedy(fault, flush_could_help=False))
+    assert waits == [WaitOutANeighbour(waits[0].since, mb) for mb in (300, 500, 500)]
+
+
 def test_the_rungs_come_in_order_before_a_clamp_and_are_checked_only_when_needed():
     asked = []
     ladder = new_ladder(modes=MODES, may_use=lambda mode: asked.append(mode) or mode != "tiles")

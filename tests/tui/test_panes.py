@@ -31,8 +31,8 @@ async def test_the_ladder_names_the_rung_in_use(shop, size, shown):
     model = write_model(shop.folder / "model", num_hidden_layers=4)
     with shop.running({"model.name": str(model), "model.offload": True}) as run:
         async with MoroApp(Link(run=run.run)).run_test(size=size) as pilot:
-            await until(lambda: "● 3" in screen_text(pilot.app))
-            assert shown in screen_text(pilot.app)
+            await until(lambda: shown in screen_text(pilot.app))
+            assert f"● {shown}" in screen_text(pilot.app)
 
 
 @pytest.mark.parametrize(
