@@ -17,7 +17,7 @@ from moro_core.run.state import RunState
 from moro_core.text import size
 from moro_core.trained.steps import ChosenStep
 
-_TO_WORK_IN_MB = 1024
+_TO_WORK_IN_MB, _LEAST_TO_WORK_IN_MB = 1024, 200
 _HEADROOM = 1.1  # a later step may need more than any so far
 
 
@@ -51,15 +51,15 @@ def form_that_fits(chosen: ChosenStep, source: ModelSource, memory: Memory) -> t
     is_on_the_cpu, precisions = memory.device.type == "cpu", [chosen.precision]
     if _is_trained_on_a_gpu(chosen.state) == is_on_the_cpu:
         precisions = ["fp32", "bf16"] if is_on_the_cpu else [choose_precision("auto", memory.device)]
+    room_mb = memory.budget.usable_mb - memory.used_mb()
     for precision in precisions:
         sizes = count_sizes(source, chosen.settings, DTYPES[precision])
         needed_mb = sizes.weights_mb + (sizes.gradients_mb if is_on_the_cpu else 0)  # the other model's trained weights
-        if needed_mb < memory.room_mb():
+        if needed_mb + _LEAST_TO_WORK_IN_MB < room_mb:
             return DTYPES[precision], 0
-    if (
-        streaming := streaming_within(memory, sizes, chosen.settings)
-    ) and needed_mb - streaming.freed_mb < memory.room_mb():
-        return DTYPES[precision], streaming.layers
+    streaming = streaming_within(memory, sizes, chosen.settings)
+    if needed_mb - (streaming.freed_mb if streaming else 0) < room_mb:
+        return DTYPES[precision], streaming.layers if streaming else 0
     raise does_not_fit(f"at least {size(memory.used_mb() + needed_mb)}", memory, chosen.settings)
 
 

@@ -1,10 +1,16 @@
 """Runs whose frozen layers are streamed from the start."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from moro_core.config.settings import MemorySettings
+from moro_core.device.host import HostMemory, resident_mb
+from moro_core.evaluation.devices import form_that_fits
+from moro_core.model.source import ModelSource
+from moro_core.run.state import RunState
 from tests.support.disk import small_disk
 from tests.support.limits import train_beside_the_process
 from tests.support.models import build_model, write_model
@@ -76,7 +82,19 @@ def test_what_cannot_be_streamed_trains_with_a_warning(shop, models):
     assert run.finished["status"] == "done" and "model.offload has no effect" in run.log
 
 
-def test_an_evaluation_streams_a_model_that_does_not_fit_either(shop, models, moro, monkeypatch):
+def test_an_evaluation_streams_where_the_weights_alone_would_just_fit(shop, models):
+    settings = shop.job({"model.name": models["312 MB"], "adapter.target_modules": ["v_proj"]}).settings
+    chosen, source = SimpleNamespace(settings=settings, precision="fp32", state=RunState()), ModelSource(settings)
+
+    def streamed_with(room_mb):
+        HostMemory(MemorySettings()).flush()
+        memory = HostMemory(MemorySettings(vram_gb=(resident_mb() + room_mb) / 1024, safety_margin_mb=0))
+        return form_that_fits(chosen, source, memory)[1]
+
+    assert streamed_with(1000) == 0 < streamed_with(340)
+
+
+def test_an_evaluation_with_streamed_layers_has_the_same_figures(shop, models, moro, monkeypatch):
     shop.train({"model.name": models["bf16"], "dataset.validation_ratio": 0.1, "training.max_steps": 2})
     whole = json.loads(moro("eval runs/run --json").out)
     monkeypatch.setattr("moro_core.evaluation.devices.form_that_fits", lambda *_: (torch.float32, 4))
