@@ -71,8 +71,10 @@ def loaded(
         dtype, streamed_layers = devices.form_that_fits(chosen, source, memory)
         offloader = Offloader(journal.warn_once, may_use_ram=memory.is_apart_from_ram)
         try:
-            at_once = offloader if streamed_layers else None
-            base, module, tuned = _base_and_tuned_weights(chosen, source, dtype, memory.device, progress, at_once)
+            offloader_for_loading = offloader if streamed_layers else None
+            base, module, tuned = _base_and_tuned_weights(
+                chosen, source, dtype, memory.device, progress, offloader_for_loading
+            )
             (stream := LayerStream(base, memory.device, offloader)).stream(streamed_layers)
             put_in_place(module, memory.device, stream)
             quirks = find_quirks(module, memory.device, dtype, settings.model.name)

@@ -71,7 +71,7 @@ def checkpointing_for(
     stream, dtype = LayerStream(inner, guard.memory.device, offloader), inner.dtype
     if precision != "fp32":
         dtype = DTYPES[precision]
-    return ExactRungs(inner, plain, guard.memory, dtype, offloader, guard.between_layers, stream, is_a_scripts=True)
+    return ExactRungs(inner, plain, guard.memory, dtype, offloader, guard.between_layers, stream, in_a_script=True)
 
 
 def from_transformers(model: nn.Module) -> nn.Module | None:

@@ -48,9 +48,9 @@ def load_model(
     `offloader`, and are never in memory together.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
-    at_once = offloader if streamed_layers else None
-    base = load_base_onto(source, settings, dtype, device, progress, at_once)
-    fingerprint = source.fingerprint(base, settings, at_once)
+    offloader_for_loading = offloader if streamed_layers else None
+    base = load_base_onto(source, settings, dtype, device, progress, offloader_for_loading)
+    fingerprint = source.fingerprint(base, settings, offloader_for_loading)
     torch.manual_seed(settings.project.seed)
     base = source.prepare(base)
     untrained = embeddings.untrained_tokens(base, vocabulary, used_tokens or AddedTokens())
@@ -59,7 +59,11 @@ def load_model(
         if lora and not adapter.start_from and not source.as_first_released:
             lora = embeddings.with_token_rows(lora, base, untrained.to_train)
 
-    with releasing_what_is_read(at_once) if at_once and lora.get("use_dora") else nullcontext():  # DoRA takes norms
+    with (
+        releasing_what_is_read(offloader_for_loading)
+        if offloader_for_loading and lora.get("use_dora")
+        else nullcontext()
+    ):  # DoRA takes norms
         module = with_adapter(base, settings, lora)
     embeddings.initialize_rows(base, vocabulary, untrained)
     if adapter.start_from:

@@ -178,8 +178,8 @@ def _rules_chunks_out(argument: Any, tokens: int, size: int) -> bool:
         return True
     if not _is_a_mask(argument, tokens):
         return isinstance(argument, transformers.Cache)
-    hidden = torch.finfo(argument.dtype).min if argument.is_floating_point() else 0
-    return any(argument[:, :, end - size : end, end:].amax() > hidden for end in range(size, tokens, size))
+    masked = torch.finfo(argument.dtype).min if argument.is_floating_point() else 0
+    return any(argument[:, :, end - size : end, end:].amax() > masked for end in range(size, tokens, size))
 
 
 def _without_a_cache(arguments: Any) -> Any:

@@ -47,10 +47,10 @@ class ExactRungs:
         check_in: Callable[[], None],
         stream: LayerStream | None,
         *,
-        is_a_scripts: bool = False,
+        in_a_script: bool = False,
     ) -> None:
         """The layers that `stream` streams now are streamed in every mode. Without it, none ever is."""
-        self._is_a_scripts = is_a_scripts
+        self._in_a_script = in_a_script
         self._model, self._plain, self._memory, self._dtype, self._stream = model, plain, memory, dtype, stream
         self._config, self._patches, device = model.config.get_text_config(), ExitStack(), memory.device
         self.streamed_layers = stream.count if stream else 0
@@ -80,7 +80,7 @@ class ExactRungs:
     def objection_to(self, mode: Mode) -> str | None:
         """Return why a mode would change this model's gradient, or None. The first call runs a few tokens to see."""
         if mode in EXACT_RUNGS and mode not in self._objections:
-            why = known_objection_to(mode, self._model, is_a_scripts=self._is_a_scripts)
+            why = known_objection_to(mode, self._model, in_a_script=self._in_a_script)
             self._objections[mode] = why or objection_or_error(partial(self._probe, mode), self._memory.ran_out)
         return self._objections.get(mode)
 
@@ -121,11 +121,11 @@ class ExactRungs:
         return loss
 
 
-def known_objection_to(mode: Mode, model: Any, *, is_a_scripts: bool = False) -> str | None:
+def known_objection_to(mode: Mode, model: Any, *, in_a_script: bool = False) -> str | None:
     """Return what rules a rung out that a few tokens might not show, or None."""
     config = model.config.get_text_config()
     # TRL asks for that loss in each call, wherever it has a weight.
-    may_be_asked_to = is_a_scripts and hasattr(config, "output_router_logits")
+    may_be_asked_to = in_a_script and hasattr(config, "output_router_logits")
     balances = getattr(config, "output_router_logits", False) or (
         may_be_asked_to and getattr(config, "router_aux_loss_coef", 0)
     )

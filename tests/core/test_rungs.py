@@ -104,7 +104,8 @@ def test_a_prefix_keeps_its_rung_while_its_rows_run_on_another(rung):
 @pytest.mark.parametrize("rung", ["offload", "tiles", "chunks"])
 def test_with_dropout_the_gradient_is_that_of_the_loss_which_was_drawn(rung):
     model, ids = build_model("gpt2").double().train(), torch.tensor(IDS[None]).long()
-    rungs_of(model).switch(rung, 2)
+    switch = rungs_of(model)  # which has to live on, or its patches go
+    switch.switch(rung, 2)
     weight = model.transformer.h[0].attn.c_attn.weight
     direction = torch.randn_like(weight) * 1e-6
 
@@ -115,6 +116,7 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_which_was_drawn(rung):
 
     loss_after(0).backward()
     slope = (loss_after(direction) - loss_after(-2 * direction)).item() / 2
+    assert "forward" in vars(model.transformer.h[0])
     assert (weight.grad * direction).sum().item() == pytest.approx(slope, rel=1e-4)
 
 
@@ -125,12 +127,14 @@ def test_a_mask_that_looks_ahead_is_not_made_causal(dtype):
     allowed[..., 5:12, 5:12] = True
     mask = allowed if dtype == torch.bool else torch.where(allowed, 0, torch.finfo(dtype).min)
     plain = model(ids, attention_mask=mask).logits
-    rungs_of(model).switch("chunks", 2)
+    switch = rungs_of(model)
+    switch.switch("chunks", 2)
     assert_same(model(ids, attention_mask=mask).logits, plain)
+    assert "forward" in vars(model.model.layers[0])
 
 
 def test_a_balancing_loss_and_a_convolution_rule_rungs_out():
-    assert rungs.known_objection_to("chunks", build_model("mixtral"), is_a_scripts=True), "TRL asks for it by keyword"
+    assert rungs.known_objection_to("chunks", build_model("mixtral"), in_a_script=True), "TRL asks for it by keyword"
     _, mixture = adapted("mixtral", output_router_logits=True, fast_paths=False)
     assert [bool(mixture.objection_to(rung)) for rung in EXACT_RUNGS] == [False, True, True, False]
     shape = {"layer_types": ["conv", "full_attention", "conv", "conv", "full_attention"]}
