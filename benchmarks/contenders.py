@@ -99,7 +99,21 @@ def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
         "disable_tqdm": True,
     } | options
     shared = {"train_dataset": rows, "callbacks": [Clock()]}
-    if is_trl:
+    if settings.training.objective == "dpo":
+        import datasets
+        import trl
+
+        class GivenTokens(trl.DPOTrainer):
+            def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+                return dataset
+
+        shared["train_dataset"] = datasets.Dataset.from_list(rows)
+        config = trl.DPOConfig(max_length=None, beta=settings.training.beta, **arguments)
+        began = time.time()
+        trainer = GivenTokens(model, args=config, processing_class=tokenizer, peft_config=lora, **shared)
+        if config.precompute_ref_log_probs:  # which it has just done
+            marks.append(began)
+    elif is_trl:
         import datasets
         import trl
 
@@ -113,7 +127,9 @@ def run_peer(job: dict[str, Any], options: dict[str, Any], folder: Path) -> dict
             peft.get_peft_model(model, lora), transformers.TrainingArguments(**arguments), collator, **shared
         )
     trainer.train()
-    tokens = sum(len(row["input_ids"]) for row in rows)
+    tokens = sum(
+        len(row.get("input_ids") or 2 * row["prompt_ids"] + row["chosen_ids"] + row["rejected_ids"]) for row in rows
+    )
     return {
         "seconds": marks[-1] - marks[0],
         "median_step": statistics.median(end - start for start, end in pairwise(marks)),
@@ -132,15 +148,23 @@ def rows_in_order(settings: Any, *, by_length: bool, batch: int = EFFECTIVE_BATC
     from moro_core.run.progress import Progress
 
     source, unheard = ModelSource(settings), Progress(lambda _: None)
-    corpus = tokenize(checked_survey(settings.dataset, unheard), source, settings, unheard)
+    corpus = tokenize(checked_survey(settings.dataset, settings.training.objective, unheard), source, settings, unheard)
     order, samples = corpus.order(batch), []
     for step in range(1, settings.training.max_steps + 1):
         samples += sorted(map(corpus.sample, order.at(step)), key=lambda sample: -len(sample) * by_length)
     if max(map(len, samples)) > (longest_row(settings, source) or np.inf):
         raise SystemExit("A row is longer than the model's context, and the trainers would not treat it alike.")
+    if settings.training.objective == "dpo":
+        return [as_a_pair(each, corpus.store.rejected(each.index)) for each in samples]
     return [
         {"input_ids": each.ids.tolist(), "labels": np.where(each.targets, each.ids, -100).tolist()} for each in samples
     ]
+
+
+def as_a_pair(chosen: Any, rejected: Any) -> dict[str, list[int]]:
+    start = chosen.targets.argmax()
+    parts = {"prompt_ids": chosen.ids[:start], "chosen_ids": chosen.ids[start:], "rejected_ids": rejected.ids[start:]}
+    return {name: ids.tolist() for name, ids in parts.items()}
 
 
 def main() -> None:

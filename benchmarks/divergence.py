@@ -87,7 +87,9 @@ def count(heard: list[events.Event], kind: type) -> int:
 
 def corpus_of(settings: Settings) -> Corpus:
     quiet = Progress(lambda _: None)
-    return tokenize(checked_survey(settings.dataset, quiet), ModelSource(settings), settings, quiet)
+    return tokenize(
+        checked_survey(settings.dataset, settings.training.objective, quiet), ModelSource(settings), settings, quiet
+    )
 
 
 def as_inputs(corpus: Corpus, index: int) -> dict[str, list[int]]:
@@ -139,7 +141,7 @@ def with_a_plain_trainer(settings: Settings, corpus: Corpus, folder: str) -> flo
 def one_rate(options: argparse.Namespace, case: tuple[str, str, int]) -> dict[str, Any]:
     adapter, onset, times = case
     changes = {
-        "training.learning_rate": AUTOMATIC_LEARNING_RATES[adapter] * times,
+        "training.learning_rate": AUTOMATIC_LEARNING_RATES["sft"][adapter] * times,
         "training.warmup_ratio": WARM_UP[onset],
     }
     settings = settings_of(options, {"adapter.type": adapter, "dataset.validation_ratio": 0.1, **changes})
@@ -189,7 +191,7 @@ def write_noisy_labels(folder: str) -> list[str]:
 def one_healthy_run(options: argparse.Namespace, case: tuple[str, int, str]) -> str:
     data, batch, adapter = case
     changes = {"dataset.source": data, "adapter.type": adapter, "training.batch_size": batch}
-    changes |= {"training.learning_rate": AUTOMATIC_LEARNING_RATES[adapter] * options.times[0]}
+    changes |= {"training.learning_rate": AUTOMATIC_LEARNING_RATES["sft"][adapter] * options.times[0]}
     changes |= {"training.max_steps": max(options.steps // batch, options.fewest_steps)}
     cells = f"| {Path(data).name} | {batch} | {adapter} |"
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:

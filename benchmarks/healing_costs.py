@@ -45,7 +45,7 @@ def budget(options: argparse.Namespace) -> None:
 
     job, quiet = job_of(options), Progress(lambda _: None)
     settings = settings_of(job, {})
-    planner = Planner(settings, checked_survey(settings.dataset, quiet), quiet)
+    planner = Planner(settings, checked_survey(settings.dataset, settings.training.objective, quiet), quiet)
     lengths = planner.steps.lengths
     longest = int(np.quantile(lengths, 1 - OVERFLOWING, method="lower"))
     usable_mb = planner.footprint(settings).parts(((longest, longest // 4),), "off").total

@@ -3,6 +3,7 @@
 python benchmarks/speed.py DATA... [--model NAME] [--device NAME] [--steps N] [--repeats N] [--set section.key=value]...
 
 DATA is a file, or the name of rows that `synthetic.py` makes: short-rows or shared-prompt.
+With --set training.objective=dpo it holds pairs, and the peer is TRL's DPOTrainer.
 """
 
 import argparse
@@ -21,6 +22,7 @@ Contender = tuple[str, dict[str, Any]]
 Results = dict[str, list[dict[str, Any]]]
 CHECKOUT = Path(__file__).resolve().parents[1]
 TUNED = {"batch": 1, "as_moro_is_tuned": True}  # with the settings of the heap and of CUDA that moro gives itself
+LEAN_DPO = TUNED | {"gradient_checkpointing": False}
 CONTENDERS: dict[str, Contender] = {
     "moro": ("moro", {}),
     "moro, checkpointing": ("moro", {"training.gradient_checkpointing": True}),
@@ -34,8 +36,14 @@ CONTENDERS: dict[str, Contender] = {
     "Trainer 1×16, checkpointing": ("peer", TUNED | {"gradient_checkpointing": True}),
     "TRL defaults": ("peer", {"trl": True, "batch": 8}),
     "TRL 1×16": ("peer", TUNED | {"trl": True, "gradient_checkpointing": False}),
+    "DPOTrainer defaults": ("peer", {"batch": 8}),
+    "DPOTrainer 1×16": ("peer", LEAN_DPO),
+    "DPOTrainer 1×16, precomputed": ("peer", LEAN_DPO | {"precompute_ref_log_probs": True}),
+    "DPOTrainer 1×16, checkpointing": ("peer", TUNED),
+    "DPOTrainer 2×8, sorted": ("peer", LEAN_DPO | {"batch": 2, "by_length": True}),
 }
 USUAL = ["Trainer 1×16", "Trainer 2×8, sorted", "Trainer 4×4, sorted"]
+USUAL_FOR_PAIRS = ["DPOTrainer 1×16", "DPOTrainer 1×16, precomputed", "DPOTrainer 2×8, sorted"]
 
 
 def parser_of_a_job(description: str, steps: int, files: str | None = None) -> argparse.ArgumentParser:
@@ -105,7 +113,8 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"beside moro, and in place of {USUAL}")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version of moro, to run beside these")
     options = parser.parse_args()
-    entrants = {name: (CONTENDERS[name], CHECKOUT) for name in ["moro", *(options.only or USUAL)]}
+    usual = USUAL_FOR_PAIRS if "training.objective=dpo" in options.set else USUAL
+    entrants = {name: (CONTENDERS[name], CHECKOUT) for name in ["moro", *(options.only or usual)]}
     if options.against:
         entrants[f"moro in {options.against.name}"] = CONTENDERS["moro"], options.against.resolve()
     with tempfile.TemporaryDirectory() as folder:

@@ -144,13 +144,13 @@ class _Reading(Form):
         progress = Progress(lambda _: None, pulse=stop_if_left)
         try:
             try:
-                survey = checked_survey(draft.settings().dataset, progress)
+                survey = checked_survey(draft.settings().dataset, draft.settings().training.objective, progress)
             except UnknownColumns as unknown:
                 if not unknown.guess:
                     raise
                 draft = draft.with_values({f"dataset.columns.{part}": name for part, name in unknown.guess.items()})
                 survey, note = (
-                    checked_survey(draft.settings().dataset, progress),
+                    checked_survey(draft.settings().dataset, draft.settings().training.objective, progress),
                     "The columns are a guess. Check them.",
                 )
             report = _described(survey, draft, note, text_width(self.app)), survey.usable

@@ -44,7 +44,7 @@ def _profile(settings: Settings, has_model: bool, sample: int, progress: Progres
     from moro_core.data.profile import profile
 
     check_model(settings)
-    rows = checked_survey(settings.dataset, progress)
+    rows = checked_survey(settings.dataset, settings.training.objective, progress)
     progress.begin("Tokenizing")
     if has_model:
         with here_to_stay():

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from moro_core.cli.shell import report_console
 from moro_core.config.settings import Settings
+from moro_core.data.passages import Passage
 from moro_core.data.profile import Profile, Shown
 from moro_core.data.rows import Skip
 from moro_core.data.survey import first_few
@@ -59,7 +60,17 @@ def _sample(sample: Shown, brackets: tuple[str, str]) -> Text:
     place = Origin(sample.file, sample.line, sample.row).brief
     counts = f"{sample.target_tokens:,} of its {counted(sample.tokens, 'token')}"
     text = Text(printable(f"{place}: {counts} are {'trained'.join(brackets)}\n\n"))
-    for passage in sample.passages:
+    if sample.label is not None:
+        text.append("A good answer:\n" if sample.label else "A bad answer:\n", "bold")
+    if sample.rejected:
+        text.append("Chosen:\n", "bold").append(_marked(sample.passages, brackets))
+        return text.append("\n\nRejected:\n", "bold").append(_marked(sample.rejected, brackets))
+    return text.append(_marked(sample.passages, brackets))
+
+
+def _marked(passages: list[Passage], brackets: tuple[str, str]) -> Text:
+    text = Text()
+    for passage in passages:
         words, half = printable(passage.text), _CHARACTERS_OF_A_PASSAGE // 2
         if (hidden := len(words) - 2 * half) > half:
             words = f"{words[:half]} [... {hidden:,} characters ...] {words[-half:]}"

@@ -167,20 +167,24 @@ class _Draft:
         try:
             _require_data_here(dataset)
             alone = [dataset.model_copy(update=whole | {"source": [source]}) for source in dataset.source]
-            return [checked_survey(each, progress).usable for each in alone] if "dataset.source" in self.given else None
+            return (
+                [checked_survey(each, self.settings.training.objective, progress).usable for each in alone]
+                if "dataset.source" in self.given
+                else None
+            )
         except BadInput:
             return None
 
     def read(self, progress: Progress) -> Survey:
         dataset = self.settings.dataset
         try:
-            data = checked_survey(dataset, progress)
+            data = checked_survey(dataset, self.settings.training.objective, progress)
         except UnknownColumns as unknown:
             if not unknown.guess or dataset.columns != Columns():
                 raise
             dataset.columns = Columns(**unknown.guess)
             self.comments["dataset.columns"] = "a guess: check it with `moro data`"
-            data = checked_survey(dataset, progress)
+            data = checked_survey(dataset, self.settings.training.objective, progress)
         skipped = f", of which {len(data.skips):,} will be skipped" if data.skips else ""
         self.comments["dataset.source"] = f"{counted(data.rows, 'row')} of {listed(list(data.shapes))}{skipped}"
         return data

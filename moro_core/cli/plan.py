@@ -39,7 +39,7 @@ def _budget(settings: Settings) -> MemoryPlan:
 def _predict(settings: Settings, has_data: bool) -> MemoryPlan:
     check_model(settings)
     with closing(Printer()) as printer:
-        data = checked_survey(settings.dataset, printer.progress()) if has_data else None
+        data = checked_survey(settings.dataset, settings.training.objective, printer.progress()) if has_data else None
         with here_to_stay():
             from moro_core.planning.planner import Planner
 

@@ -34,6 +34,7 @@ _MATHEMATICS = (
     "dataset.weights",
     "dataset.system_prompt",
     "dataset.train_on_prompt",
+    "training.objective",
     "training.lr_scheduler",
     "training.warmup_ratio",
     "training.warmup_steps",
@@ -55,6 +56,7 @@ OF_SCRIPTS = (
 )
 IMPLIED_BY_OLDER_CHECKPOINTS: dict[str, Any] = {
     "adapter.bias": "none",
+    "training.objective": "sft",
     **dict.fromkeys(("model.chat_template", "dataset.validation_source", "adapter.start_from"), "not set"),
     **dict.fromkeys(("dataset.max_samples", "dataset.weights", "dataset.system_prompt", "training.warmup_steps")),
     **dict.fromkeys(("dataset.train_on_prompt", "adapter.use_dora", "adapter.use_rslora"), False),
@@ -88,4 +90,5 @@ def mathematics(settings: Settings) -> dict[str, Any]:
     flat |= {key: "set" if flat[key] else "not set" for key in ("dataset.validation_source", "model.chat_template")}
     start = settings.adapter.start_from
     flat["adapter.start_from"] = f"an adapter with the checksum {checksum_of(start)[:12]}" if start else "not set"
-    return {key: flat[key] for key in _MATHEMATICS} | {_EFFECTIVE_BATCH: settings.training.effective_batch}
+    keys = _MATHEMATICS if settings.training.objective == "sft" else (*_MATHEMATICS, "training.beta")
+    return {key: flat[key] for key in keys} | {_EFFECTIVE_BATCH: settings.training.effective_batch}

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from moro_core.config.settings import AUTOMATIC_LEARNING_RATES, Settings
+from moro_core.config.settings import Settings
 from moro_core.text import counted
 
 _FEWEST_STEPS, _ENOUGH_STEPS = 20, 80  # at the automatic learning rate
@@ -13,7 +13,7 @@ _ROWS_HELD_OUT, _LARGEST_SHARE_HELD_OUT = 30, 0.1
 
 def too_little_training(settings: Settings, total_steps: int) -> str:
     """Return a warning if the steps, at their learning rate, can barely move the weights, and otherwise nothing."""
-    usual_rate = AUTOMATIC_LEARNING_RATES[settings.adapter.type]
+    usual_rate = settings.automatic_learning_rate
     if total_steps * settings.learning_rate >= _FEWEST_STEPS * usual_rate:
         return ""
     if total_steps >= _FEWEST_STEPS or settings.learning_rate < usual_rate / 2:
@@ -46,7 +46,8 @@ def settings_for(rows: int, settings: Settings, given: set[str]) -> dict[str, tu
 
     accumulation = training.gradient_accumulation_steps
     if "training.gradient_accumulation_steps" not in given:
-        while accumulation > 1 and training.epochs * steps_per_epoch(accumulation) < _ENOUGH_STEPS:
+        fewest = 2 if training.objective == "kto" and training.counted_batch_size == 1 else 1
+        while accumulation // 2 >= fewest and training.epochs * steps_per_epoch(accumulation) < _ENOUGH_STEPS:
             accumulation //= 2
             changes["training.gradient_accumulation_steps"] = (
                 accumulation,

@@ -122,7 +122,17 @@ def _in_the_order_of(sources: Any, weights: Given) -> list[Any]:
 
 
 def _refuse_contradictions(settings: Settings, given: dict[str, Given]) -> None:
-    dataset, adapter = settings.dataset, settings.adapter
+    dataset, adapter, training = settings.dataset, settings.adapter, settings.training
+    if training.objective == "kto" and training.effective_batch == 1:
+        raise BadInput(
+            f"{given['training.objective'].origin}: kto compares each row with the others of its step, so an effective "
+            "batch of 1 will not do. Raise training.batch_size or training.gradient_accumulation_steps."
+        )
+    if training.objective != "sft" and dataset.train_on_prompt:
+        raise BadInput(
+            f"{given['dataset.train_on_prompt'].origin}: training.objective {training.objective} judges answers, and "
+            "has no use for dataset.train_on_prompt. Remove that setting."
+        )
     if settings.model.quantization != "none" and adapter.type == "none":
         raise BadInput(
             f"{given['model.quantization'].origin}: quantized weights cannot be trained. "

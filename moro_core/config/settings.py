@@ -9,7 +9,12 @@ from pydantic_core import PydanticCustomError
 Auto = Literal["auto"]
 Container = Literal["jsonl", "json", "csv", "tsv", "txt", "markdown", "parquet"]
 Shape = Literal["text", "prompt_completion", "messages", "alpaca", "sharegpt"]
-AUTOMATIC_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
+Objective = Literal["sft", "dpo", "kto"]
+AUTOMATIC_LEARNING_RATES = {
+    "sft": {"lora": 2e-4, "none": 2e-5},
+    "dpo": {"lora": 5e-6, "none": 5e-7},
+    "kto": {"lora": 5e-6, "none": 1e-6},
+}
 AUTOMATIC_BATCH_SIZE = 4
 DEFAULT_NEW_TOKENS = 128
 DEVICES = ("auto", "cpu", "mps", "cuda")
@@ -89,6 +94,7 @@ class Columns(Section):
     history: Name | None = None
     tools: Name | None = None
     label: Name | None = None
+    rejected: Name | None = None
 
 
 class DatasetSettings(Section):
@@ -134,6 +140,8 @@ class AdapterSettings(Section):
 
 
 class TrainingSettings(Section):
+    objective: Objective = "sft"
+    beta: Positive = 0.1
     output_dir: Name = "runs"
     checkpoint_dir: Name | None = None
     device: str = "auto"
@@ -178,8 +186,11 @@ class TrainingSettings(Section):
         return self.counted_batch_size * self.gradient_accumulation_steps
 
     def most_rows(self, rows: int = 0) -> int:
-        """Return how many rows a micro-batch may have. Clamping can give a step more `rows` than samples."""
-        return max(self.effective_batch, rows) if self.batch_size == "auto" else self.batch_size
+        """Return how many rows a micro-batch may have. A pair is two, and clamping can give a step more `rows`."""
+        per_sample = 2 if self.objective == "dpo" else 1
+        return (
+            max(per_sample * self.effective_batch, rows) if self.batch_size == "auto" else per_sample * self.batch_size
+        )
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
@@ -251,10 +262,12 @@ class Settings(Section):
     notify: NotifySettings = Field(default_factory=NotifySettings)
 
     @property
+    def automatic_learning_rate(self) -> float:
+        return AUTOMATIC_LEARNING_RATES[self.training.objective][self.adapter.type]
+
+    @property
     def learning_rate(self) -> float:
-        if self.training.learning_rate == "auto":
-            return AUTOMATIC_LEARNING_RATES[self.adapter.type]
-        return self.training.learning_rate
+        return self.automatic_learning_rate if self.training.learning_rate == "auto" else self.training.learning_rate
 
     def learning_rate_at(self, step: int, total_steps: int) -> float:
         """Return the scheduled learning rate. It is never zero, so that the first and the last step train too."""

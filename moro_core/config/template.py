@@ -37,6 +37,8 @@ _COMMENT_COLUMN = 36
 def config_text(settings: Settings, given: Collection[str], comments: Mapping[str, str], home: Path) -> str:
     """Return a config with the usual settings and the `given` ones. Paths in or below `home` are relative to it."""
     lines, comments = list[str](), _ALWAYS_WRITTEN | dict(comments)
+    if (objective := settings.training.objective) != "sft":
+        comments["training.learning_rate"] = f"auto is {settings.automatic_learning_rate:g} for this {objective} run"
     if settings.adapter.start_from:  # that adapter has its own rank
         del comments["adapter.r"]
     values = settings.flat() | {"dataset.columns": settings.dataset.columns.model_dump(exclude_none=True)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from moro_core.config.settings import DatasetSettings
+from moro_core.config.settings import DatasetSettings, Objective
 from moro_core.data.json_values import as_list, parsed_if_json
 from moro_core.text import did_you_mean, listed
 
@@ -74,9 +74,15 @@ class ColumnMap:
     shapes: tuple[str, ...]  # that those columns can make, by preference
     unused: Mapping[str, str]  # by shape: the columns that it leaves out, in words
 
+    @property
+    def holds_a_pair(self) -> bool:
+        has_chosen = "completion" in self.columns or "messages" in self.columns
+        return has_chosen and ("rejected" in self.columns or "rejected_answer" in self.columns)
+
 
 class ColumnFinder:
-    def __init__(self, dataset: DatasetSettings) -> None:
+    def __init__(self, dataset: DatasetSettings, objective: Objective = "sft") -> None:
+        self._reads_pairs = objective == "dpo"
         self.named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._ignored = set(map(plain_name, dataset.ignore_columns))
         declared = "text" if dataset.format == "text" else _SHAPE_OF_FORMAT.get(dataset.format)
@@ -121,6 +127,8 @@ class ColumnFinder:
             candidates = ("instruction",)  # beside an instruction, a prompt is its formatted copy
         if part == "prompt" and "assistant" in present:
             candidates = (*candidates, "user", "human")  # alone, a user is more likely a name
+        if part == "completion" and self._reads_pairs:
+            candidates = (*CHOSEN, *candidates)
         is_gemini = plain_name(taken.get("messages", "")) == "contents"
         if part == "system" and is_gemini:
             candidates = ("system_instruction", *candidates)

@@ -21,15 +21,17 @@ from moro_core.errors import BadInput
 from moro_core.run.events import SampleTouched
 from moro_core.run.ledger import Origin
 from moro_core.run.progress import Progress
-from moro_core.text import counted
+from moro_core.text import counted, listed
 
 _SPLIT_STREAM, _TURNS_STREAM = 2**32 - 1, 2**32 - 2  # no epoch has these numbers
+_PAIRS_NAMED, _MOST_UNEVEN = 20, 2
 _HIDDEN = "the model's chat template leaves out the reasoning of earlier answers, or another part of one"
 
 
 class Corpus:
     def __init__(self, store: TokenStore, survey: Survey, dataset: DatasetSettings, seed: int) -> None:
-        self.store, self.lengths, self.target_tokens = store, store.lengths, store.rows["targets"]
+        self.store, self.target_tokens = store, store.rows["targets"] + store.rows["rejected_targets"]
+        self.lengths = np.maximum(store.lengths, store.rows["rejected"])  # of a pair, with its longer answer
         self.largest_id, self.added_tokens = store.summary.largest_id, store.summary.added_tokens
         self.skips, self.remarks = survey.skips + store.summary.skips, survey.remarks + store.summary.remarks
 
@@ -50,7 +52,11 @@ class Corpus:
             raise BadInput(f"{', '.join(dataset.source)}: there are no rows to train on.")
         if with_hidden := len(self._with_hidden_tokens()):
             self.remarks.append(f"In {counted(with_hidden, 'row')}, {_HIDDEN}")
+        if same := [origin.brief for origin in store.summary.same_answers]:
+            self.remarks.append(f"Nothing is learned where both answers are the same: {listed(same, _PAIRS_NAMED)}")
         self._seed, self._by_weight = seed, self._training_rows_by_weight(survey.weights)
+        if survey.objective == "kto":
+            self._remark_on_the_labels()
         if dataset.weights:
             parts = (f"{counted(len(rows), 'row')} x {weight:g}" for weight, rows in self._by_weight.items())
             samples = counted(self.order(1).samples_per_epoch, "sample")
@@ -132,6 +138,16 @@ class Corpus:
         of_files = np.array([weights.get(file, 1.0) for file in self.store.summary.files])
         of_rows = of_files[self.store.rows["file"][self.training]]
         return {float(weight): self.training[of_rows == weight] for weight in np.unique(of_rows)}
+
+    def _remark_on_the_labels(self) -> None:
+        is_bad = self.store.rows["is_undesirable"]
+        bad = round(sum(weight * int(is_bad[rows].sum()) for weight, rows in self._by_weight.items()))
+        good = self.order(1).samples_per_epoch - bad
+        if max(good, bad) > _MOST_UNEVEN * min(good, bad):
+            self.remarks.append(
+                f"An epoch has {good:,} good and {bad:,} bad answers, and KTO works best with about as many of each. "
+                "Put them in two files, and even them out with dataset.weights"
+            )
 
     def _with_hidden_tokens(self) -> NDArray[np.intp]:
         return self.kept[self.store.rows["hidden"][self.kept] > 0]

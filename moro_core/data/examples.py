@@ -8,12 +8,21 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from moro_core.config.settings import Columns, DatasetSettings
+from moro_core.config.settings import Columns, DatasetSettings, Objective
 from moro_core.config.template import as_yaml
 from moro_core.data.columns import CHOSEN, SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_keys, plain_name
 from moro_core.data.json_values import as_list, as_text, embedded, parsed_if_json, truth
 from moro_core.data.parts import system_text
-from moro_core.data.preferences import chosen_candidate, has_a_class_number, label_is_a_class
+from moro_core.data.preferences import (
+    as_context,
+    candidate,
+    has_a_class_number,
+    implied_prompt,
+    label_is_a_class,
+    learned_where_they_part,
+    start_of_the_last_answer,
+    verdict,
+)
 from moro_core.data.rows import Record, Remarks, Skip, Unusable, Unwanted
 from moro_core.data.tools import read_tools
 from moro_core.data.turns import Turn, is_a_message, read_turns
@@ -22,17 +31,25 @@ from moro_core.run.ledger import Origin
 from moro_core.text import listed
 
 _FIRST_ROWS = 100  # they decide what holds for the whole file
-_BAD_VERDICTS = {"bad", "rejected", "undesirable", "-1"}
 _LIST_OF_OBJECTS = re.compile(r"""\s*(\{|\[\s*(["']?\{|[\[(\]]))""")
 _IF_NO_VERDICT = "If that column means something else, add it to dataset.ignore_columns."
 _ONE_EXCHANGE = ["user", "assistant"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Judged:
+    """What a preference objective knows of an example's answer."""
+
+    rejected: "Example | None" = None  # for DPO: the same prompt with the answer that lost
+    is_desirable: bool = True  # for KTO
+
+
 @dataclass(frozen=True)
-class Text:
+class Text(_Judged):
     origin: Origin
     text: str
     shape: str = "plain text"
+    answer_start: int = 0  # in characters; what comes before it is not learned
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ class Gap(Text):
 
 
 @dataclass(frozen=True)
-class Conversation:
+class Conversation(_Judged):
     origin: Origin
     turns: tuple[Turn, ...]
     tools: tuple[dict[str, Any], ...] = ()
@@ -70,6 +87,8 @@ class UnknownColumns(BadInput):
                 f"  dataset.columns: {line}",
                 f"or as a flag: --set {shlex.quote(f'dataset.columns={line}')}",
             ]
+        if finder.layout_of(rows[0].fields).holds_a_pair:
+            lines.append("If its rows are pairs of a chosen and a rejected text, set training.objective to dpo.")
         super().__init__("\n".join(lines))
 
 
@@ -85,14 +104,14 @@ def _can_be_read(records: Sequence[Record], dataset: DatasetSettings, columns: d
 
 
 def read_examples(
-    rows: Iterable[Record | Skip], dataset: DatasetSettings, remarks: Remarks
+    rows: Iterable[Record | Skip], dataset: DatasetSettings, remarks: Remarks, objective: Objective = "sft"
 ) -> Iterator[Example | Skip]:
     """Turn the records of one file into examples."""
-    finder, rest = ColumnFinder(dataset), iter(rows)
+    finder, rest = ColumnFinder(dataset, objective), iter(rows)
     first = list(islice(rest, _FIRST_ROWS))
     records = [row for row in first if isinstance(row, Record)]
     layouts = [finder.layout_of(record.fields) for record in records]
-    if records and not any(layout.shapes for layout in layouts):
+    if records and not any(layout.shapes or (objective == "dpo" and layout.holds_a_pair) for layout in layouts):
         raise UnknownColumns(records, finder, dataset)
     if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
         remarks.add(records[0].origin, missing.rstrip("."))
@@ -104,7 +123,11 @@ def read_examples(
         if has_left_out and "label" not in finder.named and has_a_class_number(row, finder.layout_of(row.fields)):
             raise BadInput(f"{row.origin}: earlier labels of 0 were taken to mark bad answers. {_IF_NO_VERDICT}")
         try:
-            yield _Row(row, finder, remarks).example(reads_label=reads_label)
+            if objective == "sft":
+                yield _Row(row, finder, remarks).example(reads_label=reads_label)
+            else:
+                judged = _PreferenceRow(row, finder, remarks)
+                yield judged.pair() if objective == "dpo" else judged.labelled()
         except Unusable as reason:
             has_left_out |= isinstance(reason, _BadAnswer)
             yield reason.at(row.origin)
@@ -119,17 +142,29 @@ class _Row:
         self._origin, self._fields, self._finder, self._remarks = record.origin, record.fields, finder, remarks
         self._layout: ColumnMap = finder.layout_of(record.fields)
         self._columns = self._layout.columns
+        self._candidates: tuple[Any, str] | None = None  # several answers and their place, once they have been met
 
     def example(self, *, reads_label: bool) -> Example:
         shape = self._shape()
-        if unused := self._layout.unused[shape]:
-            self._remarks.add(self._origin, f"these columns are not read: {unused}")
         self._read_rejected(shape)
         if shape == "text":
             return Text(self._origin, self._required("text"))
-        self._refuse_unwanted(reads_label)
-        turns, name = self._messages() if shape == "messages" else self._pair()
-        turns = [*self._system(turns), *self._history(), *turns]
+        self._refuse_a_bad_answer(reads_label)
+        turns, name = self._turns(shape)
+        if self._candidates:
+            self._remark_on_rejected(self._candidates[1])
+        return self._conversation(self._in_context(turns), shape, name)
+
+    def _turns(self, shape: str) -> tuple[list[Turn], str]:
+        """Return the turns of the row's main columns, and the name of their shape."""
+        if self._has("media") and self._value("media") != "[]":
+            raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
+        return self._messages() if shape == "messages" else self._pair()
+
+    def _in_context(self, turns: list[Turn]) -> list[Turn]:
+        return [*self._system(turns), *self._history(), *turns]
+
+    def _conversation(self, turns: Sequence[Turn], shape: str, name: str) -> Conversation:
         if not any(turn.role == "assistant" and (turn.content or turn.calls or turn.reasoning) for turn in turns):
             raise Unusable(
                 "no message is the assistant's, so there is nothing to learn. Add an answer, or remove the row."
@@ -145,6 +180,12 @@ class _Row:
         return Conversation(self._origin, tuple(turns), tools, is_pair, name)
 
     def _shape(self) -> str:
+        shape = self._likeliest_shape()
+        if unused := self._layout.unused[shape]:
+            self._remarks.add(self._origin, f"these columns are not read: {unused}")
+        return shape
+
+    def _likeliest_shape(self) -> str:
         shapes = self._layout.shapes
         if len(shapes) > 1:
             shapes = shapes[1:] if shapes[0] == "messages" and not self._looks_like_a_list("messages") else shapes
@@ -170,19 +211,21 @@ class _Row:
             self._remark_on_rejected(column)
 
     def _remark_on_rejected(self, place: str) -> None:
-        self._remarks.add(self._origin, f"the rejected answer (in {place}) is not trained, only the chosen one")
+        remark = f"the rejected answer (in {place}) is not trained, only the chosen one"
+        self._remarks.add(self._origin, f"{remark}. training.objective: dpo learns from both")
 
     def _is_chosen(self, part: str) -> bool:
         return plain_name(self._columns.get(part, "")) in CHOSEN
 
-    def _refuse_unwanted(self, reads_label: bool) -> None:
+    def _refuse_a_bad_answer(self, reads_label: bool) -> None:
         label = self._value("label") if reads_label else None
-        if truth(label) is False or str(label).strip().lower() in _BAD_VERDICTS:
-            raise _BadAnswer(f"its {self._columns['label']} marks it as a bad answer. {_IF_NO_VERDICT}")
+        if verdict(label) is False:
+            reason = (
+                f"its {self._columns['label']} marks it as a bad answer, which only training.objective: kto trains."
+            )
+            raise _BadAnswer(f"{reason} {_IF_NO_VERDICT}")
         if self._has("label") and truth(label) is None:
             self._remarks.add(self._origin, f"{self._columns['label']} is taken for no verdict, so the row is trained")
-        if self._has("media") and self._value("media") != "[]":
-            raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
 
     def _messages(self) -> tuple[list[Turn], str]:
         column = self._columns["messages"]
@@ -191,22 +234,21 @@ class _Row:
         turns = read_turns(messages := embedded(self._value("messages"), column), column)
         name = "ShareGPT" if messages and "from" in messages[0] else "messages"
         if turns and (candidates := plain_keys(messages[-1]).get("candidates")):  # Bedrock
-            return [*_as_context(turns[:-1]), *self._chosen_of(candidates, "candidates")], name
+            return [*as_context(turns[:-1]), *self._chosen_of(candidates, "candidates")], name
         if self._has("candidates"):  # Gemini
             candidates = embedded(self._value("candidates"), place := self._columns["candidates"])
-            return [*_as_context(turns), *self._chosen_of(candidates, place)], name
+            return [*as_context(turns), *self._chosen_of(candidates, place)], name
         if self._is_chosen("messages") and "messages" not in self._finder.named:  # the prompt is implicit
-            return [*_as_context(turns[:-1]), *turns[-1:]], name
+            return [*as_context(turns[:-1]), *turns[-1:]], name
         if turns and turns[-1].role != "assistant" and self._has("completion"):
-            answer, prompt = self._turns_in("completion", "assistant"), _as_context(turns)
-            repeats_the_prompt = _as_context(answer[: len(prompt)]) == prompt
+            answer, prompt = self._turns_in("completion", "assistant"), as_context(turns)
+            repeats_the_prompt = as_context(answer[: len(prompt)]) == prompt
             return [*prompt, *(answer[len(prompt) :] if repeats_the_prompt else answer)], name
         return turns, name
 
     def _chosen_of(self, candidates: Any, place: str) -> list[Turn]:
-        turns = read_turns([chosen_candidate(candidates, place)], place)
-        self._remark_on_rejected(place)
-        return turns
+        self._candidates = candidates, place
+        return read_turns([candidate(candidates, place, is_preferred=True)], place)
 
     def _pair(self) -> tuple[list[Turn], str]:
         names = [self._columns[part] for part in SHAPES["pair"]]
@@ -219,20 +261,24 @@ class _Row:
         answer = self._turns_in("completion", "assistant")
         repeats_the_prompt = answer[0].role != "assistant"
         if repeats_the_prompt:
-            return [*_as_context(answer[:-1]), answer[-1]], name
+            return [*as_context(answer[:-1]), answer[-1]], name
         if not prompt:
             raise Unusable(f"{names[0]} is empty. Fill it in, or remove the row.")
-        return [*_as_context(prompt), *answer], name
+        return [*as_context(prompt), *answer], name
 
     def _turns_in(self, part: str, role: str) -> list[Turn]:
         """Return the turns of a prompt or a completion, which is text or has messages of its own."""
         messages = as_list(self._request().get("messages") if part == "prompt" else None) or as_list(self._value(part))
-        if self._is_chosen("completion") and len(messages) == 1:  # elsewhere, text that is JSON is meant as text
+        if self._may_hold_messages_as_text() and len(messages) == 1:
             in_the_cell = as_list(parsed_if_json(messages[0]))
             messages = in_the_cell if all(map(is_a_message, in_the_cell)) else messages
         if messages and isinstance(messages[0], dict) and messages[0].keys() & {"role", "from"}:
             return read_turns(messages, self._columns[part])
         return [Turn(role, self._required(part), learned=role == "assistant")]
+
+    def _may_hold_messages_as_text(self) -> bool:
+        """Return whether a cell with messages in JSON stands for those. In most rows it is meant as text."""
+        return self._is_chosen("completion")
 
     def _request(self) -> dict[str, Any]:
         """Return the prompt if it is an object with messages and tools, as in OpenAI's preference files."""
@@ -290,5 +336,77 @@ class _Row:
         raise Unusable(f"{self._columns[part]} is empty. Fill it in, or remove the row.")
 
 
-def _as_context(turns: list[Turn]) -> list[Turn]:
-    return [replace(turn, learned=False) if turn.learned else turn for turn in turns]
+class _PreferenceRow(_Row):
+    """A record as a preference objective reads it. Only its last answer is judged, and so only that is learned."""
+
+    def pair(self) -> Example:
+        """Return the example with the chosen answer, which holds the one with the rejected answer."""
+        if self._layout.holds_a_pair and self._implies_its_prompt_in_text():
+            chosen, rejected = self._required("completion"), self._required(self._rejected_part)
+            text = Text(self._origin, chosen, "chosen/rejected text", len(implied_prompt(chosen, rejected)))
+            return replace(text, rejected=replace(text, text=rejected))
+        shape = self._shape_with_a_prompt()
+        turns, name = self._turns(shape)
+        prompt = turns[: start_of_the_last_answer(turns)]
+        if self._is_chosen("completion") and self._has("completion"):  # the messages may end with any answer
+            turns = _after(prompt, self._turns_in("completion", "assistant"))
+        both = learned_where_they_part(self._in_context(turns), self._in_context(_after(prompt, self._rejected())))
+        winner, loser = (self._conversation(each, shape, f"{name} pairs") for each in both)
+        return replace(winner, rejected=loser)
+
+    def labelled(self) -> Example:
+        """Return the example with its thumb up or down."""
+        if "label" not in self._columns:
+            fix = "For pairs, set it to dpo" if self._layout.holds_a_pair else "dataset.columns.label can name one"
+            raise Unusable(f"it has no label or kto_tag, which training.objective: kto needs. {fix}.")
+        if (is_desirable := verdict(self._value("label"))) is None:
+            raise Unusable(f"{self._columns['label']} should be true or false, for a good or a bad answer.")
+        shape = self._shape_with_a_prompt()
+        turns, name = self._turns(shape)
+        turns = self._in_context(turns)
+        start = start_of_the_last_answer(turns)
+        if start == len(turns):
+            raise Unusable("no answer follows its last question. Add one, or remove the row.")
+        conversation = self._conversation([*as_context(turns[:start]), *turns[start:]], shape, f"labelled {name}")
+        return replace(conversation, is_desirable=is_desirable)
+
+    @property
+    def _rejected_part(self) -> str:
+        return (
+            "rejected_answer"
+            if "rejected_answer" in self._columns and "rejected" not in self._finder.named
+            else "rejected"
+        )
+
+    def _rejected(self) -> list[Turn]:
+        if self._candidates:
+            candidates, place = self._candidates
+            return read_turns([candidate(candidates, place, is_preferred=False)], place)
+        if self._rejected_part not in self._columns:
+            fix = "For labels, set it to kto" if self._has("label") else "dataset.columns.rejected can name its column"
+            raise Unusable(f"it has no rejected answer, which training.objective: dpo needs. {fix}.")
+        if isinstance(self._value(self._rejected_part), bool):
+            raise Unusable(f"{self._columns[self._rejected_part]} should hold the rejected answer, not true or false.")
+        return self._turns_in(self._rejected_part, "assistant")
+
+    def _implies_its_prompt_in_text(self) -> bool:
+        is_text = isinstance(parsed_if_json(self._value("completion")), str)
+        return is_text and not any(map(self._has, ("prompt", "input", "messages")))
+
+    def _shape_with_a_prompt(self) -> str:
+        if (shape := self._shape()) == "text":
+            raise Unusable(
+                "it is plain text, and a preference needs a prompt and an answer. Name them in dataset.columns."
+            )
+        return shape
+
+    def _may_hold_messages_as_text(self) -> bool:
+        return super()._may_hold_messages_as_text() or self._layout.holds_a_pair or "label" in self._columns
+
+
+def _after(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """Return the whole conversation of an answer, which may repeat its prompt, with or without the system message."""
+    if not answer or answer[0].role == "assistant":
+        return [*prompt, *answer]
+    lacks_the_system = prompt and prompt[0].role == "system" != answer[0].role
+    return [prompt[0], *answer] if lacks_the_system else answer

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
+from itertools import dropwhile, groupby
 from operator import itemgetter
 from pathlib import Path
 
@@ -35,6 +35,15 @@ def passages_of(sample: Sample, tokenizer: Tokenizer) -> list[Passage]:
     return [Passage("".join(piece for _, piece in run), trained) for trained, run in runs]
 
 
+def _shortened(whole: Sample, tokenizer: Tokenizer) -> list[Passage]:
+    if len(whole) <= _MOST_TOKENS:
+        return passages_of(whole, tokenizer)
+    half = _MOST_TOKENS // 2
+    start, end = (Sample(whole.index, whole.ids[at], whole.targets[at]) for at in (slice(half), slice(-half, None)))
+    gap = Passage(f" [... {len(whole) - _MOST_TOKENS:,} tokens ...] ", trained=False)
+    return [*passages_of(start, tokenizer), gap, *passages_of(end, tokenizer)]
+
+
 class SampleTexts:
     """A run's samples as its model has read them, for as long as their tokens are in the cache."""
 
@@ -51,12 +60,13 @@ class SampleTexts:
         store, tokenizer = self._opened
         if loss.sample >= len(store.rows) or store.origin(loss.sample).line != loss.line:
             return None
-        whole, half = store.sample(loss.sample), _MOST_TOKENS // 2
-        if len(whole) <= _MOST_TOKENS:
-            return passages_of(whole, tokenizer)
-        start, end = (Sample(whole.index, whole.ids[at], whole.targets[at]) for at in (slice(half), slice(-half, None)))
-        gap = Passage(f" [... {len(whole) - _MOST_TOKENS:,} tokens ...] ", trained=False)
-        return [*passages_of(start, tokenizer), gap, *passages_of(end, tokenizer)]
+        passages = _shortened(store.sample(loss.sample), tokenizer)
+        if rejected := store.rejected(loss.sample):
+            answer = dropwhile(lambda passage: not passage.trained, _shortened(rejected, tokenizer))
+            passages += [Passage("\n[rejected answer:]\n", trained=False), *answer]
+        if not store.is_desirable(loss.sample):
+            passages.append(Passage("\n[labelled as a bad answer]", trained=False))
+        return passages
 
     @cached_property
     def _opened(self) -> tuple[TokenStore, Tokenizer] | None:

@@ -23,6 +23,8 @@ class Shown(msgspec.Struct):
     tokens: int
     target_tokens: int
     passages: list[Passage]
+    rejected: list[Passage] | None = None  # of a pair, with the prompt
+    label: bool | None = None  # for KTO
 
 
 class Skipped(msgspec.Struct):
@@ -76,7 +78,7 @@ def profile(data: Survey, corpus: Corpus, tokenizer: Any, model: str | None, lim
         validation_samples=len(corpus.validation),
         skipped=data.rows - len(lengths),
         duplicates=corpus.repeats,
-        tokens=int(lengths.sum()),
+        tokens=int((corpus.store.lengths + corpus.store.rows["rejected"])[corpus.kept].sum()),
         target_tokens=int(corpus.target_tokens[corpus.kept].sum()),
         lengths={name: int(np.percentile(lengths, rank, method="inverted_cdf")) for name, rank in ranks.items()},
         max_seq_length=limit,
@@ -84,7 +86,7 @@ def profile(data: Survey, corpus: Corpus, tokenizer: Any, model: str | None, lim
         histogram=_histogram(lengths),
         skips=[Skipped(*_place(skip.origin), skip.reason, skip.broken) for skip in corpus.skips],
         remarks=corpus.remarks,
-        sample=_shown(corpus, int(corpus.kept[shown - 1]), tokenizer),
+        sample=_shown(corpus, int(corpus.kept[shown - 1]), tokenizer, has_labels=data.objective == "kto"),
     )
 
 
@@ -99,6 +101,13 @@ def _histogram(lengths: NDArray[np.int64]) -> list[Bar]:
     return [Bar(int(edge), int(count)) for edge, count in zip(edges, counts, strict=True)]
 
 
-def _shown(corpus: Corpus, index: int, tokenizer: Any) -> Shown:
-    passages = passages_of(sample := corpus.sample(index), tokenizer.backend_tokenizer)
-    return Shown(*_place(corpus.origin(index)), len(sample), sample.target_tokens, passages)
+def _shown(corpus: Corpus, index: int, tokenizer: Any, *, has_labels: bool) -> Shown:
+    chosen, rejected, backend = corpus.sample(index), corpus.store.rejected(index), tokenizer.backend_tokenizer
+    return Shown(
+        *_place(corpus.origin(index)),
+        tokens=len(chosen) + len(rejected or ()),
+        target_tokens=int(corpus.target_tokens[index]),
+        passages=passages_of(chosen, backend),
+        rejected=passages_of(rejected, backend) if rejected else None,
+        label=corpus.store.is_desirable(index) if has_labels else None,
+    )

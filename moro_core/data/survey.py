@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from moro_core.config.settings import DatasetSettings
+from moro_core.config.settings import DatasetSettings, Objective
 from moro_core.data import cache
 from moro_core.data.containers import DataFile
 from moro_core.data.examples import Conversation, Example, Gap, read_examples
@@ -48,6 +48,7 @@ class Survey(msgspec.Struct):
     weights: dict[str, float] = {}  # of the other files
     gaps: list[Origin] = []  # skipped rows that keep their place, and so also count as usable
     usable_by_file: dict[str, int] = {}  # as far as dataset.max_samples lets it be read
+    objective: Objective = "sft"  # that the rows were read for
 
     @property
     def rows(self) -> int:
@@ -62,13 +63,15 @@ class Survey(msgspec.Struct):
             self.skips,
             reading_settings(dataset),
             dataset.system_prompt,
+            self.objective,
         )
 
     def examples(self, dataset: DatasetSettings) -> Iterator[Example]:
         gaps = set(self.gaps)
         skipped = {skip.origin for skip in self.skips} - gaps
         for file, usable in self.usable_by_file.items():
-            examples = (each for each in examples_in(Path(file), dataset, gaps) if each.origin not in skipped)
+            read = examples_in(Path(file), dataset, self.objective, gaps)
+            examples = (each for each in read if each.origin not in skipped)
             yield from (with_system_prompt(each, dataset.system_prompt) for each in islice(examples, usable))
             if _checksum(Path(file)) != self.fingerprints[file]:
                 raise BadInput(f"{file} has changed while it was being read. Start again when it is complete.")
@@ -78,13 +81,15 @@ def reading_settings(dataset: DatasetSettings) -> dict[str, object]:
     return dataset.model_dump(include=_READING, exclude_defaults=True)
 
 
-def checked_survey(dataset: DatasetSettings, progress: Progress, first_release: FirstRelease | None = None) -> Survey:
+def checked_survey(
+    dataset: DatasetSettings, objective: Objective, progress: Progress, first_release: FirstRelease | None = None
+) -> Survey:
     files = data_files(dataset, as_first_released=first_release is not None)
     fingerprints = {str(path): _checksum(path) for path in (*files.weights, *files.held_out)}
-    if not (found := cached_survey(dataset, fingerprints, first_release)):
+    if not (found := cached_survey(dataset, objective, fingerprints, first_release)):
         progress.begin("Checking the rows")
-        found = _Surveyor(dataset, progress, first_release).read(files, fingerprints)
-        with suppress(OSError), cache.filling(_entry(dataset, fingerprints, first_release)) as draft:
+        found = _Surveyor(dataset, objective, progress, first_release).read(files, fingerprints)
+        with suppress(OSError), cache.filling(_entry(dataset, objective, fingerprints, first_release)) as draft:
             (draft / "survey.json").write_bytes(msgspec.json.encode(found))
     found.remarks[:0] = files.notes
     require_enough(found.rows, found.skips, dataset)
@@ -92,21 +97,27 @@ def checked_survey(dataset: DatasetSettings, progress: Progress, first_release: 
 
 
 def cached_survey(
-    dataset: DatasetSettings, fingerprints: dict[str, str], first_release: FirstRelease | None
+    dataset: DatasetSettings, objective: Objective, fingerprints: dict[str, str], first_release: FirstRelease | None
 ) -> Survey | None:
     """Return the survey of the files as they were when they had these checksums, whatever they hold now."""
     with suppress(OSError, ValueError, msgspec.DecodeError):
-        stored = _entry(dataset, fingerprints, first_release) / "survey.json"
+        stored = _entry(dataset, objective, fingerprints, first_release) / "survey.json"
         return msgspec.json.decode(stored.read_bytes(), type=Survey)
     return None
 
 
-def _entry(dataset: DatasetSettings, fingerprints: dict[str, str], first_release: FirstRelease | None) -> Path:
-    return cache.entry("survey", fingerprints, dataset.model_dump(include=_READING | _CHOOSING), first_release)
+def _entry(
+    dataset: DatasetSettings, objective: Objective, fingerprints: dict[str, str], first_release: FirstRelease | None
+) -> Path:
+    return cache.entry(
+        "survey", fingerprints, dataset.model_dump(include=_READING | _CHOOSING), objective, first_release
+    )
 
 
-def examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] = ()) -> Iterator[Example]:
-    for row in read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks()):
+def examples_in(
+    path: Path, dataset: DatasetSettings, objective: Objective, gaps: Container[Origin] = ()
+) -> Iterator[Example]:
+    for row in read_examples(DataFile(path, dataset, Remarks()).records(), dataset, Remarks(), objective):
         if not isinstance(row, Skip):
             yield row
         elif row.origin in gaps:
@@ -116,7 +127,8 @@ def examples_in(path: Path, dataset: DatasetSettings, gaps: Container[Origin] = 
 def with_system_prompt(example: Example, prompt: str | None) -> Example:
     if not prompt or not isinstance(example, Conversation) or example.turns[0].role == "system":
         return example
-    return replace(example, turns=(Turn("system", prompt), *example.turns))
+    rejected = example.rejected and with_system_prompt(example.rejected, prompt)
+    return replace(example, turns=(Turn("system", prompt), *example.turns), rejected=rejected)
 
 
 def _checksum(path: Path) -> str:
@@ -129,8 +141,10 @@ def _checksum(path: Path) -> str:
 
 
 class _Surveyor:
-    def __init__(self, dataset: DatasetSettings, progress: Progress, first_release: FirstRelease | None) -> None:
-        self._dataset, self._progress, self._found = dataset, progress, Survey({})
+    def __init__(
+        self, dataset: DatasetSettings, objective: Objective, progress: Progress, first_release: FirstRelease | None
+    ) -> None:
+        self._dataset, self._progress, self._found = dataset, progress, Survey({}, objective=objective)
         self._remarks, self._containers, self._shapes = Remarks(), Counter[str](), Counter[str]()
         self._skipped_before = first_release.skipped if first_release else {}
 
@@ -155,7 +169,8 @@ class _Surveyor:
         """Divide dataset.max_samples among the sources, in proportion to their rows."""
         if (limit := self._dataset.max_samples) is None or len(sources) == 1:
             return [limit or math.inf] * len(sources)
-        counts = [sum(1 for path in paths for _ in examples_in(path, self._dataset)) for paths in sources]
+        objective = self._found.objective
+        counts = [sum(1 for path in paths for _ in examples_in(path, self._dataset, objective)) for paths in sources]
         if sum(counts) <= limit:
             return [math.inf] * len(sources)
         return [
@@ -170,7 +185,7 @@ class _Surveyor:
         rows_before, usable_before = found.rows, found.usable
         earlier = self._skipped_before.get(found.fingerprints[str(path)])
         reasons = {Origin(str(path), each.origin.line, each.origin.row): each.reason for each in earlier or ()}
-        for row in read_examples(file.records(), self._dataset, self._remarks):
+        for row in read_examples(file.records(), self._dataset, self._remarks, found.objective):
             if isinstance(row, Skip):
                 found.skips.append(Skip(row.origin, printable(row.reason), row.broken))
                 if earlier is not None and row.origin not in reasons:

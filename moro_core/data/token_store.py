@@ -25,7 +25,19 @@ TOKENIZER = "tokenizer.json"  # beside the tokens, so that a viewer can show the
 _IS_TARGET = np.uint32(1 << 31)
 _PART_OF_A_TEXT = 128  # tokens, to prompt with and to compare with
 _ROW_FIELDS = {"end": "Q", "digest": "Q"} | dict.fromkeys(
-    ("targets", "first_target", "last_answer", "hidden", "file", "line", "row"), "I"
+    (
+        "targets",
+        "first_target",
+        "last_answer",
+        "rejected_targets",
+        "hidden",
+        "file",
+        "line",
+        "row",
+        "rejected",
+        "is_undesirable",
+    ),
+    "I",
 )
 _ROW = np.dtype([(name, f"<{code}") for name, code in _ROW_FIELDS.items()])
 _pack_row = struct.Struct("<" + "".join(_ROW_FIELDS.values())).pack
@@ -40,14 +52,17 @@ class Summary(msgspec.Struct):
     skips: list[Skip] = []
     remarks: list[str] = []
     checksums: dict[str, str] = {}
+    same_answers: list[Origin] = []  # the pairs whose chosen and rejected tokens do not differ
 
 
 class TokenStore:
+    """The tokens of all rows. A pair is stored as two whole texts, and `lengths` has that of the chosen one."""
+
     def __init__(self, tokens: mmap.mmap | bytes, rows: bytes, summary: Summary, folder: Path | None = None) -> None:
         self.folder = folder  # in the cache
         self._buffer, self._tokens = tokens, np.frombuffer(tokens, "<u4")
         self.rows, self.summary = np.frombuffer(rows, _ROW), summary
-        self.lengths = np.diff(self.rows["end"], prepend=np.uint64(0)).astype(np.int64)
+        self.lengths = np.diff(self.rows["end"], prepend=np.uint64(0)).astype(np.int64) - self.rows["rejected"]
 
     @classmethod
     def cached(cls, key: object, encoding: Encoding, tokenizer_json: Callable[[], str]) -> "TokenStore":
@@ -85,8 +100,19 @@ class TokenStore:
             return cls(tokens, (folder / "rows").read_bytes(), summary, folder)
 
     def sample(self, index: int) -> Sample:
-        end = int(self.rows["end"][index])
-        stored = self._tokens[end - self.lengths[index] : end]
+        """Return a row's tokens. Those of a pair have its chosen answer."""
+        return self._read(index, int(self.rows["end"][index]) - int(self.rows["rejected"][index]), self.lengths[index])
+
+    def rejected(self, index: int) -> Sample | None:
+        """Return a pair's prompt with its rejected answer, or None if the row is no pair."""
+        length = int(self.rows["rejected"][index])
+        return self._read(index, int(self.rows["end"][index]), length) if length else None
+
+    def is_desirable(self, index: int) -> bool:
+        return not self.rows["is_undesirable"][index]
+
+    def _read(self, index: int, end: int, length: int) -> Sample:
+        stored = self._tokens[end - length : end]
         ids, targets = (stored & ~_IS_TARGET).astype(np.int32), stored >= _IS_TARGET
         if isinstance(self._buffer, mmap.mmap):  # pages that stay mapped would count against a budget of RAM
             self._buffer.madvise(mmap.MADV_DONTNEED)
@@ -116,15 +142,23 @@ def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
         if isinstance(row, Skip):
             summary.skips.append(Skip(row.origin, printable(row.reason), row.broken))
             continue
-        stored = (row.ids.astype("<u4") | row.targets * _IS_TARGET).tobytes()
-        digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
-        end += len(row.ids)
+        parts = [row, row.rejected] if row.rejected else [row]
+        stored = [(each.ids.astype("<u4") | each.targets * _IS_TARGET).tobytes() for each in parts]
+        content = b"".join(stored) + (b"" if row.is_desirable else b"undesirable")
+        digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+        end += sum(len(each.ids) for each in parts)
         place = files.setdefault(row.origin.file, len(files)), row.origin.line, row.origin.row or 0
-        tokens.write(stored)
+        tokens.writelines(stored)
         of_targets = np.count_nonzero(row.targets), row.targets.argmax(), row.last_answer
-        rows.write(_pack_row(end, digest, *of_targets, row.hidden_tokens, *place))
-        summary.added_tokens.inputs |= row.added_tokens.inputs
-        summary.added_tokens.targets |= row.added_tokens.targets
-        summary.largest_id = max(summary.largest_id, int(row.ids.max()))
+        rejected_targets = np.count_nonzero(row.rejected.targets) if row.rejected else 0
+        judgement = len(row.rejected.ids) if row.rejected else 0, not row.is_desirable
+        hidden = max(each.hidden_tokens for each in parts)
+        rows.write(_pack_row(end, digest, *of_targets, rejected_targets, hidden, *place, *judgement))
+        if row.rejected and stored[0] == stored[1]:
+            summary.same_answers.append(row.origin)
+        for each in parts:
+            summary.added_tokens.inputs |= each.added_tokens.inputs
+            summary.added_tokens.targets |= each.added_tokens.targets
+            summary.largest_id = max(summary.largest_id, int(each.ids.max()))
     summary.files, summary.remarks = list(files), list(map(printable, remarks))
     return summary

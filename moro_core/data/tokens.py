@@ -4,7 +4,7 @@ import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
@@ -39,6 +39,8 @@ class Encoded:
     added_tokens: AddedTokens
     hidden_tokens: int  # of text that the chat template does not show
     last_answer: int  # where it begins; 0 in plain text
+    rejected: "Encoded | None" = None
+    is_desirable: bool = True
 
 
 class Encoder:
@@ -61,19 +63,19 @@ class Encoder:
 
     def encode(self, examples: Iterable[Example], remarks: Remarks) -> Iterator[Encoded | Skip]:
         """Tokenize examples a batch at a time, which the tokenizer spreads over the cores."""
-        batch: list[tuple[Example, Rendering]] = []
+        batch: list[tuple[Example, list[Rendering]]] = []
         characters = 0
         for example in examples:
             try:
-                rendering = self._render(example, remarks)
+                renderings = [self._render(each, remarks) for each in (example, example.rejected) if each]
             except Unusable as reason:
                 yield reason.at(example.origin)
                 continue
-            if batch and (characters > _CHARACTERS_AT_ONCE or rendering.templated != batch[0][1].templated):
+            if batch and (characters > _CHARACTERS_AT_ONCE or renderings[0].templated != batch[0][1][0].templated):
                 yield from self._encode(batch)
                 batch, characters = [], 0
-            batch.append((example, rendering))
-            characters += len(rendering.text)
+            batch.append((example, renderings))
+            characters += sum(len(each.text) for each in renderings)
         if batch:
             yield from self._encode(batch)
 
@@ -87,21 +89,26 @@ class Encoder:
             remarks.add(example.origin, f"a message holds {token[0]}, which the model reads as its special token")
         return rendering
 
-    def _encode(self, batch: list[tuple[Example, Rendering]]) -> Iterator[Encoded | Skip]:
-        backend = self._tokenizer.backend_tokenizer
-        encodings = backend.encode_batch([each.text for _, each in batch], add_special_tokens=not batch[0][1].templated)
-        for (example, rendering), encoding in zip(batch, encodings, strict=True):
+    def _encode(self, batch: list[tuple[Example, list[Rendering]]]) -> Iterator[Encoded | Skip]:
+        texts, is_templated = [each.text for _, renderings in batch for each in renderings], batch[0][1][0].templated
+        encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=not is_templated))
+        for example, renderings in batch:
+            own = [(rendering, next(encodings)) for rendering in renderings]
             try:
-                ids, targets, last_answer = self._mark(rendering, encoding.ids, encoding.offsets)
+                first, *rejected = (self._encoded(example, *each) for each in own)
             except Unusable as reason:
                 yield reason.at(example.origin)
-                continue
-            dropped = "".join(rendering.dropped)
-            hidden_tokens = len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
-            if isinstance(example, Gap):
-                targets[:] = False
-            added = AddedTokens(*(self._added_ids.intersection(each.tolist()) for each in (ids[:-1], ids[targets])))
-            yield Encoded(example.origin, ids, targets, added, hidden_tokens, last_answer)
+            else:
+                yield replace(first, rejected=rejected[0]) if rejected else first
+
+    def _encoded(self, example: Example, rendering: Rendering, encoding: Any) -> Encoded:
+        ids, targets, last_answer = self._mark(rendering, encoding.ids, encoding.offsets)
+        dropped, backend = "".join(rendering.dropped), self._tokenizer.backend_tokenizer
+        hidden_tokens = len(backend.encode(dropped, add_special_tokens=False)) if dropped else 0
+        if isinstance(example, Gap):
+            targets[:] = False
+        added = AddedTokens(*(self._added_ids.intersection(each.tolist()) for each in (ids[:-1], ids[targets])))
+        return Encoded(example.origin, ids, targets, added, hidden_tokens, last_answer, None, example.is_desirable)
 
     def _mark(
         self, rendering: Rendering, ids: list[int], spans: Spans

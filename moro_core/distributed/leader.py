@@ -106,7 +106,8 @@ class Leader:
     def _share_out(self, work: Work, group: ProcessGroup, compute: Compute) -> tuple[StepResult, list[Share]]:
         scaler, history = self.replica.state.scaler_state(), self.replica.state.history
         try:
-            group.tell(RunShare(work.step, list(work.samples), work.training, scaler, self._run.steered, history))
+            samples, steered = list(work.samples), self._run.steered
+            group.tell(RunShare(work.step, samples, work.training, scaler, steered, history, work.baseline))
             own, share = self.replica.compute_share(work, group, compute)
             shares = self.replica.all_reduce(share, group, training=work.training)
         except Exception as error:

@@ -36,6 +36,7 @@ from moro_core.healing.workers import deal
 from moro_core.run import events
 from moro_core.run.faults import AllRestart, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
+from moro_core.run.rewards import summed
 
 _NEWS_KEPT = 200
 
@@ -209,7 +210,7 @@ class Follower:
             )
         if order.training and isinstance(replica.task, Prefetching):
             replica.task.prefetch(replica.own_share(replica.task.samples_at(order.step + 1), group))
-        work = Work(order.step, order.samples, order.training)
+        work = Work(order.step, order.samples, order.training, order.baseline)
         try:
             _, share = replica.compute_share(work, group, partial(self.retry.run, poll=self._poll))
         except _AboutToWait:
@@ -264,6 +265,7 @@ def total_of(shares: Sequence[Share]) -> Totals:
         sum(each.tokens for each in totals),
         sum(each.target_tokens for each in totals),
         [row for each in totals for row in each.by_row],
+        summed(each.rewards for each in totals),
     )
 
 

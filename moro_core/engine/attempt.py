@@ -20,6 +20,7 @@ from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
 from moro_core.run.faults import Halt, OutOfMemory
 from moro_core.run.heartbeat import Heartbeat
+from moro_core.run.rewards import summed
 from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
@@ -56,8 +57,8 @@ class Attempt(Generic[R]):
             if isinstance(losses, Mismatch):
                 return losses
             by_row = _by_row(groups, losses)
-            summed = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
-            return Totals(sum(summed), tokens, target_tokens, by_row)
+            parts = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
+            return Totals(sum(parts), tokens, target_tokens, by_row, summed(each.rewards for each in losses))
         except Exception as error:
             if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
                 raise
@@ -117,11 +118,11 @@ class Attempt(Generic[R]):
             self.checkpointing.switch(micro_batch.checkpointing, micro_batch.layers)
             if self.state:
                 backward = partial(self._backward, self.state)
-                loss, by_row = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
+                losses = cast("Task[R]", self.task).forward_backward(rows, target_tokens, backward)
             else:
-                loss = (by_row := self.task.evaluate(rows)).sum()
+                losses = self.task.evaluate(rows)
         self.memory.check()
-        return Losses(loss.detach(), by_row)
+        return losses._replace(summed=losses.summed.detach())
 
     def _compute_prefix(self, prefix: Prefix, row: R, plan: Sequence[MicroBatch]) -> None:
         """Its activations stay while its rows run, so it is checkpointed as the largest of their micro-batches is."""

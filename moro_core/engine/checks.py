@@ -167,7 +167,8 @@ class Checks:
         start = loss + (earlier.start - earlier.baseline if earlier else 0)
         if self.untrained_loss is not None:
             start = self.untrained_loss
-        return Reference(batches, evaluation.target_tokens, start, min(start, loss), losses, step).after(step, losses)
+        tokens, rise = evaluation.target_tokens, self.rows.usual_rise
+        return Reference(batches, tokens, start, min(start, loss), losses, step, usual_rise=rise).after(step, losses)
 
     def _compare_on_other_rows(self) -> Comparison | None:
         """Measure the rows that are trained next, with these weights and on the way back to the last certified ones."""
@@ -194,7 +195,7 @@ class Checks:
         rows: dict[int, None] = {}
         for step in steps:
             if len(rows) < _OTHER_ROWS:
-                rows |= dict.fromkeys(self.task.samples_at(step))
+                rows |= dict.fromkeys(self.rows.stand_ins_for(self.task.samples_at(step)))
         return list(rows)
 
     def _current_losses(self, reference: Reference) -> list[float]:

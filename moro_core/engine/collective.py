@@ -7,6 +7,7 @@ from typing import Protocol
 from moro_core.errors import BadInput
 from moro_core.healing.ladder import Plan
 from moro_core.run import events
+from moro_core.run.rewards import NO_REWARDS, Rewards
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Work:
     step: int
     samples: Sequence[int]
     training: bool
+    baseline: float = 0.0  # for a task that has one
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Totals:
     tokens: int
     target_tokens: int
     by_row: list[tuple[int, float, int]] = field(default_factory=list)  # where known: sample, loss, target tokens
+    rewards: Rewards = NO_REWARDS
 
     @property
     def loss(self) -> float | None:

@@ -140,7 +140,11 @@ class Recovery:
     def last_validation_holds(self) -> bool:
         """Count a model as damaged if it is worse than at the start on both kinds of rows. False means a rollback."""
         reference = self.state.history.reference
-        if reference and reference.loss > reference.start and is_worse_than_at_the_start(self._run):
+        if (
+            reference
+            and reference.loss > reference.start + reference.usual_rise
+            and is_worse_than_at_the_start(self._run)
+        ):
             return self._may_end_with(Damage(reference.start, reference.loss))
         return True
 

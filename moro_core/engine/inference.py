@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 from moro_core.config.settings import Settings
 from moro_core.engine.attempt import Poll
 from moro_core.engine.collective import Work
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
-from moro_core.engine.task import ActivationCheckpointing, Batch, R, SampleInfo
+from moro_core.engine.task import ActivationCheckpointing, Batch, Losses, R, SampleInfo
 from moro_core.run.journal import Journal
 
 Output = TypeVar("Output", covariant=True)
@@ -67,6 +66,6 @@ class _KeepingOutputs(Generic[R, Output]):
     def begin_attempt(self, step: int) -> None:
         self.outputs = []
 
-    def evaluate(self, rows: Sequence[R]) -> Tensor:
+    def evaluate(self, rows: Sequence[R]) -> Losses:
         self.outputs += zip(rows, self._infer(rows), strict=True)
-        return torch.zeros(len(rows))
+        return Losses(torch.zeros(()), torch.zeros(len(rows)))

@@ -17,7 +17,7 @@ from moro_core.engine.collective import StepResult, Totals, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, Batch, CheckingRungs, Evaluating, R
+from moro_core.engine.task import ActivationCheckpointing, Batch, CheckingRungs, Evaluating, HavingABaseline, R
 from moro_core.healing.climb import (
     Clamp,
     Climb,
@@ -68,6 +68,8 @@ class RetryOnOom(Generic[R]):
 
     def run(self, work: Work, poll: Poll) -> StepResult:
         """Attempt the work until one attempt succeeds. Raise `DoesNotFit` if no remedy is left."""
+        if isinstance(self.task, HavingABaseline):
+            self.task.use_baseline(work.baseline)
         batch, climb = self._first_plan(work)
         while True:
             began, room_mb = time.monotonic(), self._memory.room_mb()
@@ -94,7 +96,7 @@ class RetryOnOom(Generic[R]):
         """Read the batch, and plan it with the remedies that earlier steps have shown it to need."""
         self._note_budget(work)
         ladder, batch = self._ladder(work), self.task.batch(work.step, work.samples, {})
-        lengths = {row.index: len(row) for row in batch.rows}
+        lengths = {row.index: len(row) for row in sorted(batch.rows, key=len)}  # of its longest row
         if clamps := ladder.lethal_clamps(lengths, batch.limits):
             batch = self.task.batch(work.step, work.samples, clamps)
         for sample, length in clamps.items():
@@ -117,7 +119,7 @@ class RetryOnOom(Generic[R]):
             case None:
                 raise self._does_not_fit(work, fault)
             case Split(old, new):
-                rows = max(self.settings.training.effective_batch, len(work.samples))  # a script's may be packed
+                rows = max(self.settings.training.effective_batch, climb.rows)  # a sample may make several
                 accumulation = f"Accum {math.ceil(rows / old)} -> {math.ceil(rows / new)}"
                 record(2, f"Micro-batch {old} -> {new}, {accumulation}", micro_batch=(old, new))
             case SwitchCheckpointing(mode):

@@ -16,14 +16,15 @@ from moro_core.config.settings import Settings
 from moro_core.device.memory import Memory
 from moro_core.engine.attempt import Poll
 from moro_core.engine.audit import Auditor
-from moro_core.engine.collective import Collective, StepResult, Work
+from moro_core.engine.collective import Collective, Compute, StepResult, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import Evaluating
+from moro_core.engine.task import Evaluating, HavingABaseline
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.run.journal import Journal
+from moro_core.run.rewards import summed
 from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
@@ -50,6 +51,7 @@ class Evaluation:
 
     def __init__(self, results: Sequence[StepResult]) -> None:
         self.touched = [entry for result in results for entry in result.touched]
+        self.rewards = summed(result.totals.rewards for result in results)
         self._losses, self._targets = defaultdict[int, float](float), Counter[int]()
         for sample, loss, target_tokens in (row for result in results for row in result.totals.by_row):
             self._losses[sample] += loss
@@ -132,7 +134,7 @@ class HealedStep:
             lr=learning_rate,
             grad_norm=proposal.grad_norm,
             tokens=totals.tokens,
-            target_tokens=totals.target_tokens,
+            target_tokens=totals.rewards.target_tokens or totals.target_tokens,
             seconds=round(time.monotonic() - result.began, 6),
             memory_mb=round(max(proposal.peak_mb, self.memory.peak_mb()), 1),
             cache_mb=round(self.memory.cache_mb(), 1),
@@ -141,13 +143,14 @@ class HealedStep:
             micro_batch=result.plan.micro_batch_size,
             recompute=recompute_of(result.plan.checkpointing),
             rung=rung_of(result.plan.checkpointing),
+            **totals.rewards.figures(),
         )
 
     def gradient(self, step: int, samples: Sequence[int]) -> tuple[StepResult, float]:
         """Compute the gradient of some samples, and return the result and the gradient's norm."""
         scaler_before = self.state.scaler_state()
         while True:
-            result = self._on_all_workers(Work(step, samples, training=True))
+            result = self._run(Work(step, samples, training=True), self._on_all_workers)
             grad_norm = self.state.gradient_norm()
             if math.isfinite(grad_norm):
                 return result, grad_norm
@@ -159,22 +162,33 @@ class HealedStep:
     def evaluate(self, step: int, samples: Sequence[int]) -> Evaluation:
         """Return the losses of many samples. They go a batch at a time, so that an OOM repeats only one batch."""
         size = self.settings.training.effective_batch
-        batches = (samples[at : at + size] for at in range(0, len(samples), size))
-        return Evaluation([self._on_all_workers(Work(step, batch, training=False)) for batch in batches])
+        batches = (Work(step, samples[at : at + size], training=False) for at in range(0, len(samples), size))
+        return Evaluation([self._run(batch, self._on_all_workers) for batch in batches])
 
     def evaluate_aside(self, step: int, samples: Sequence[int]) -> Evaluation:
         """Return the losses of a few samples at any point of a step, and leave its gradient as it is."""
         work = Work(step, samples, training=False)
         # The other workers lack weights that are being tried out, and one that joined now would lack the gradient.
         is_alone = self.state.is_dirty or bool(self.state.gradients())
+        compute = partial(self.retry.run, poll=self.poll) if is_alone else self._on_all_workers
         with self.state.gradients_set_aside():
-            return Evaluation([self.retry.run(work, self.poll) if is_alone else self._on_all_workers(work)])
+            return Evaluation([self._run(work, compute)])
 
     def as_oom(self, error: Exception) -> OutOfMemory:
         """Return the fault for an OOM after the backward pass, and raise any other error again."""
         if isinstance(error, Halt) or not self.memory.ran_out(error):
             raise error
         return OutOfMemory("optimizer", first_line(error))
+
+    def _run(self, work: Work, compute: Compute) -> StepResult:
+        """Do some work, after measuring its baseline if the task has one."""
+        task = self.retry.task
+        if not isinstance(task, HavingABaseline) or not (samples := task.baseline_samples(work.samples)):
+            return compute(work)
+        first = compute(Work(work.step, samples, training=False))
+        seconds = time.monotonic() - first.began
+        result = compute(replace(work, baseline=first.totals.loss or 0.0))
+        return replace(result, began=result.began - seconds)
 
     def _on_all_workers(self, work: Work) -> StepResult:
         def poll() -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from moro_core.healing.ladder import Limits
 from moro_core.run.events import SampleTouched
 from moro_core.run.ledger import Origin
+from moro_core.run.rewards import NO_REWARDS, Rewards
 from moro_core.run.rungs import Mode
 
 Backward = Callable[[Tensor], None]
@@ -57,6 +58,7 @@ class Losses(NamedTuple):
 
     summed: Tensor
     by_row: Tensor | None = None  # if the task can tell the rows apart
+    rewards: Rewards = NO_REWARDS  # of a preference objective
 
 
 class Evaluating(Protocol[R]):
@@ -71,8 +73,8 @@ class Evaluating(Protocol[R]):
     def begin_attempt(self, step: int) -> None:
         """Reset the random state, and whatever else a pass changes, so that all attempts at a step start alike."""
 
-    def evaluate(self, rows: Sequence[R]) -> Tensor:
-        """Return each row's loss, summed over its target tokens, without dropout or a gradient."""
+    def evaluate(self, rows: Sequence[R]) -> Losses:
+        """Return the loss of some rows and of each, without dropout or a gradient."""
 
 
 class Task(Evaluating[R], Protocol[R]):
@@ -109,6 +111,17 @@ class SharingPrefixes(Protocol[R]):
 
     def compute_prefix(self, row: R, length: int, *, training: bool) -> ComputedPrefix[R]:
         """Run the first `length` tokens of a row, which may itself follow a shorter prefix."""
+
+
+@runtime_checkable
+class HavingABaseline(Protocol):
+    """A task whose loss depends on a mean over the whole step, such as KTO's KL term, which is measured first."""
+
+    def baseline_samples(self, samples: Sequence[int]) -> list[int]:
+        """Return the samples whose mean loss is the baseline of `samples`. There may be none."""
+
+    def use_baseline(self, baseline: float) -> None:
+        """Take the baseline for the samples that run next, which may be one worker's share."""
 
 
 @runtime_checkable
@@ -172,6 +185,13 @@ class ReferenceRows(Protocol):
     @property
     def may_be_forgotten(self) -> bool:
         """Whether sound weights may get worse on these samples, because the data may be in any order."""
+
+    @property
+    def usual_rise(self) -> float:
+        """How far sound training may raise their loss. It is 0 where that is the loss which is trained."""
+
+    def stand_ins_for(self, samples: Sequence[int]) -> list[int]:
+        """Return other training samples in the form in which the reference rows are measured."""
 
     def batches(self) -> list[list[int]]:
         """Return the samples, in batches whose loss is taken together."""

@@ -192,4 +192,7 @@ def validate(healed_step: HealedStep, step: int, held_out: Sequence[int], journa
         return [*record, events.Validation(step=step, loss=None, rows=len(held_out))]
     folds = (evaluation.loss_of(held_out[first::_FOLDS]) for first in range(_FOLDS))
     rounded = [round(fold, 5) for fold in folds if fold is not None]
-    return [*record, events.Validation(step=step, loss=loss, rows=len(held_out), folds=rounded)]
+    return [
+        *record,
+        events.Validation(step=step, loss=loss, rows=len(held_out), folds=rounded, **evaluation.rewards.figures()),
+    ]

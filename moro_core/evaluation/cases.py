@@ -69,7 +69,7 @@ def training_data(chosen: ChosenStep, progress: Progress) -> Survey:
     """Read a run's data as the run did, and refuse it if it has changed since."""
     is_old = chosen.identity and chosen.identity.is_of_the_first_release
     reading = as_the_first_release_read_it(chosen.run) if is_old else None
-    survey = checked_survey(chosen.settings.dataset, progress, reading)
+    survey = checked_survey(chosen.settings.dataset, chosen.settings.training.objective, progress, reading)
     then, now = chosen.state.ready.fingerprints if chosen.state.ready else {}, survey.fingerprints
     if list(then.values()) != list(now.values()):
         changed = {Path(file).name for file, _ in then.items() ^ now.items()}

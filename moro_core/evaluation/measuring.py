@@ -22,7 +22,7 @@ from moro_core.model.generation import Completion
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.loss import losses_of
 from moro_core.recipes.answers import Answering
-from moro_core.recipes.sft import planner_for
+from moro_core.recipes.corpus_task import planner_for
 from moro_core.run.faults import DoesNotFit
 from moro_core.run.journal import Journal
 

@@ -67,6 +67,10 @@ class Climb:
         self._wait: WaitOutANeighbour | None = None
         self.start_from_the_bottom(lengths, limits)
 
+    @property
+    def rows(self) -> int:
+        return len(self._lengths)
+
     def note_success(self, growth_mb: float) -> None:
         """Teach the ladder that the current plan has run, with a peak of `growth_mb` over the memory at rest."""
         longest = max(self._lengths, default=0)

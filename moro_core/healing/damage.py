@@ -15,6 +15,8 @@ import msgspec
 from moro_core.run.faults import Diverged
 
 REFERENCE_ROWS = 8
+# Training on preferences or rewards makes even good text less likely. Only a rise by more, in nats a token, is damage.
+USUAL_RISE_UNDER_REWARDS = 2.0
 NOT_FINITE = 1e30  # stands for such a loss, which JSON cannot hold
 NOT_FINITE_WEIGHTS = Diverged("nan", "some of them are not finite", applied=True)
 _SHARE_OF_THE_GAIN, _SHARE_OF_THE_LOSS = 0.25, 0.05
@@ -85,6 +87,7 @@ class Reference(msgspec.Struct, frozen=True):
     losses: list[float]  # of each batch at the last check
     step: int  # of that check
     raised_since: int | None = None  # the first of the checks that have all found the loss too high
+    usual_rise: float = 0.0  # that sound weights may show, because the training does not aim at this loss
 
     @property
     def loss(self) -> float:
@@ -94,7 +97,7 @@ class Reference(msgspec.Struct, frozen=True):
     def tolerance(self) -> float:
         """How far the loss of sound weights may lie above the baseline. Few target tokens make it noisy."""
         noise = max(abs(self.baseline), 1.0) * (_SHARE_OF_THE_LOSS + self.target_tokens**-0.5)
-        return max(noise, _SHARE_OF_THE_GAIN * (self.start - self.baseline))
+        return max(noise, self.usual_rise, _SHARE_OF_THE_GAIN * (self.start - self.baseline))
 
     def is_sound(self, loss: float) -> bool:
         return loss <= self.baseline + self.tolerance

@@ -3,8 +3,8 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -92,6 +92,35 @@ class MicroBatchPlanner:
             else:
                 heapq.heappush(lightest, (tokens + lengths[row], group))
         return full + [group for _, group in lightest if group]
+
+
+@dataclass(frozen=True)
+class PairPlanner(MicroBatchPlanner):
+    """Keeps the two answers of each pair in one micro-batch, unless memory asks for less than that."""
+
+    pairs: Mapping[int, int] = field(default_factory=dict)  # the position of a second answer: the tokens of its prompt
+
+    def group(
+        self, lengths: Sequence[int], most_rows: int, most_tokens: float = math.inf, shares_below: float = math.inf
+    ) -> list[Group]:
+        units: list[Group] = []  # each a pair or a lone row
+        for row, length in enumerate(lengths):
+            if row in self.pairs and most_rows > 1:
+                both = [lengths[row - 1], length]
+                tokens = self.tokens(both) - (self.pairs[row] if max(both) <= self.packs_up_to else 0)
+                if tokens <= most_tokens:
+                    units[-1] = Group([row - 1, row], tokens)
+                    continue
+            units.append(Group([row], length))
+
+        most_units, groups = max(1, most_rows // max((len(unit.rows) for unit in units), default=1)), []
+        for packs in (False, True):
+            alike = [unit for unit in units if packs == (max(lengths[row] for row in unit.rows) <= self.packs_up_to)]
+            planner = MicroBatchPlanner(math.inf if packs else 0, self.enough_tokens, self.cost_of_a_pass)
+            for members, tokens, _ in planner.group([unit.tokens for unit in alike], most_units, most_tokens):
+                rows = (row for member in members for row in alike[member].rows)
+                groups.append(Group(sorted(rows, key=lambda row: -lengths[row]), tokens))
+        return sorted(groups, key=lambda group: -group.tokens)
 
 
 @dataclass(frozen=True)

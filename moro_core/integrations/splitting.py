@@ -20,7 +20,7 @@ from moro_core.gradients import distance, sketch
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training
 from moro_core.integrations.script import Loss, RunLoss
-from moro_core.model.layers import replaced
+from moro_core.model.layers import dropout_rates, replaced
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
 from moro_core.text import first_line
@@ -218,6 +218,5 @@ class Splitting:
             held.enter_context(not_training(list(set(in_training) - set(go_on))))
             held.enter_context(replaced(self._model, train=lambda *_: self._model))
             for layer in go_on:
-                dropouts = (name for name, value in vars(layer).items() if "drop" in name and isinstance(value, float))
-                held.enter_context(replaced(layer, **dict.fromkeys(dropouts, 0.0)))
+                held.enter_context(replaced(layer, **dict.fromkeys(dropout_rates(layer), 0.0)))
             yield

@@ -169,11 +169,11 @@ class ScriptTask:
             return Losses(loss.new_zeros(()))
         return Losses(loss * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0]))))
 
-    def evaluate(self, rows: Sequence[Row]) -> Tensor:
+    def evaluate(self, rows: Sequence[Row]) -> Losses:
         """Return each row's share, by its target tokens, of the one number that is the script's loss."""
         loss = self._training_loss_without_dropout(rows) if self._training else self._forward(rows)
         targets = loss.new_tensor([row.target_tokens for row in rows])
-        return loss.sum() * targets / targets.sum().clamp(min=1)
+        return Losses(loss, loss.sum() * targets / targets.sum().clamp(min=1))
 
     def clamp_length(self) -> int:
         """Return the percentile of the lengths so far, or 0 if the samples are not text."""
@@ -301,6 +301,7 @@ class FirstBatches:
     """The `ReferenceRows` of a script, which are the first batches that this process is given."""
 
     may_be_forgotten = True  # a script need not shuffle
+    usual_rise = 0.0
 
     def __init__(self, task: ScriptTask, script: Script) -> None:
         self._task, self.are_text = task, task.is_a_language_model
@@ -317,6 +318,9 @@ class FirstBatches:
         for source in dict.fromkeys(row.source for row in rows if row.target_tokens):
             if not self._are_enough:
                 self._batches.append([row.index for row in rows if row.source is source])
+
+    def stand_ins_for(self, samples: Sequence[int]) -> list[int]:
+        return list(samples)
 
     def batches(self) -> list[list[int]]:
         """Return the batches. Until they are enough that is only the first, so that the set changes only once."""

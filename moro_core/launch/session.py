@@ -96,7 +96,9 @@ def examine(job: Job, listener: Listener | None) -> tuple[Survey, Identity]:
     earlier = earlier_identity(job)
     is_old = bool(earlier and earlier.is_of_the_first_release)
     reading = as_the_first_release_read_it(job.run) if is_old else None
-    survey = _survey_that_the_run_began_with(job, reading) or checked_survey(settings.dataset, Progress(tell), reading)
+    survey = _survey_that_the_run_began_with(job, reading) or checked_survey(
+        settings.dataset, settings.training.objective, Progress(tell), reading
+    )
     files = [(Path(file).name, checksum) for file, checksum in survey.fingerprints.items()]
     identity = Identity(mathematics(settings), files, settings.model.name, is_of_the_first_release=is_old)
     if earlier and not differences(earlier, identity):
@@ -272,7 +274,7 @@ def _survey_that_the_run_began_with(job: Job, reading: FirstRelease | None) -> S
     goes_on = past.is_of(job.launch) if job.launch else job.resume == "auto"
     if not (goes_on and past.ready and past.checkpoints):
         return None
-    return cached_survey(job.settings.dataset, past.ready.fingerprints, reading)
+    return cached_survey(job.settings.dataset, job.settings.training.objective, past.ready.fingerprints, reading)
 
 
 def _still_steered(past: RunState, job: Job) -> dict[str, Any]:

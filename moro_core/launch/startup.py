@@ -42,7 +42,7 @@ from moro_core.run.sample_losses import SampleLossWriter
 
 ADVICE_FOR_SCRIPTS = "raise vram_gb, lower safety_margin_mb"
 _NEEDED_BY_A_WORKER = (
-    "moro_core.recipes.sft",
+    "moro_core.recipes.loading",
     "moro_core.distributed.leader",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
@@ -80,13 +80,13 @@ def load_recipe(session: Session, survey: Survey, start: Start | None) -> Iterat
     with ExitStack() as held:
         with journal.heartbeat.opaque():
             with here_to_stay():
-                from moro_core.recipes import sft  # only here, since a script needs neither transformers nor peft
+                from moro_core.recipes.loading import load  # here, since a script needs neither transformers nor peft
             if job.settings.training.deterministic:
                 held.enter_context(deterministic_algorithms())
             memory = open_device(job.settings, journal, restarted=job.restarted, place=job.place)
         device, saved = held.enter_context(watching(memory, session)), start.saved if start else None
         with journal.heartbeat.opaque():
-            loading = sft.load(job.settings, survey, session.identity, saved, device.guard, journal, session.progress)
+            loading = load(job.settings, survey, session.identity, saved, device.guard, journal, session.progress)
             recipe = held.enter_context(loading)
         yield device, recipe
 

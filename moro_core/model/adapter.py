@@ -67,7 +67,7 @@ def with_adapter(module: Any, settings: Settings, options: LoraOptions | None = 
     except (ValueError, TypeError) as error:
         key = "adapter.start_from" if settings.adapter.start_from else "adapter.target_modules"
         raise BadInput(f"{key}: peft cannot adapt this model so: {' '.join(str(error).split())[:300]}") from None
-    _add_dropout(adapted, settings.adapter.dropout)
+    _add_dropout(adapted, settings.adapter.dropout if settings.training.objective == "sft" else 0.0)
     for weight in adapted.parameters():
         if weight.requires_grad and weight.itemsize < 4:
             weight.data = weight.data.float()

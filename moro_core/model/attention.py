@@ -35,7 +35,9 @@ class Layout:
     recorded: KeysAndValues | None = None  # gets each layer's for these tokens, if they are part of a later prefix
     read: Tensor | None = None  # the only positions whose output is needed, if that is known
     mask: Tensor | None = None  # for one row, if the model has made its own
-    causal_masks: dict[int, Tensor] = field(default_factory=dict)  # by a row's length; all layers use the same
+    # Without a prefix: how many of the first tokens of the row before it each row attends to, as an answer to a prompt.
+    borrowed: Sequence[int] = ()
+    causal_masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # by shape; all layers use the same
     # For the variable-length kernel: where each row's queries and keys begin, and the prefix repeated before each row.
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
@@ -117,6 +119,9 @@ def _row_by_row(layout: Layout, options: dict[str, Any], query: Tensor, key: Ten
 
 def _rows_after_the_prefix(packed: Tensor, layout: Layout) -> list[Tensor]:
     prefix, *rows = packed.split([layout.prefix_length, *layout.lengths], dim=2)
+    for place, tokens in enumerate(layout.borrowed):
+        if tokens:
+            rows[place] = torch.cat([rows[place - 1][:, :, :tokens], rows[place]], dim=2)
     return [torch.cat([prefix, row], dim=2) for row in rows] if layout.prefix else rows
 
 
@@ -130,9 +135,9 @@ def _attend_from_the_end(layout: Layout, options: dict[str, Any], query: Tensor,
     if is_reversed:
         query, mask = query.flip(2), _causal_mask_for_reversed_queries(queries, keys, value)
     elif mask is None and is_short and is_a_small_part:
-        if queries not in layout.causal_masks:
-            layout.causal_masks[queries] = value.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
-        mask = layout.causal_masks[queries]
+        if (shape := (queries, keys)) not in layout.causal_masks:
+            layout.causal_masks[shape] = value.new_full(shape, -torch.inf).triu_(keys - queries + 1)
+        mask = layout.causal_masks[shape]
     elif mask is None and queries < keys:
         query = pad(query, (0, 0, keys - queries, 0))
     if key.shape[1] != query.shape[1] and not _takes_grouped_heads(value, mask):
@@ -166,7 +171,8 @@ def _in_one_kernel(layout: Layout, options: dict[str, Any], query: Tensor, key: 
     if "enable_gqa" in _variable_length_options():  # PyTorch 2.11 takes grouped heads without being told
         arguments["enable_gqa"] = query.shape[1] != key.shape[1]
     longest, kernel = max(layout.lengths), varlen.varlen_attn
-    bounds: Any = layout.query_bounds, layout.key_bounds, longest, layout.prefix_length + longest
+    most_keys = layout.prefix_length + max(layout.borrowed, default=0) + longest
+    bounds: Any = layout.query_bounds, layout.key_bounds, longest, most_keys
     attended: Any = kernel(query, key, value, *bounds, **arguments)  # type: ignore[arg-type]
     return attended.unsqueeze(0)  # type: ignore[no-any-return]
 

@@ -33,6 +33,20 @@ class Inputs:
         return cls(arguments, _on(device, positions), _on(device, next_labels.flatten()[positions]))
 
 
+@dataclass(frozen=True, eq=False)
+class Branch(Sample):
+    """A whole row that begins as the row before it does. If the two are packed, that beginning is computed once."""
+
+    shared: int  # tokens, none of which predicts a target
+
+
+def shared_tokens(one: Sample, other: Sample) -> int:
+    """Return how many tokens two rows begin with alike, up to the first that predicts a target in either."""
+    most = max(0, int(min(one.targets.argmax(), other.targets.argmax())) - 1)
+    differs = one.ids[:most] != other.ids[:most]
+    return int(differs.argmax()) if differs.any() else most
+
+
 def padded(rows: Sequence[Sample]) -> dict[str, NDArray[np.int64]]:
     """Pad rows to the longest. Padding is told by position, since the pad token is often the end token."""
     shape = len(rows), max(map(len, rows))
@@ -76,11 +90,12 @@ class Packer:
         """Return the inputs for each row's tokens from `start` to its end. Rows that are not packed stay whole."""
         if not self.packs:
             return padded_inputs(rows, device, with_mask=False, moro_layout=Layout([max(map(len, rows))]))
-        spans = list(zip(rows, ends, strict=True))
-        ids = np.concatenate([row.ids[start:end] for row, end in spans], dtype=np.int64)
-        next_labels = np.concatenate([np.roll(_labels(row), -1)[start:end] for row, end in spans], dtype=np.int64)
-        positions = np.concatenate([np.arange(start, end) for end in ends])
-        layout = Layout([end - start for end in ends], start)
+        borrowed = [row.shared if isinstance(row, Branch) else 0 for row in rows]
+        spans = [(row, np.arange(start + shared, end)) for row, shared, end in zip(rows, borrowed, ends, strict=True)]
+        ids = np.concatenate([row.ids[own] for row, own in spans], dtype=np.int64)
+        next_labels = np.concatenate([np.roll(_labels(row), -1)[own] for row, own in spans], dtype=np.int64)
+        positions = np.concatenate([own for _, own in spans])
+        layout = Layout([len(own) for _, own in spans], start, borrowed=borrowed if any(borrowed) else ())
         if self._attention == IN_ONE_KERNEL:
             add_bounds(layout, device)
         return Inputs.of(ids[None], next_labels, device, position_ids=_on(device, positions[None]), moro_layout=layout)
@@ -92,6 +107,11 @@ def add_bounds(layout: Layout, device: torch.device) -> None:
     layout.query_bounds = layout.key_bounds = _on(device, bounds)
     if prefix:
         layout.key_bounds = _on(device, bounds + prefix * np.arange(len(bounds), dtype=np.int32))
+    if layout.borrowed:
+        layout.key_bounds = _on(device, bounds + np.cumsum([0, *layout.borrowed], dtype=np.int32))
+        rows = np.split(np.arange(bounds[-1]), bounds[1:-1])
+        parts = (part for at, tokens in enumerate(layout.borrowed) for part in (rows[at - 1][:tokens], rows[at]))
+        layout.key_order = _on(device, np.concatenate(list(parts)))
     if prefix and len(layout.lengths) > 1:
         rows = np.split(prefix + np.arange(bounds[-1]), bounds[1:-1])
         layout.key_order = _on(device, np.concatenate([part for row in rows for part in (np.arange(prefix), row)]))

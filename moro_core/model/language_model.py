@@ -109,6 +109,14 @@ class LanguageModel:
             return loss + len(rows) * prefix.loss, by_row + prefix.loss.detach()
         return loss, by_row
 
+    def log_probabilities(self, rows: Sequence[Sample]) -> Tensor:
+        """Return the log-probability of each row's target tokens, with a gradient unless that is switched off."""
+        if not torch.is_grad_enabled():
+            return -self.row_losses(rows)
+        self.use_dropout(True)
+        with self.autocast():
+            return -_summed_by_row(self.criterion.by_target(self._inputs(rows)), rows)
+
     def row_losses(self, rows: Sequence[Sample]) -> Tensor:
         """Return the cross-entropy of each row, summed over its target tokens, without dropout."""
         sums = self.sums_by_row(rows, losses_of)

@@ -75,6 +75,13 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def dropout_rates(layer: nn.Module) -> list[str]:
+    """Return the names of a layer's own attributes that are rates of dropout."""
+    if isinstance(layer, nn.Dropout):
+        return ["p"]
+    return [name for name, value in vars(layer).items() if "drop" in name and isinstance(value, float)]
+
+
 def has_towers(model: Any) -> bool:
     """Return whether a model has encoders for images or sound beside its language model."""
     config = getattr(model, "config", None)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from moro_core.device.budget import MB
 from moro_core.model.inputs import IGNORED, Inputs
@@ -49,8 +50,7 @@ class OwnLoss:
     def summed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and without a gradient each target's cross-entropy."""
         if not self.shifts_labels:
-            logits = self.model(**inputs.arguments).logits.flatten(0, 1)[inputs.positions]
-            losses = torch.nn.functional.cross_entropy(logits.float(), inputs.targets, reduction="none")
+            losses = self.by_target(inputs)
             return losses.sum(), losses.detach()
         labels = torch.full_like(inputs.arguments["input_ids"], IGNORED)
         labels.view(-1)[inputs.positions + 1] = inputs.targets
@@ -60,6 +60,10 @@ class OwnLoss:
         else:
             losses = torch.cat(list(starmap(losses_of, _at_the_targets(output.logits.detach(), inputs))))
         return output.loss.float() * len(inputs.targets), losses
+
+    def by_target(self, inputs: Inputs) -> Tensor:
+        """Return each target's cross-entropy with a gradient, and without any term that the model would add."""
+        return _plain_losses(self.model(**inputs.arguments).logits.flatten(0, 1)[inputs.positions], inputs.targets)
 
     def logits_of_targets(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the logits that predict a target, with those targets, a chunk at a time."""
@@ -93,6 +97,25 @@ class ChunkedLoss:
         gradients = [torch.cat(hidden_gradients), *weight_gradients]
         tied: Tensor = _KnownGradients.apply(total, gradients, hidden, *weights)  # type: ignore[no-untyped-call]
         return tied, torch.cat(by_target)
+
+    def by_target(self, inputs: Inputs) -> Tensor:
+        """Return each target's loss with a gradient, for a loss that weighs the targets only once it has seen all."""
+        head, hidden = self.model.get_output_embeddings(), self._hidden_states(inputs)
+        by_target, gradients = list[Tensor](), list[Tensor]()
+        if any(weight.requires_grad for weight in head.parameters()):  # its gradient needs those weights
+
+            def again_when_they_are_known(chunk: Tensor, targets: Tensor) -> Tensor:
+                self.between_chunks()
+                return _plain_losses(head(chunk), targets)
+
+            chunks = self._chunks(hidden, inputs)
+            return torch.cat([checkpoint(again_when_they_are_known, *each, use_reentrant=False) for each in chunks])
+        for chunk, targets in self._chunks(hidden.detach(), inputs):
+            losses, [gradient] = self._loss_of_a_chunk(head, chunk.requires_grad_(), targets, [])
+            by_target.append(losses)
+            gradients.append(gradient)
+            self.between_chunks()
+        return cast("Tensor", _KnownGradients.apply(torch.cat(by_target), [torch.cat(gradients)], hidden))  # type: ignore[no-untyped-call]
 
     def summed_if_any(self, inputs: Inputs) -> Tensor:
         """Run the model, and return the summed loss. Without a target, or in evaluation, prepare no gradient."""
@@ -160,6 +183,10 @@ def _at_the_targets(logits: Tensor, inputs: Inputs) -> Iterator[tuple[Tensor, Te
         yield logits[positions], targets
 
 
+def _plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
 def _losses_and_softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return each target's loss, and the numerators and denominators of the softmax. This overwrites `logits`."""
     values = logits.float()
@@ -169,7 +196,7 @@ def _losses_and_softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor
 
 
 class _KnownGradients(torch.autograd.Function):
-    """Ties a value to `inputs`, given its gradient with respect to each."""
+    """Ties a value to `inputs`, given its gradient with respect to each. A vector has one row of that each."""
 
     @staticmethod
     def forward(context: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -179,4 +206,4 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return None, None, *(gradient.mul_(upstream[0]) for gradient in gradients)
+        return None, None, *(gradient.mul_(upstream[0].unsqueeze(-1)) for gradient in gradients)

@@ -20,7 +20,7 @@ from moro_core.planning.card import Card
 from moro_core.planning.memory_plan import Parts
 from moro_core.planning.steps import RowSizes
 from moro_core.planning.tracing import Tracer, Transient
-from moro_core.recipes.sft import planner_for
+from moro_core.recipes.corpus_task import planner_for
 from moro_core.run.rungs import EXACT_RUNGS, Mode
 
 # What an allocator holds beyond the tensors of a pass. Only the CPU's share has been measured.

@@ -28,7 +28,7 @@ from moro_core.model.long_rows import FEWEST_TOKENS, LongRows
 from moro_core.model.sizes import Streaming
 from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.planning.steps import RowSizes
-from moro_core.recipes.sft import planner_for
+from moro_core.recipes.corpus_task import planner_for
 from moro_core.run.rungs import EXACT_RUNGS, Mode
 
 # The first layer keeps less than the others. A model with several kinds of layer needs one of each.

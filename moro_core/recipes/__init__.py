@@ -1,4 +1,4 @@
-"""One module for each objective. Each turns settings into a `Recipe`, which is all that the engine needs. Internal."""
+"""A task for each objective, and the loading that makes a `Recipe` of it, which is all the engine needs. Internal."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field

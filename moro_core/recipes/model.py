@@ -41,6 +41,7 @@ class ReadyToTrain(NamedTuple):
     model: LanguageModel
     rungs: ExactRungs
     state: TrainState
+    offloader: Offloader
     identity: Identity  # completed by the model and its adapter
 
 
@@ -108,7 +109,8 @@ def loaded(
     with ExitStack() as undo:
         undo.callback(gc.unfreeze)
         fast.switch_on(paths.sound, undo)
-        yield ReadyToTrain(model, rungs, state, replace(identity, model=ready.fingerprint, lora=ready.lora))
+        identity = replace(identity, model=ready.fingerprint, lora=ready.lora)
+        yield ReadyToTrain(model, rungs, state, offloader, identity)
 
 
 def _tell_of_streaming(model: LanguageModel, settings: Settings, journal: Journal) -> None:

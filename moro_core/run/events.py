@@ -122,6 +122,9 @@ class Step(Event, kw_only=True, tag="step", gc=False):
     recompute: CheckpointingMode = "off"
     cache_mb: float = 0.0  # the part of `memory_mb` that held no tensor
     rung: str | None = None  # the highest of level 3 that it ran on
+    reward_accuracy: float | None = None  # these three in a preference run; see rewards.py
+    reward_margin: float | None = None
+    chosen_likelihood: float | None = None  # of a token of the chosen answers, over that at the start
 
 
 class Validation(Event, kw_only=True, tag="validation"):
@@ -129,6 +132,9 @@ class Validation(Event, kw_only=True, tag="validation"):
     loss: float | None  # None: not finite
     rows: int = 0  # 0: unknown
     folds: list[float] = []  # the loss of each eighth of the rows, from which its noise can be told
+    reward_accuracy: float | None = None  # as in a step
+    reward_margin: float | None = None
+    chosen_likelihood: float | None = None
 
 
 class Oom(OfAWorker, kw_only=True, tag="oom"):

@@ -35,6 +35,8 @@ _SETTINGS_LISTED = (
     "adapter.modules_to_save",
     "adapter.use_dora",
     "adapter.use_rslora",
+    "training.objective",
+    "training.beta",
     "training.batch_size",
     "training.gradient_accumulation_steps",
     "training.learning_rate",
@@ -169,11 +171,12 @@ def _training(state: RunState, step: int) -> Iterator[str]:
     for key in _SETTINGS_LISTED:
         is_moot = key.startswith("adapter.") and key != "adapter.type" and state.settings["adapter.type"] != "lora"
         is_moot |= key == "training.warmup_ratio" and state.settings.get("training.warmup_steps") is not None
+        is_moot |= key in ("training.objective", "training.beta") and state.objective == "sft"
         if not is_moot and (value := state.settings.get(key)) not in (None, []) and value is not False:
             if key in ("model.chat_template", "adapter.start_from") and PurePath(value).is_absolute():
                 value = PurePath(value).name
             if (key, value) == ("training.learning_rate", "auto"):
-                value = AUTOMATIC_LEARNING_RATES[state.settings["adapter.type"]]
+                value = AUTOMATIC_LEARNING_RATES[state.objective][state.settings["adapter.type"]]
             note = " (changed during the run)" if key in state.steered else ""
             facts[f"`{key}`"] = _literal(value) + note
     yield from ("## Training", "", "| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items()))

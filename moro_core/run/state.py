@@ -261,6 +261,10 @@ class RunState:
         return self.started.script if self.started else ""
 
     @property
+    def objective(self) -> str:
+        return str(self.settings.get("training.objective", "sft"))
+
+    @property
     def layout(self) -> dict[str, Any]:
         """How many workers the run was last started or queued with, if it has several."""
         return launched.layout if (launched := self.queued or self.started) else {}

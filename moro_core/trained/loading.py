@@ -44,7 +44,8 @@ def prompter_of(chosen: ChosenStep, source: ModelSource, warn: Callable[[str], N
     """Return what prompts a model as the run has. The first rows of its data show how, if they are still there."""
     dataset, trained = chosen.settings.dataset, list[Example]()
     with suppress(BadInput, OSError):
-        trained += islice(examples_in(next(iter(data_files(dataset).weights)), dataset), _ROWS_LOOKED_AT)
+        first_file = next(iter(data_files(dataset).weights))
+        trained += islice(examples_in(first_file, dataset, chosen.settings.training.objective), _ROWS_LOOKED_AT)
     prompter = Prompter(source.tokenizer, trained, dataset.system_prompt)
     if not trained and prompter.depends_on_the_data:
         warn("The run's data is gone, so its rows are taken to have been conversations without reasoning")

@@ -13,7 +13,7 @@ from moro_core.checkpoints.store import Store
 from moro_core.data.corpus import Corpus
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.launch.session import run_job
-from moro_core.recipes import sft
+from moro_core.recipes import loading
 from moro_core.run.heartbeat import last_beat
 from tests.support.models import byte_tokenizer, write_model
 from tests.support.workshop import ENDLESS, assert_same_weights, text_of, texts, wait_until
@@ -219,7 +219,7 @@ def test_after_an_upgrade_other_tokens_are_refused_only_if_the_tokenizer_has_cha
     model = write_model(shop.folder / "model")
     shop.settings["model.name"] = str(model)
     shop.train(stop_after=2)
-    monkeypatch.setattr(sft, "reader_version", lambda: "a later one")
+    monkeypatch.setattr(loading, "reader_version", lambda: "a later one")
     if changed == "moro":
         monkeypatch.setattr(Corpus, "fingerprint", "other tokens")
         assert shop.train().finished["status"] == "done"

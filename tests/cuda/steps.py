@@ -101,7 +101,8 @@ def _task(model, settings, case):
     for index, length in enumerate(case.lengths):
         ids = np.concatenate([np.arange(case.prefix), chance.integers(1000, size=length)]).astype(np.int32)
         samples.append(Sample(index, ids, np.arange(len(ids)) >= case.prefix + length // 2))
-    task = SftTask(model, SimpleNamespace(sample=samples.__getitem__, length_at=lambda _: 0), None, settings, None)
+    corpus = SimpleNamespace(sample=samples.__getitem__, length_at=lambda _: 0)
+    task = SftTask(SimpleNamespace(model=model), corpus, None, settings, None)
     task.begin_attempt = lambda _: None  # there is no generator to seed
     return task, samples
 

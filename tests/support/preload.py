@@ -6,6 +6,6 @@ with here_to_stay():
     import moro_core.cli.app
     import moro_core.distributed.leader
     import moro_core.launch.startup
-    import moro_core.recipes.sft  # noqa: F401
+    import moro_core.recipes.loading  # noqa: F401
     import tests.support.limits
     import tests.support.workshop  # noqa: F401

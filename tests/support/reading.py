@@ -43,18 +43,18 @@ def chat(*turns, **columns):
 
 
 class Reading:
-    def __init__(self, source, tokenizer=None, **options):
+    def __init__(self, source, tokenizer=None, objective="sft", **options):
         sources = list(map(str, source)) if isinstance(source, list) else str(source)
         self.tokenizer = tokenizer or byte_tokenizer()
         dataset = DatasetSettings(**{"source": sources, "validation_ratio": 0} | options)
-        self.survey = checked_survey(dataset, Progress(lambda _: None))
+        self.survey = checked_survey(dataset, objective, Progress(lambda _: None))
         self.corpus = Corpus.read(self.survey, dataset, self.tokenizer, 42, Progress(lambda _: None))
         self.skips = [f"{skip.origin.brief}: {skip.reason}" for skip in self.corpus.skips]
         self.remarks = "\n".join(self.corpus.remarks)
 
-    def marked(self, index=0):
+    def marked(self, index=0, *, rejected=False):
         """The sample's text, with what is trained in brackets."""
-        sample, text = self.corpus.sample(index), ""
+        sample, text = (self.corpus.store.rejected if rejected else self.corpus.sample)(index), ""
         for trained, run in groupby(zip(sample.ids, sample.targets, strict=True), key=lambda pair: pair[1]):
             words = self.tokenizer.decode([token for token, _ in run])
             text += f"⟦{words}⟧" if trained else words

@@ -55,7 +55,7 @@ class Renderer:
 
     def render(self, example: Example) -> Rendering:
         if isinstance(example, Text):
-            return Rendering(example.text, [(0, len(example.text))])
+            return Rendering(example.text, [(example.answer_start, len(example.text))])
         example = rewrites.up_to_the_last_answer(example)
         if not self.templates:
             return _transcript(example, self._end)

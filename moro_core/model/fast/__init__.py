@@ -13,13 +13,14 @@ from torch import Tensor
 from moro_core.config.settings import Settings
 from moro_core.data.samples import Sample
 from moro_core.model.fast.paths import FastPath, candidates
+from moro_core.model.inputs import Branch, shared_tokens
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.probe import Probe, objection_or_error
 
 # The probe's tokens as short rows, so that a fault at the start of a row changes most of it.
-# The first row has no target, so any gradient for it has leaked from the next one. The last two begin alike.
-_ROWS = ([0, 1, 2], [3, 4, 5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15], [8, 9, 10, 11, 16, 17])
-_FIRST_TARGETS, _PREFIX_LENGTH = (3, 2, 1, 1), 3
+# The first row has no target, so any gradient for it has leaked from the next one. The others begin alike, two by two.
+_ROWS = ([0, 1, 2], [3, 4, 5, 6, 7], [3, 4, 5, 6], [8, 9, 10, 11, 12, 13, 14, 15], [8, 9, 10, 11, 16, 17])
+_FIRST_TARGETS, _PREFIX_LENGTH = (3, 2, 2, 1, 1), 3
 
 
 class Checked(NamedTuple):
@@ -64,7 +65,10 @@ def switch_on(paths: Sequence[FastPath], undo: ExitStack) -> None:
 def _run_a_few_rows(model: LanguageModel, ids: NDArray[np.int32]) -> Tensor:
     rows = [Sample(0, ids[row], np.arange(len(row)) >= first) for row, first in zip(_ROWS, _FIRST_TARGETS, strict=True)]
     prefix = model.compute_prefix(rows[-1], _PREFIX_LENGTH) if model.shares_prefixes else None
-    micro_batches: list[list[Sample]] = [rows[:2], [prefix.followed_by(row) for row in rows[2:]]] if prefix else [rows]
+    micro_batches = [rows]
+    if prefix:
+        branch = Branch(0, rows[2].ids, rows[2].targets, shared_tokens(rows[1], rows[2]))
+        micro_batches = [[*rows[:2], branch], [prefix.followed_by(row) for row in rows[3:]]]
     loss = torch.stack([model.losses_in_this_mode(each)[0] for each in micro_batches]).sum()
     loss.backward()
     if prefix:
