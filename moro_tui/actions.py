@@ -36,7 +36,9 @@ REPLAY = [
 CHART = [
     _key("cursor_left", "left", "chart('cursor_left')", "Move the cursor left, to pick a step", "pick a step"),
     _key("cursor_right", "right", "chart('cursor_right')", "Move the cursor right"),
-    _key("metric", "m", "chart('next_metric')", "Chart the loss, learning rate, gradient norm, speed or memory"),
+    _key(
+        "metric", "m", "chart('next_metric')", "Chart the loss, rewards, learning rate, gradient norm, speed or memory"
+    ),
     _key("smoothing", "s", "chart('next_smoothing')", "Smooth the curves lightly, strongly or not at all", "smooth"),
     _key("log_scale", "l", "chart('toggle_log')", "Log scale"),
     _key("threshold", "h", "chart('toggle_threshold')", "Fit the spike limit into the chart"),

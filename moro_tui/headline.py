@@ -9,7 +9,16 @@ from typing import Literal, NamedTuple
 from moro_core.errors import ExitCode
 from moro_core.run import events
 from moro_core.run.state import RunState
-from moro_core.run.verdict import FEWEST_ROWS, best_step, best_validation, is_clearly_above, verdict_of
+from moro_core.run.verdict import (
+    FEWEST_ROWS,
+    best_step,
+    best_validation,
+    collapse,
+    has_improved,
+    is_clearly_above,
+    rewards_in_words,
+    verdict_of,
+)
 
 Mood = Literal["good", "waiting", "doubtful", "bad"]
 KeyOf = Callable[[str], str]
@@ -68,7 +77,9 @@ def course(state: RunState) -> str:
         return ""
     first, last, best = measured[0], measured[-1], best_validation(measured)
     figures = f"validation {loss(first.loss)}" + (f" → {loss(last.loss)}" if last is not first else "")
-    return f"{figures}, best {loss(best.loss)} at step {best.step:,}" if best and best not in (first, last) else figures
+    if best and best not in (first, last):
+        figures += f", best {loss(best.loss)} at step {best.step:,}"
+    return f"{figures}, {rewards}" if last is not first and (rewards := rewards_in_words(last)) else figures
 
 
 def loss(value: float | None) -> str:
@@ -88,6 +99,9 @@ def _when_done(verdict: events.Verdict, state: RunState, key_of: KeyOf) -> Headl
     figures = course(state)
     use = _press(key_of, chat="ask it", evaluate="evaluate", export="export")
     match verdict:
+        case "improved" | "unchanged" | "unmeasured" if collapse(state):
+            advice = _press(key_of, chat="read its answers", clone="try a lower learning rate")
+            return Headline("doubtful", "Finished, but even the chosen answers have become unlikely.", advice)
         case "improved":
             return Headline("good", f"Finished, and improved: {figures}.", use)
         case "overfit" if step := best_step(state):
@@ -106,6 +120,11 @@ def _when_done(verdict: events.Verdict, state: RunState, key_of: KeyOf) -> Headl
 
 
 def _trend(state: RunState, key_of: KeyOf) -> Headline:
+    if collapse(state):
+        advice = _press(key_of, thresholds="lower the learning rate", stop="stop")
+        return Headline(
+            "bad", "Collapsing: the loss falls, but so does the chosen answers' likelihood.", advice, "collapsing"
+        )
     measured = _measured(state)
     if len(measured) < 2 or 0 < measured[-1].rows < FEWEST_ROWS:
         return _by_the_training_loss(state)
@@ -118,7 +137,7 @@ def _trend(state: RunState, key_of: KeyOf) -> Headline:
         verdict = f"Overfitting since step {best.step:,}: validation {loss(best.loss)} → {loss(last.loss)}."
         kept = "That step is kept. " if best.step in state.checkpoints and not state.script else ""
         return Headline("doubtful", verdict, kept + _press(key_of, stop="stop"), "overfitting")
-    if not is_clearly_above(first, last, first):
+    if not has_improved(first, last):
         advice = _press(key_of, thresholds="raise the learning rate")
         return Headline("doubtful", f"Flat so far: {figures}.", advice, "flat")
     if since := _start_of_a_plateau(measured, best):
@@ -141,6 +160,8 @@ def _by_the_training_loss(state: RunState) -> Headline:
     if len(losses) < _STEPS_FOR_A_TREND or not early or not late:
         return Headline("waiting", "Too early to tell whether it learns.", "Let it run.")
     figures = f"training loss {loss(fmean(early))} → {loss(fmean(late))}"
+    if accuracies := [each for each in state.curve.reward_accuracies[-count:] if math.isfinite(each)]:
+        figures += f", reward accuracy {fmean(accuracies):.0%}"
     will_validate = state.ready and state.ready.validation_samples >= FEWEST_ROWS
     advice = "Let it run." if will_validate or state.script else "Too few rows are held out to confirm it."
     if fmean(late) < _CLEAR_FALL * fmean(early):

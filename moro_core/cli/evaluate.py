@@ -62,7 +62,7 @@ def evaluate(
     if not data and not (chosen.state.ready and chosen.state.ready.validation_samples):
         raise BadInput(f"{chosen.run.path} has no held-out rows. Name some that it was not trained on: --data FILE.")
     dataset = _settings_for("--data", data, chosen.settings.dataset, of_the_file) if data else None
-    cases = in_files(dataset, limit) if dataset else None
+    cases = in_files(dataset, limit, chosen.settings.training.objective) if dataset else None
     general_settings = _settings_for("--general", general or str(GENERAL_ROWS))
     general_cases = in_files(general_settings, limit if general else None)
     with closing(Printer(sys.stderr)) as printer:

@@ -11,7 +11,7 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.events import Finding
 from moro_core.run.reader import RunReader
 from moro_core.run.state import LEVEL_NAMES, RunState
-from moro_core.run.verdict import final_verdict, model_to_use, validation_figures
+from moro_core.run.verdict import final_verdict, model_to_use, rewards_in_words, validation_figures
 from moro_core.run.worker_table import COLUMNS, cells, headcount
 from moro_core.text import counted, date_and_time, duration, printable, size
 
@@ -103,6 +103,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Step", f"{state.step}/{state.total_steps}" + (f", about {duration(eta)} left" if eta else "")),
         ("Loss", state.loss is not None and f"{state.loss:.4f}"),
         ("Validation", _validation(state)),
+        ("Rewards", state.validations and rewards_in_words(state.validations[-1])),
         ("Verdict", final_verdict(state)),
         (state.memory_label, step and budget and f"{size(step.memory_mb)} of {size(budget.usable_mb)} usable"),
         ("Workers", state.workers and headcount(state.workers)),

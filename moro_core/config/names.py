@@ -96,6 +96,8 @@ LLAMA_FACTORY = _COMMON | {
 # The names of transformers, TRL and peft that are not above, and what people write from memory.
 _OTHERS = {
     "project.seed": "random_seed",
+    "training.objective": "rl stage",
+    "training.beta": "rl_beta dpo_beta pref_beta",
     "model.name": "model model_name model_id model_path base_model_name_or_path pretrained_model_name_or_path",
     "model.chat_template": "chat_template_path",
     "model.special_tokens": "additional_special_tokens",
@@ -180,7 +182,9 @@ _INSTEAD = {
     "moro's quantization takes no options": "bnb_* quantization_* double_quantization",
     "moro's activation checkpointing takes no options": "*_checkpointing_kwargs",
     "moro trains either an adapter or all weights": "freeze_* unfrozen_parameters",
-    "it is for training on preferences": "pref_* dpo_* kto_* orpo_* simpo_* rl_beta ref_model*",
+    "moro has plain DPO and KTO (training.objective), whose one option is training.beta": "pref_* dpo_* kto_* orpo_* "
+    "simpo_* *desirable_weight",
+    "the reference of a preference run is its model as the run began": "ref_model*",
     "it is for generating text, and not for training": "*max_new_tokens temperature top_p top_k do_sample",
     "dataset.weights says how often an epoch trains the rows of each source": "interleave_probs mix_strategy",
     "moro uses the model's own chat template; model.chat_template takes a template's file, or a model to borrow "

@@ -36,7 +36,6 @@ from moro_core.healing.workers import deal
 from moro_core.run import events
 from moro_core.run.faults import AllRestart, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
-from moro_core.run.rewards import summed
 
 _NEWS_KEPT = 200
 
@@ -265,7 +264,7 @@ def total_of(shares: Sequence[Share]) -> Totals:
         sum(each.tokens for each in totals),
         sum(each.target_tokens for each in totals),
         [row for each in totals for row in each.by_row],
-        summed(each.rewards for each in totals),
+        [sample for each in totals for sample in each.rewards],
     )
 
 

@@ -20,7 +20,6 @@ from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
 from moro_core.run.faults import Halt, OutOfMemory
 from moro_core.run.heartbeat import Heartbeat
-from moro_core.run.rewards import summed
 from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
@@ -57,8 +56,10 @@ class Attempt(Generic[R]):
             if isinstance(losses, Mismatch):
                 return losses
             by_row = _by_row(groups, losses)
-            parts = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
-            return Totals(sum(parts), tokens, target_tokens, by_row, summed(each.rewards for each in losses))
+            summed = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
+            return Totals(
+                sum(summed), tokens, target_tokens, by_row, [each for part in losses for each in part.rewards]
+            )
         except Exception as error:
             if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
                 raise

@@ -7,7 +7,7 @@ from typing import Protocol
 from moro_core.errors import BadInput
 from moro_core.healing.ladder import Plan
 from moro_core.run import events
-from moro_core.run.rewards import NO_REWARDS, Rewards
+from moro_core.run.rewards import Rewards
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Totals:
     tokens: int
     target_tokens: int
     by_row: list[tuple[int, float, int]] = field(default_factory=list)  # where known: sample, loss, target tokens
-    rewards: Rewards = NO_REWARDS
+    rewards: list[Rewards] = field(default_factory=list)
 
     @property
     def loss(self) -> float | None:

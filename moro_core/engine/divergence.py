@@ -189,7 +189,9 @@ class Recovery:
         return self.checkpointer.healing
 
     def _after_damage(self, step: int, fault: Diverged, damage: Damage) -> None:
-        is_sudden = fault.loss is None or fault.loss > self.state.history.spike_limit(self.settings.healing)
+        # Reference rows that may rise have another loss than the steps, so no limit of the steps applies to them.
+        limit = math.inf if self.checks.rows.usual_rise else self.state.history.spike_limit(self.settings.healing)
+        is_sudden = fault.loss is None or fault.loss > limit
         self._report(step, fault)
         self._roll_back(step, fault.kind, fault.message, damage=damage, is_sudden=is_sudden)
 

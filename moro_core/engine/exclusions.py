@@ -52,5 +52,5 @@ class Exclusions:
 
     def entry(self, sample: int, step: int) -> events.SampleTouched:
         """Return the ledger's entry for a step that goes without an excluded sample."""
-        origin, tokens = self.task.describe(sample)
+        origin, tokens, _ = self.task.describe(sample)
         return replace(origin.touched(step, "skip", "it was excluded", tokens, dropped=tokens), excluded_sample=sample)

@@ -24,7 +24,7 @@ from moro_core.engine.task import Evaluating, HavingABaseline
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.run.journal import Journal
-from moro_core.run.rewards import summed
+from moro_core.run.rewards import figures_of, target_tokens_of
 from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
@@ -51,7 +51,7 @@ class Evaluation:
 
     def __init__(self, results: Sequence[StepResult]) -> None:
         self.touched = [entry for result in results for entry in result.touched]
-        self.rewards = summed(result.totals.rewards for result in results)
+        self.rewards = [sample for result in results for sample in result.totals.rewards]
         self._losses, self._targets = defaultdict[int, float](float), Counter[int]()
         for sample, loss, target_tokens in (row for result in results for row in result.totals.by_row):
             self._losses[sample] += loss
@@ -67,14 +67,14 @@ class Evaluation:
         """Return the loss and the place of each sample that has a target token."""
         losses = []
         for sample, target_tokens in (+self._targets).items():
-            origin, loss = task.describe(sample).origin, self._losses[sample] / target_tokens
+            (origin, _, own_count), loss = task.describe(sample), self._losses[sample] / target_tokens
             losses.append(
                 events.SampleLoss(
                     file=origin.file,
                     line=origin.line,
                     row=origin.row,
                     loss=loss if math.isfinite(loss) else None,
-                    target_tokens=target_tokens,
+                    target_tokens=own_count or target_tokens,
                     sample=sample,
                 )
             )
@@ -134,7 +134,7 @@ class HealedStep:
             lr=learning_rate,
             grad_norm=proposal.grad_norm,
             tokens=totals.tokens,
-            target_tokens=totals.rewards.target_tokens or totals.target_tokens,
+            target_tokens=target_tokens_of(totals.rewards) or totals.target_tokens,
             seconds=round(time.monotonic() - result.began, 6),
             memory_mb=round(max(proposal.peak_mb, self.memory.peak_mb()), 1),
             cache_mb=round(self.memory.cache_mb(), 1),
@@ -143,7 +143,7 @@ class HealedStep:
             micro_batch=result.plan.micro_batch_size,
             recompute=recompute_of(result.plan.checkpointing),
             rung=rung_of(result.plan.checkpointing),
-            **totals.rewards.figures(),
+            **figures_of(totals.rewards),
         )
 
     def gradient(self, step: int, samples: Sequence[int]) -> tuple[StepResult, float]:

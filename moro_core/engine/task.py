@@ -13,7 +13,7 @@ from torch import Tensor
 from moro_core.healing.ladder import Limits
 from moro_core.run.events import SampleTouched
 from moro_core.run.ledger import Origin
-from moro_core.run.rewards import NO_REWARDS, Rewards
+from moro_core.run.rewards import Rewards
 from moro_core.run.rungs import Mode
 
 Backward = Callable[[Tensor], None]
@@ -51,6 +51,7 @@ class SampleInfo(NamedTuple):
 
     origin: Origin
     tokens: int
+    target_tokens: int = 0  # only where they are not the sample's weight in the mean loss
 
 
 class Losses(NamedTuple):
@@ -58,7 +59,7 @@ class Losses(NamedTuple):
 
     summed: Tensor
     by_row: Tensor | None = None  # if the task can tell the rows apart
-    rewards: Rewards = NO_REWARDS  # of a preference objective
+    rewards: Sequence[Rewards] = ()  # of a preference objective, for each sample once
 
 
 class Evaluating(Protocol[R]):

@@ -23,8 +23,9 @@ from moro_core.engine.task import Prefetching, Quoting, Task
 from moro_core.run import events
 from moro_core.run.faults import Diverged, DoesNotFit, Halt, OutOfMemory, WeightsDiffer
 from moro_core.run.journal import Journal
+from moro_core.run.rewards import figures_of
 from moro_core.run.sample_losses import SampleLossWriter
-from moro_core.run.verdict import best_validation, is_out_of_patience
+from moro_core.run.verdict import best_validation, collapse, is_out_of_patience
 from moro_core.text import counted
 
 _FOLDS = 8
@@ -55,6 +56,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._run = self.journal.state
         self._is_at_a_new_step = True  # or at one whose save or validation a stop may have cut short
+        self._has_warned_of_a_collapse = False
 
     @property
     def lr_scale(self) -> float:
@@ -123,6 +125,7 @@ class Trainer:
             self.journal.emit(event)
         self.recovery.note_healthy(proposal.step)
         self._is_at_a_new_step = True
+        self._warn_of_a_collapse()
         return report
 
     @contextmanager
@@ -160,15 +163,21 @@ class Trainer:
                 self.write_answers(time.monotonic() - began, self.steering.within_a_step)
             for event in record:
                 self.journal.emit(replace(event, time=time.time()))
+            self._warn_of_a_collapse()
         if (best := best_validation(self._run.validations)) and best.step == self._run.step:
             self.checkpointer.save()
+
+    def _warn_of_a_collapse(self) -> None:
+        if not self._has_warned_of_a_collapse and (warning := collapse(self._run)):
+            self._has_warned_of_a_collapse = True
+            self.journal.warn(warning)
 
     def _skipped_at(self, step: int) -> Iterator[events.SampleTouched]:
         for sample in self.task.samples_at(step):
             if reason := self.checkpointer.healing.skipped.get(sample):
                 if isinstance(self.task, Quoting):
                     reason = self.task.with_quote(reason, sample)
-                origin, tokens = self.task.describe(sample)
+                origin, tokens, _ = self.task.describe(sample)
                 yield origin.touched(step, "skip", reason, tokens, dropped=tokens)
             elif sample in self.exclusions:
                 yield self.exclusions.entry(sample, step)
@@ -194,5 +203,5 @@ def validate(healed_step: HealedStep, step: int, held_out: Sequence[int], journa
     rounded = [round(fold, 5) for fold in folds if fold is not None]
     return [
         *record,
-        events.Validation(step=step, loss=loss, rows=len(held_out), folds=rounded, **evaluation.rewards.figures()),
+        events.Validation(step=step, loss=loss, rows=len(held_out), folds=rounded, **figures_of(evaluation.rewards)),
     ]

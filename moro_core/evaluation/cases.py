@@ -1,11 +1,12 @@
 """The rows that a model is evaluated on: the held-out ones or a file's, each with its reference and its checks."""
 
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
-from moro_core.config.settings import Columns, DatasetSettings
+from moro_core.config.settings import Columns, DatasetSettings, Objective
 from moro_core.data.columns import CHECKS, ColumnFinder
 from moro_core.data.containers import DataFile
 from moro_core.data.examples import Conversation, Example, UnknownColumns, read_examples
@@ -46,6 +47,8 @@ class Case:
 
     @property
     def has_reference(self) -> bool:
+        if not self.example.is_desirable:
+            return False
         return not self.last_answer or self.last_answer.content != _NO_REFERENCE
 
     def up_to_an_earlier_call(self) -> "Case | None":
@@ -63,6 +66,7 @@ class Cases:
 
     rows: list[Case]
     notes: list[str] = field(default_factory=list)
+    objective: Objective = "sft"  # that they were read for
 
 
 def training_data(chosen: ChosenStep, progress: Progress) -> Survey:
@@ -77,15 +81,18 @@ def training_data(chosen: ChosenStep, progress: Progress) -> Survey:
     return survey
 
 
-def held_out(origins: list[Origin], dataset: DatasetSettings) -> Cases:
+def held_out(origins: list[Origin], dataset: DatasetSettings, objective: Objective) -> Cases:
     """Read some rows of the training data again, for their checks and their tool calls."""
     files, wanted = dict.fromkeys(origin.file for origin in origins), set(origins)
-    rows = chain.from_iterable(_read(Path(file), dataset, Remarks(), wanted) for file in files)
-    return Cases(list(islice((row for row in rows if isinstance(row, Case)), len(wanted))))
+    rows = chain.from_iterable(_read(Path(file), dataset, objective, Remarks(), wanted) for file in files)
+    return Cases(list(islice((row for row in rows if isinstance(row, Case)), len(wanted))), objective=objective)
 
 
-def in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
-    """Read a file, a folder or a glob as data to train on is read, but a row needs no answer."""
+def in_files(dataset: DatasetSettings, limit: int | None, objective: Objective = "sft") -> Cases:
+    """Read a file, a folder or a glob as data to train on is read, but a row needs no answer and no preference."""
+    if objective != "sft":
+        with suppress(BadInput):
+            return _in_files(dataset, limit, objective)
     try:
         return _in_files(dataset, limit)
     except UnknownColumns:
@@ -94,10 +101,10 @@ def in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
     return _in_files(dataset.model_copy(update={"columns": Columns()}), limit)  # not those of the training data
 
 
-def _in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
+def _in_files(dataset: DatasetSettings, limit: int | None, objective: Objective = "sft") -> Cases:
     files, remarks = data_files(dataset), Remarks()
     cases, skips = list[Case](), list[Skip]()
-    for row in chain.from_iterable(_read(path, dataset, remarks) for path in files.weights):
+    for row in chain.from_iterable(_read(path, dataset, objective, remarks) for path in files.weights):
         if isinstance(row, Skip):
             skips.append(row)
             continue
@@ -107,11 +114,15 @@ def _in_files(dataset: DatasetSettings, limit: int | None) -> Cases:
     if not cases:
         raise BadInput("\n".join([*first_few(skips), f"{dataset.source[0]}: there are no rows to evaluate on."]))
     require_enough(len(cases) + len(skips), skips, dataset)
-    return Cases(cases, [*files.notes, *remarks, *(f"Skipped {line}" for line in first_few(skips))])
+    return Cases(cases, [*files.notes, *remarks, *(f"Skipped {line}" for line in first_few(skips))], objective)
 
 
 def _read(
-    path: Path, dataset: DatasetSettings, remarks: Remarks, wanted: Container[Origin] | None = None
+    path: Path,
+    dataset: DatasetSettings,
+    objective: Objective,
+    remarks: Remarks,
+    wanted: Container[Origin] | None = None,
 ) -> Iterator[Case | Skip]:
     finder, checks = ColumnFinder(dataset), dict[Origin, AnswerChecks]()
 
@@ -119,11 +130,12 @@ def _read(
         for row in rows:
             if isinstance(row, Record) and (wanted is None or row.origin in wanted):
                 checks[row.origin] = _checks_of(row, finder)
-                if wanted is None:
+                if wanted is None and objective == "sft":
                     _fill_in_a_missing_answer(row, finder, has_checks=bool(checks[row.origin]))
             yield row
 
-    for example in read_examples(noting_checks(DataFile(path, dataset, remarks).records()), dataset, remarks):
+    records = noting_checks(DataFile(path, dataset, remarks).records())
+    for example in read_examples(records, dataset, remarks, objective):
         if isinstance(example, Skip):
             yield example
         elif example.origin in checks:

@@ -71,11 +71,13 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
     fast_paths = settings.training.fast_paths
     with loaded(chosen, source, journal, progress, device=request.device, with_fast_paths=fast_paths) as models:
         progress.begin(f"Evaluating {counted(len(rows.cases), 'row')} with both models")
+        rows = rows._replace(have_rewards=cases.objective != "sft" and models.base_is_the_start)
         measuring = Measuring(models, chosen.step, settings, journal, poll)
         with stop.take_signals(), suppress(StopRequested):
             measuring.measure(rows, calls, general, longest_row(settings, source), new_tokens)
 
     results = measuring.results
+    results.count_the_rewards()
     figures = {name: compare(name, **results.counts[name]) for name in MEASURES if name in results.counts}
     notes = [*cases.notes, *request.general_cases.notes, *_notes(chosen, corpus, rows, results, new_tokens)]
     seen: list[Origin] = []
@@ -106,7 +108,9 @@ def evaluate(chosen: ChosenStep, request: Request, journal: Journal, progress: P
 def _held_out(chosen: ChosenStep, corpus: Corpus | None, limit: int | None) -> Cases:
     assert corpus
     samples = [sample for sample in corpus.validation if corpus.target_tokens[sample]][:limit]
-    return held_out([corpus.origin(sample) for sample in samples], chosen.settings.dataset)
+    return held_out(
+        [corpus.origin(sample) for sample in samples], chosen.settings.dataset, chosen.settings.training.objective
+    )
 
 
 def _in_tokens(cases: Cases, source: ModelSource, *, train_on_prompt: bool = False) -> Rows:
@@ -163,9 +167,11 @@ def _named(origins: list[Origin]) -> str:
 def _notes(chosen: ChosenStep, corpus: Corpus | None, rows: Rows, results: Results, new_tokens: int) -> Iterator[str]:
     if corpus and chosen.identity and chosen.identity.tokens not in ("", corpus.fingerprint):
         yield "This version of moro reads the run's data differently, so it may mistake which rows were trained on"
-    if chosen.settings.adapter.start_from:
+    if chosen.settings.training.objective != "sft" and rows.have_rewards:
+        yield "The base is the model as the run began. The loss and the answers are set against the chosen answers"
+    elif chosen.settings.adapter.start_from and chosen.settings.training.objective == "sft":
         yield "The base lacks the adapter that the run started from, which may itself have been trained on these rows"
-    if without := [case.example.origin for case in rows.cases if not case.has_reference]:
+    if without := [case.example.origin for case in rows.cases if not case.has_reference and case.example.is_desirable]:
         fix = "If a column holds it, pass --set dataset.columns.completion=NAME"
         yield f"There is no reference answer in {_named(without)}. {fix}"
     if results.clamped:

@@ -25,11 +25,13 @@ from moro_core.recipes.answers import Answering
 from moro_core.recipes.corpus_task import planner_for
 from moro_core.run.faults import DoesNotFit
 from moro_core.run.journal import Journal
+from moro_core.run.rewards import Rewards, ScoredAnswer, scored
 
 _ROWS_AT_ONCE = {"cpu": 16, "cuda": 64, "mps": 16}
 _FIRST_CLAMP = 4096
 _WORK_OF_A_LOSS = 0.1  # beside that of an answer, for the progress bar
 
+BothModels = tuple[ByMeasure, ByMeasure]
 Output = TypeVar("Output")
 Healed = Callable[[list[int]], list[tuple[R, Output]]]
 
@@ -39,6 +41,7 @@ class Rows(NamedTuple):
 
     cases: list[Case]
     store: TokenStore
+    have_rewards: bool = False  # they are pairs, or labelled as good or bad
 
 
 class Measuring:
@@ -70,9 +73,22 @@ class Measuring:
     def _answers_and_losses(self, rows: Rows, longest_row: int | None, new_tokens: int) -> None:
         scoring, results = _Scoring(self._models.model, rows.store, longest_row, self._settings), self.results
         score, answer = self._healed(scoring), self._answerer(rows, new_tokens)
+        of_the_rejected = _Scoring(self._models.model, rows.store, longest_row, self._settings, reads_rejected=True)
+        score_the_rejected = self._healed(of_the_rejected)
         for samples in self._batches(rows):
             with_a_reference = [each for each in samples if rows.cases[each].has_reference]
             losses, answers = self._losses(with_a_reference, scoring, score), answer(samples)
+            if rows.have_rewards:
+                with_a_rejected = [each for each in samples if of_the_rejected.has(each)]
+                rejected = self._losses(with_a_rejected, of_the_rejected, score_the_rejected)
+                for sample in samples:
+                    if (sample in losses, sample in rejected) == (
+                        sample in with_a_reference,
+                        sample in with_a_rejected,
+                    ):
+                        results.rewards.append(
+                            Rewards(self._scored(losses.get(sample)), self._scored(rejected.get(sample)))
+                        )
             for sample in samples:
                 if sample in losses:
                     results.add(*losses[sample])
@@ -84,6 +100,12 @@ class Measuring:
                     results.unanswered.append(rows.store.origin(sample))
             results.done += samples
             results.clamped += (rows.store.origin(each) for each in losses if each in scoring.clamped)
+
+    def _scored(self, losses: BothModels | None) -> ScoredAnswer | None:
+        if not losses:
+            return None
+        (base, tokens), (tuned, _) = (each["loss"] for each in losses)
+        return scored(base - tuned, int(tokens), self._settings.training.beta)
 
     def _general_losses(self, rows: Rows) -> None:
         scoring = _Scoring(self._models.model, rows.store, self._models.source.context_length, self._settings)
@@ -114,7 +136,7 @@ class Measuring:
 
     def _losses(
         self, samples: list[int], scoring: "_Scoring", score: Healed[Sample, list[float]]
-    ) -> dict[int, tuple[ByMeasure, ByMeasure]]:
+    ) -> dict[int, BothModels]:
         """Return both models' losses. After a new clamp they are taken again, so that both see the same context."""
         while True:
             clamped = dict(scoring.clamped)
@@ -162,18 +184,34 @@ class Measuring:
 class _Scoring:
     """The `Inference` that gives each row's summed loss, and how many of its targets are the likeliest token."""
 
-    def __init__(self, model: LanguageModel, store: TokenStore, longest_row: int | None, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        store: TokenStore,
+        longest_row: int | None,
+        settings: Settings,
+        *,
+        reads_rejected: bool = False,
+    ) -> None:
+        """With `reads_rejected`, it scores a pair's rejected answer, or an answer that is labelled as bad."""
         self._model, self._store, self._mode = model, store, settings.healing.clamp
+        self._reads_rejected, self._lengths = reads_rejected, store.lengths
+        if reads_rejected:
+            self._lengths = np.where(store.rows["is_undesirable"], store.lengths, store.rows["rejected"])
         self._planner = planner_for(model, settings.training, model.device.type)
-        too_long = np.flatnonzero(store.lengths > longest_row).tolist() if longest_row else []
+        too_long = np.flatnonzero(self._lengths > longest_row).tolist() if longest_row else []
         self.clamped: dict[int, int] = dict.fromkeys(too_long, longest_row or 0)  # by sample, its new length
 
+    def has(self, sample: int) -> bool:
+        return bool(self._lengths[sample])
+
     def describe(self, sample: int) -> SampleInfo:
-        return SampleInfo(self._store.origin(sample), int(self._store.lengths[sample]))
+        return SampleInfo(self._store.origin(sample), int(self._lengths[sample]))
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[Sample]:
         rows, self.clamped = [], self.clamped | dict(clamps)
-        for sample in map(self._store.sample, samples):
+        for index in samples:
+            sample = (self._store.rejected(index) if self._reads_rejected else None) or self._store.sample(index)
             rows += sample.clamped(self.clamped.get(sample.index) or len(sample), self._mode)
         return Batch(rows, Limits(max(1, len(rows)), self._planner, _FIRST_CLAMP), [])
 

@@ -37,9 +37,17 @@ class BaseAndTuned:
     """One model that computes as the base or as the tuned model. The other's trained weights wait in RAM."""
 
     def __init__(
-        self, model: LanguageModel, rungs: ExactRungs, source: ModelSource, guard: MemoryGuard, tuned: dict[str, Tensor]
+        self,
+        model: LanguageModel,
+        rungs: ExactRungs,
+        source: ModelSource,
+        guard: MemoryGuard,
+        tuned: dict[str, Tensor],
+        *,
+        base_is_the_start: bool,
     ) -> None:
-        """`model` holds the base weights."""
+        """`model` holds the base weights. They are those of the run's start unless they lack an adapter that it had."""
+        self.base_is_the_start = base_is_the_start
         self.model, self.rungs, self.source, self.guard = model, rungs, source, guard
         self.generator = Generator(model, source.vocabulary)
         self.side: Side = "base"
@@ -75,6 +83,7 @@ def loaded(
             base, module, tuned = _base_and_tuned_weights(
                 chosen, source, dtype, memory.device, progress, offloader_for_loading
             )
+            base_is_the_start = _load_a_preference_runs_start(module, settings, journal)
             (stream := LayerStream(base, memory.device, offloader)).stream(streamed_layers)
             put_in_place(module, memory.device, stream)
             quirks = find_quirks(module, memory.device, dtype, settings.model.name)
@@ -89,9 +98,21 @@ def loaded(
         guard.refresh()
         may_stream = stream if settings.model.offload else None
         rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, guard.between_layers, may_stream)
-        models = BaseAndTuned(model, rungs, source, guard, tuned)
+        models = BaseAndTuned(model, rungs, source, guard, tuned, base_is_the_start=base_is_the_start)
         _refuse_if_it_cannot_generate(models.generator, settings)
         yield models
+
+
+def _load_a_preference_runs_start(module: Any, settings: Settings, journal: Journal) -> bool:
+    """Give the base the adapter that such a run started from. Return whether the base is then the run's start."""
+    if not (start := settings.adapter.start_from) or settings.training.objective == "sft":
+        return not start
+    try:
+        load_adapter(module, start)
+    except BadInput as problem:
+        journal.warn(f"The base lacks the adapter that the run started from, so it gives no rewards. {problem}")
+        return False
+    return True
 
 
 def _refuse_if_it_cannot_generate(generator: Generator, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Both models' losses and answers, as the counts that each measure adds up."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from statistics import fmean
 
 from moro_core.data.rendering.reasoning import split_off_reasoning, tags_of
 from moro_core.data.samples import Prompt
@@ -11,6 +12,7 @@ from moro_core.evaluation.statistics import Counts, chrf_counts, figure
 from moro_core.model.generation import Completion
 from moro_core.run.evaluations import AnswerPair, JudgedAnswer
 from moro_core.run.ledger import Origin
+from moro_core.run.rewards import Rewards, accuracies
 
 ByMeasure = dict[str, Counts]
 
@@ -22,6 +24,7 @@ class Results:
         self._generator, self._tags = models.generator, tags_of(str(models.source.tokenizer.chat_template))
         self.counts = defaultdict[str, dict[Side, list[Counts]]](lambda: {side: [] for side in SIDES})
         self.answers: list[AnswerPair] = []
+        self.rewards: list[Rewards] = []
         self.done: list[int] = []  # the samples
         self.clamped: list[Origin] = []
         self.unscored: list[Origin] = []
@@ -31,6 +34,19 @@ class Results:
         for name in base.keys() & tuned.keys():
             self.counts[name]["base"].append(base[name])
             self.counts[name]["tuned"].append(tuned[name])
+
+    def count_the_rewards(self) -> None:
+        """Add the measures of all `rewards`. The base is the reference, so its rewards are 0, and it is at chance."""
+        by_sample, kinds = accuracies(self.rewards), Counter(tuple(map(bool, each)) for each in self.rewards)
+        mean = fmean(by_sample or [0])
+        for sample, accuracy in zip(self.rewards, by_sample, strict=True):
+            # A lone answer also moves the accuracy of each that it is compared with, which the bootstrap has to see.
+            influence = len(by_sample) / kinds[tuple(map(bool, sample))]
+            margin = [value for answer in sample for value in ((answer.reward, 1) if answer else (0, 0))]
+            self.add(
+                {"reward_accuracy": (0.5, 1), "reward_margin": (0, margin[1], 0, margin[3])},
+                {"reward_accuracy": (mean + influence * (accuracy - mean), 1), "reward_margin": margin},
+            )
 
     def add_answers(
         self, case: Case, prompt: Prompt, base: Completion, tuned: Completion, only: str | None = None

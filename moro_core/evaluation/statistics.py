@@ -27,6 +27,8 @@ def chrf_counts(answer: str, reference: str) -> Counts:
 
 def figure(name: str, summed: Any) -> float:
     """Return a measure, given the counts of some rows, summed."""
+    if name == "reward_margin":  # the mean reward of the chosen answers less that of the rejected
+        return float(summed[0] / max(1, summed[1]) - summed[2] / max(1, summed[3]))
     return float(_CHRF._compute_f_score(summed) if name == "chrf" else summed[0] / summed[1])
 
 

@@ -104,7 +104,7 @@ class Reference(msgspec.Struct, frozen=True):
 
     def is_far_above(self, level: float) -> bool:
         """Return whether the last check's loss lies further above `level` than a passing overshoot takes it."""
-        return self.loss > level + max(abs(level), 4 * self.tolerance)
+        return self.loss > level + (self.usual_rise or max(abs(level), 4 * self.tolerance))
 
     def is_confirmed_by(self, others: Comparison | None, *, is_likely: bool, reads_text: bool) -> bool:
         """Return whether other rows show that a rise of the reference loss is damage. A likely one needs less."""

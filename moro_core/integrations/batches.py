@@ -16,6 +16,7 @@ from moro_core.run.events import ClampMode
 
 _SAMPLES_PROBED = 8
 _BOUNDS, _LONGEST = {"cu_seq_lens_q", "cu_seq_lens_k"}, {"max_length_q", "max_length_k"}
+_TOKEN_IDS = ("input_ids", "prompt_ids", "completion_ids")
 _PROBE_LENGTHS = (24, 6, 15)
 
 
@@ -70,6 +71,20 @@ class ScriptBatch:
         labels = next((each for each in tensors if each is named or bool((each == IGNORED).any())), None)
         targets = [] if labels is None else (labels != IGNORED).reshape(size, -1).sum(1).tolist()
         return [Span(place, 0, length, 0, count) for place, count in enumerate(targets if any(targets) else [1] * size)]
+
+
+class CoupledBatch(ScriptBatch):
+    """A batch of sequences that is never cut, such as DPO's, whose first half belongs to its second."""
+
+    def __init__(self, content: Mapping[str, Any]) -> None:
+        self.content, self.is_divisible = content, True
+        ids = [content[name] for name in _TOKEN_IDS if name in content]
+        self.samples = [Span(place, 0, sum(each.shape[1] for each in ids), 0, 1) for place in range(len(ids[0]))]
+
+    @staticmethod
+    def can_read(content: Any) -> bool:
+        ids = [content[name] for name in _TOKEN_IDS if name in content] if isinstance(content, Mapping) else []
+        return bool(ids) and all(isinstance(each, Tensor) and each.ndim == 2 for each in ids)
 
 
 def _select(value: Any, rows: list[int], size: int) -> Any:

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.step import Proposal
 from moro_core.engine.trainer import Trainer
 from moro_core.errors import BadInput, ExitCode
+from moro_core.integrations.generation import HealedGeneration, cannot_sample
 from moro_core.integrations.options import Options, job_of, runs_ended, with_its_start
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.script import Loss, Script, bytes_of
@@ -109,6 +110,7 @@ class ScriptRun:
         self.settings = trainer.settings
         self.journal = trainer.journal
         self.recovery = trainer.recovery
+        self.generation = HealedGeneration(task, guard, self.settings, self.journal)
         self.as_oom = trainer.step.as_oom
         is_a_stream = isinstance(script.dataset, IterableDataset)
         self.stream = Stream(script.dataset, self.journal, randomness) if is_a_stream else None
@@ -134,13 +136,20 @@ class ScriptRun:
         self._handed_back_at = time.monotonic()
         self.guard.memory.lift()
 
-    def propose(self, batches: Sequence[Any], loss: Loss) -> Proposal | None:
-        """Compute the next step from its batches, and leave its gradient on the weights. None means a rollback."""
+    def propose(
+        self, batches: Sequence[Any], loss: Loss, generate: Callable[[Any], Any] | None = None
+    ) -> Proposal | None:
+        """Compute the next step from its batches, and leave its gradient on the weights. None means a rollback.
+
+        With `generate`, the batches are prompts. What it makes of each is kept for all attempts at the step.
+        """
         step, proposal = self.step + 1, None
-        self._count_the_scripts_time()
         self.state.note_thawed_weights()
         if self.stream:
             self.stream.note_batches(step, batches)
+        if generate and not (batches := self._generated_from(batches, generate)):
+            return None
+        self._count_the_scripts_time()
         with self._task.given(step, batches, loss), self._moros_turn():
             self._first_batches.collect(step)
             try:
@@ -182,6 +191,19 @@ class ScriptRun:
 
     def close(self) -> None:
         self._scripts_turn.close()
+
+    def _generated_from(self, prompts: Sequence[Any], generate: Callable[[Any], Any]) -> list[Any]:
+        """Return the batches to train on, or none after a rollback."""
+        try:
+            return [generate(each) for each in prompts]
+        except RuntimeError as error:
+            if not cannot_sample(error) or not self._task.has_batches:
+                raise
+        if self.recovery.last_update_holds():
+            self.recovery.roll_back_from(
+                self.step + 1, Diverged("nan", "the probabilities to sample from are not finite")
+            )
+        return []
 
     def _hand_back(self, report: events.Step | None) -> events.Step | None:
         self.state.mark_clean()

@@ -30,9 +30,11 @@ class Loss:
     run: RunLoss
     remember: Callable[[], Undo] = lambda: lambda: None  # what else `run` changes, such as a count of tokens
     decode: Callable[[list[int]], str] | None = None
-    run_with_twice_the_count: RunLoss | None = (
-        None  # if it is told the step's tokens, which it may or may not divide by
-    )
+    run_with_twice_the_count: RunLoss | None = None  # if it is told the step's tokens, which it may divide by
+    couples_samples: bool = False  # it is known to; any other loss is tried out
+    other_models: Sequence[nn.Module] = ()  # that it calls on the same samples, such as a reference
+    # For a loss that says nothing about the weights: what to check them by, given a batch and a sample's place in it.
+    measure_instead: Callable[[Any, int], Tensor] | None = None
 
 
 class Stateful(Protocol):
@@ -63,6 +65,7 @@ class Script:
     max_grad_norm: float = 0.0  # for an update that moro makes
     autocast: str = ""  # "bf16" or "fp16", if it is known
     is_compiled: bool = False
+    trains_on_rewards: bool = False  # so its loss hovers around zero
     parts: Mapping[str, Stateful] = field(default_factory=dict)
     generators: Sequence[torch.Generator] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # of moro's, as the script has them

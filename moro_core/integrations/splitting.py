@@ -1,7 +1,8 @@
 """Whether a script's batches can be split without changing the gradient, and how the parts then add up.
 
 A script does not say how its loss is reduced, so moro tries it out on a few samples. Losses alone would not tell: an
-untrained model has nearly the same for every sample. Their gradients differ.
+untrained model has nearly the same for every sample. Their gradients differ. A loss that does not add up is
+left whole, and only its model is split (`gradient_caching.py`).
 """
 
 import math
@@ -9,23 +10,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from moro_core.device.memory import Memory
+from moro_core.engine.task import Backward
 from moro_core.gradients import distance, sketch
 from moro_core.integrations.batches import ScriptBatch, Span
+from moro_core.integrations.gradient_caching import CannotRunInParts, GradientCaching
 from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training
-from moro_core.integrations.script import Loss, RunLoss
+from moro_core.integrations.script import Loss, RunLoss, Undo
 from moro_core.model.layers import dropout_rates, replaced
 from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
 from moro_core.text import first_line
 
 _IN_FP32, _ON_A_GPU, _IN_16_BITS = 5e-4, 5e-3, 5e-2  # a GPU's convolutions keep 10 bits
+_DOES_NOT_ADD_UP = "the loss does not add up over a batch's samples"
+_BALANCED_APART = (
+    "In a split batch, the loss that balances the experts is taken for each micro-batch, "
+    "as with gradient accumulation. The rest of the loss stays exact"
+)
 
 
 class Reduction(Enum):
@@ -34,11 +42,15 @@ class Reduction(Enum):
     TOKENS = auto()  # a mean over target tokens
     SAMPLES = auto()  # a mean over samples
     SUM = auto()
+    COUPLED = auto()  # it does not: the samples depend on each other
 
     def share(self, part: Sequence[Span], whole: Sequence[Span]) -> float:
-        if self is Reduction.TOKENS:
+        if self in (Reduction.TOKENS, Reduction.COUPLED):
             return sum(span.target_tokens for span in part) / max(1, sum(span.target_tokens for span in whole))
         return len(part) / len(whole) if self is Reduction.SAMPLES else 1.0
+
+
+_ADDING_UP = (Reduction.TOKENS, Reduction.SAMPLES, Reduction.SUM)
 
 
 class _Trial(NamedTuple):
@@ -54,7 +66,7 @@ class _Trial(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    reduction: Reduction | None  # None: the samples depend on each other
+    reduction: Reduction
     is_checked: bool = True
 
 
@@ -69,9 +81,9 @@ def _find_reduction(
         if not (together := run(group)):
             group = group[: len(group) // 2] if len(group) != 3 else group[:2]
         elif together.is_finite:  # then one that is not finite alone has no label
-            errors = {each: _error(each, {span: alone[span] for span in group}, together) for each in Reduction}
+            errors = {each: _error(each, {span: alone[span] for span in group}, together) for each in _ADDING_UP}
             best = min(errors, key=errors.__getitem__)
-            return _Finding(best if errors[best] <= together.tolerance else None)
+            return _Finding(best if errors[best] <= together.tolerance else Reduction.COUPLED)
         elif set(group) <= set(finite):
             return None
         else:
@@ -79,7 +91,9 @@ def _find_reduction(
     if len(finite) < 2:
         return None
     compares_samples = all(float(alone[span].loss) == 0 for span in finite)  # as a contrastive loss is for one alone
-    return _Finding(None) if compares_samples else _Finding(guess(finite[0], alone[finite[0]]), is_checked=False)
+    if compares_samples:
+        return _Finding(Reduction.COUPLED)
+    return _Finding(guess(finite[0], alone[finite[0]]), is_checked=False)
 
 
 def _error(reduction: Reduction, alone: dict[Span, _Trial], together: _Trial) -> float:
@@ -103,10 +117,18 @@ class _FailsOnAPart(Exception):
     """The loss cannot be tried out on a part of a batch."""
 
 
+class _NoBackwardPass(Exception):
+    """The loss takes its gradient in a way of its own."""
+
+
 class Splitting:
     """Tries out splits when one is first needed, so that a healthy run calls the script's loss only to train."""
 
-    def __init__(self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool) -> None:
+    def __init__(
+        self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool, is_compiled: bool
+    ) -> None:
+        self._caching, self._is_compiled = GradientCaching(memory.ran_out, journal.warn_once), is_compiled
+        self._calls_the_model = False  # as a whole, and not only its parts
         self._model, self._memory, self._journal, self._training = model, memory, journal, training
         self.takes_parts = True  # whether the loss runs on them at all
         self._obstacle, self._has_run_out, self._balances_experts = "", False, False
@@ -114,7 +136,36 @@ class Splitting:
         self._reductions = WeakKeyDictionary[ScriptBatch, Reduction]()
 
     def reduction_of(self, batch: ScriptBatch) -> Reduction:
-        return self._reductions.get(batch) or (self._last and self._last.reduction) or Reduction.TOKENS
+        return self._reductions.get(batch) or (self._last.reduction if self._last else Reduction.TOKENS)
+
+    def run_coupled(self, loss: Loss, batch: Callable[[], Any], rows: int, backward: Backward, undo: Undo) -> Tensor:
+        """Run a loss on a batch, and its models on `rows` rows at a time. If they cannot, `undo` and run them whole."""
+        has_a_gradient = False
+
+        def noted_backward(value: Tensor) -> None:
+            nonlocal has_a_gradient
+            has_a_gradient = True
+            backward(value)
+
+        if not self._obstacle:
+            models = [self._model, *loss.other_models]
+            try:
+                with self._caching.in_parts_of(rows, models, is_trusted=loss.couples_samples):
+                    value = loss.run(batch(), noted_backward)
+            except Exception as error:
+                if has_a_gradient or isinstance(error, Halt | StopRequested) or self._memory.ran_out(error):
+                    raise
+                why = (
+                    error if isinstance(error, CannotRunInParts) else f"it needs them in one call ({first_line(error)})"
+                )
+                self._obstacle = f"{_DOES_NOT_ADD_UP}, and {why}"
+                self._tell_of_the_obstacle()
+            else:
+                if self._caching.has_met_a_balancing_loss:
+                    self._journal.warn_once(_BALANCED_APART)
+                return value
+            undo()
+        return loss.run(batch(), backward)
 
     def balancing_loss_of(self, spans: list[Span], batch: ScriptBatch) -> AbstractContextManager[object]:
         """Keep the weight of a mixture's balancing loss. Parts that are summed would each add all of it."""
@@ -126,52 +177,66 @@ class Splitting:
         """Return whether a batch may be split. Text is tried once. Any other batch is tried by itself."""
         if len(batch.samples) == 1 and not batch.is_text:
             return True
-        is_known = self._last and (batch.is_text or not self._training or not self._last.is_checked)
+        is_known = self._last and (batch.is_text or not (self._training and self._last.is_checked and self.takes_parts))
         if not self._obstacle and not is_known and batch not in self._reductions:
             self._examine(batch, loss)
         if self._obstacle:
-            where = "" if self._training else " in evaluation"
-            self._journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
+            self._tell_of_the_obstacle()
         return not self._obstacle and self._last is not None
 
+    def _tell_of_the_obstacle(self) -> None:
+        where = "" if self._training else " in evaluation"
+        self._journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
+
     def _examine(self, batch: ScriptBatch, loss: Loss) -> None:
+        if loss.couples_samples:  # a trial may miss that, as it does KTO's KL term while that is clamped to 0
+            self.takes_parts = False
+        if any(map(normalises_by_batch, self._model.modules())):
+            self._obstacle = "batch normalisation makes each sample's loss depend on the others"
+            return
+        finding = _Finding(Reduction.COUPLED) if loss.couples_samples else self._try_out(batch, loss)
+        can_split_the_model = (self._calls_the_model or loss.couples_samples) and not self._is_compiled
+        if not finding:
+            if not self._last and not self._obstacle:
+                self._journal.warn_once("Level 2 (split) has to wait: not even one sample can be run to check it")
+            return
+        if finding.reduction is Reduction.COUPLED and not can_split_the_model:
+            self._obstacle = f"{_DOES_NOT_ADD_UP}, and the model is compiled, or only parts of it are called"
+            return
+        if not finding.is_checked and can_split_the_model and not batch.is_text:
+            finding = _Finding(Reduction.COUPLED, is_checked=False)  # which is exact for any loss
+        elif not finding.is_checked:
+            self._journal.warn_once(
+                "Two samples do not fit together, so it cannot be checked that a split is exact. "
+                f"The loss is taken to be {'a sum' if finding.reduction is Reduction.SUM else 'a mean'}"
+            )
+        self._last, self._reductions[batch] = finding, finding.reduction
+
+    def _try_out(self, batch: ScriptBatch, loss: Loss) -> _Finding | None:
         def guess(span: Span, trial: _Trial) -> Reduction:
             halved = loss.run_with_twice_the_count and self._try(batch, loss.run_with_twice_the_count, [span])
             return Reduction.SUM if halved and halved.loss.abs() < 0.75 * trial.loss.abs() else Reduction.TOKENS
 
-        if any(map(normalises_by_batch, self._model.modules())):
-            self._obstacle = "batch normalisation makes each sample's loss depend on the others"
-            return
         try:
             with self._without_dropout(), balancing_loss_times(0.0, self._model) as balancing_losses:
                 finding = _find_reduction(batch.probes(), partial(self._try, batch, loss.run), guess)
-        except _FailsOnAPart as why:
-            self._obstacle, self.takes_parts = str(why), False
-            return
-        if not finding:
-            if not self._last:
-                self._journal.warn_once("Level 2 (split) has to wait: not even one sample can be run to check it")
-        elif not finding.reduction:
-            self._obstacle = "a batch's parts do not add up to it, as when a loss compares, weighs or masks samples"
-        else:
-            self._last, self._reductions[batch] = finding, finding.reduction
-            if balancing_losses:
-                self._balances_experts = True
-                self._journal.warn_once(
-                    "In a split batch, the loss that balances the experts is taken for each micro-batch, "
-                    "as with gradient accumulation. The rest of the loss stays exact"
-                )
-            if not finding.is_checked:
-                self._journal.warn_once(
-                    "Two samples do not fit together, so it cannot be checked that a split is exact. "
-                    f"The loss is taken to be {'a sum' if finding.reduction is Reduction.SUM else 'a mean'}"
-                )
+        except _NoBackwardPass:
+            self._obstacle, self.takes_parts = "training_step does not call accelerator.backward", False
+            return None
+        except _FailsOnAPart:
+            self.takes_parts = False
+            return _Finding(Reduction.COUPLED)
+        if finding and finding.reduction is not Reduction.COUPLED and balancing_losses:
+            self._balances_experts = True
+            self._journal.warn_once(_BALANCED_APART)
+        return finding
 
     def _try(self, batch: ScriptBatch, run: RunLoss, spans: list[Span]) -> _Trial | None:
         memory, weights = self._memory, [each for each in self._model.parameters() if each.requires_grad]
         handed_over, is_coarse = [], [any(each.dtype.itemsize < 4 for each in self._model.parameters())]
 
-        def note_the_precision(*_: object) -> None:
+        def note_a_call(module: nn.Module, *_: object) -> None:
+            self._calls_the_model |= module is self._model
             is_coarse.append(torch.is_autocast_enabled(memory.device.type))
 
         def backward(loss: Tensor) -> None:
@@ -186,7 +251,7 @@ class Splitting:
         try:
             with (
                 torch.set_grad_enabled(self._training),
-                nn.modules.module.register_module_forward_hook(note_the_precision),
+                nn.modules.module.register_module_forward_hook(note_a_call),
             ):
                 loss = run(batch.cut(spans), backward).detach().double().cpu()
             gradient = sketch(weights if self._training else [])
@@ -196,11 +261,11 @@ class Splitting:
             if memory.ran_out(error):
                 self._has_run_out = True
                 return None
-            raise _FailsOnAPart(f"the loss fails on a part of a batch ({first_line(error)})") from None
+            raise _FailsOnAPart from None
         finally:
             self._model.zero_grad()
         if not handed_over:
-            raise _FailsOnAPart("training_step does not call accelerator.backward")
+            raise _NoBackwardPass
         if any(is_coarse):
             return _Trial(loss, gradient, _IN_16_BITS)
         return _Trial(loss, gradient, _IN_FP32 if memory.device.type == "cpu" else _ON_A_GPU)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from moro_core.config.settings import Settings
 from moro_core.data.samples import tokens_outside
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.task import Backward, Batch, Losses, SampleInfo
-from moro_core.healing.damage import REFERENCE_ROWS
+from moro_core.healing.damage import REFERENCE_ROWS, USUAL_RISE_UNDER_REWARDS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import BatchSplitter
-from moro_core.integrations.batches import ScriptBatch, Span, TextBatch
+from moro_core.integrations.batches import CoupledBatch, ScriptBatch, Span, TextBatch
 from moro_core.integrations.model import (
     changing_buffers,
     checkpointing_for,
@@ -81,7 +82,7 @@ class ScriptTask:
         self._settings = settings
         self._journal = journal
         self._training = training
-        self._splitting = Splitting(model, guard.memory, journal, training=training)
+        self._splitting = Splitting(model, guard.memory, journal, training=training, is_compiled=is_compiled)
         self.checkpointing = checkpointing_for(nn.Module() if is_compiled else model, precision, guard, journal)
         self._buffers, self._randomness = changing_buffers(model) if training else {}, Randomness(guard.memory.device)
         self._watched = [] if is_compiled else layers_to_watch(model)
@@ -90,14 +91,20 @@ class ScriptTask:
         self._current: list[Row] = []
         self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
         self._undo: Undo = lambda: None
+        # A loss that couples its samples runs once in an attempt, on all of a batch's spans that were asked for.
+        self._spans_asked_for: dict[ScriptBatch, list[Span]] = {}
+        self._already_run: set[ScriptBatch] = set()
         self._has_run = self._is_in_a_step = False
         self._works_in_eval_mode: bool | None = None
 
     @contextmanager
     def given(self, step: int, batches: Sequence[Any], loss: Loss, *, keeps_shapes: bool = False) -> Iterator[None]:
-        """Take a step's batches. Only in here is the budget enforced, and does the model carry anything of moro's."""
+        """Take a step's batches, and watch the model while they run."""
         is_text = self.is_a_language_model and not keeps_shapes
-        sources = [TextBatch(each) if is_text and TextBatch.can_read(each) else ScriptBatch(each) for each in batches]
+        kind: type[CoupledBatch | TextBatch] | None = (
+            CoupledBatch if loss.couples_samples else TextBatch if is_text else None
+        )
+        sources = [kind(each) if kind and kind.can_read(each) else ScriptBatch(each) for each in batches]
         spans = ((source, span) for source in sources for span in source.samples)
         self._current = [Row(step * _SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
         oldest = step - _STEPS_KEPT if self._training else step
@@ -105,12 +112,22 @@ class ScriptTask:
         self._steps[step] = self._current
         self._lengths.extend(len(row) for row in self._current if row.source.is_text)
         self._undo, self._has_run = self._remember(loss), False
+        with self.watching():
+            yield
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Hold the model to the budget. Only in here does it carry anything of moro's."""
         with ExitStack() as afterwards:
             afterwards.enter_context(replaced(self, _is_in_a_step=True))
             for hook in check_in_after(self._watched, self._guard.between_layers):
                 afterwards.enter_context(hook)
             afterwards.callback(self._hand_back)
             yield
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._current)
 
     # The Task
 
@@ -131,9 +148,10 @@ class ScriptTask:
                 touched.append(self._ledger_entry(step, row, spans, length))
             by_source.setdefault(row.source, []).extend(replace(row, span=span) for span in spans)
         in_part = [source for source, rows in by_source.items() if len(rows) < len(source.samples) and not clamps]
-        if in_part and not self._can_split() and not self._splitting.takes_parts:  # then it is blamed as a whole
+        if in_part and not self._takes_parts():  # then it is blamed as a whole
             for source in in_part:
                 by_source[source] = [row for row in self._whole_step_of(by_source[source][0]) if row.source is source]
+        self._spans_asked_for = {source: [row.span for row in rows] for source, rows in by_source.items()}
         sizes = [len(rows) for rows in by_source.values()]
         planner = BatchSplitter(float("inf") if any(source.is_packed for source in by_source) else 0, sizes=sizes)
         limits = Limits(
@@ -145,17 +163,24 @@ class ScriptTask:
         if self._has_run:
             self._undo()
         self._has_run = False
+        self._already_run.clear()
 
     def forward_backward(self, rows: Sequence[Row], step_target_tokens: int, backward: Backward) -> Losses:
         """Run the script's loss on some rows. That loss is already its whole batch's share of the step's."""
         source, spans, self._has_run = rows[0].source, sorted(row.span for row in rows), True
+        asked_for = self._spans_asked_for[source]
+        if in_parts := len(spans) < len(asked_for) and self._splitting.reduction_of(source) is Reduction.COUPLED:
+            if source in self._already_run:  # with its first micro-batch, which is the largest
+                return Losses(torch.zeros((), device=self._guard.memory.device))
+            self._already_run.add(source)
+            spans = sorted(asked_for)
         is_whole = spans == source.samples
         share = 1.0 if is_whole else self._splitting.reduction_of(source).share(spans, source.samples)
         if not share and self._training:  # a mean over no label is not finite
             return Losses(torch.zeros(()))
 
         def weighted_backward(loss: Tensor) -> None:
-            runs_layers_again = self.checkpointing.mode != self.checkpointing.modes[0]
+            runs_layers_again = in_parts or self.checkpointing.mode != self.checkpointing.modes[0]
             keep_the_buffers = self._remember_buffers() if runs_layers_again else lambda: None
             backward(loss if is_whole else loss * share)
             keep_the_buffers()  # or running statistics would count the batch twice
@@ -164,13 +189,23 @@ class ScriptTask:
         if len(spans) == 1 and not is_whole:  # one sample has no statistics
             norms = [each for each in self._model.modules() if each.training and normalises_by_batch(each)]
         with not_training(norms), self._splitting.balancing_loss_of(spans, source):
-            loss = rows[0].loss.run(source.micro_batch(spans), weighted_backward).detach().float()
+            own, batch = rows[0].loss, partial(source.micro_batch, spans)
+            if in_parts:
+                loss = self._splitting.run_coupled(own, batch, len(rows), weighted_backward, self._remember(own))
+            else:
+                loss = own.run(batch(), weighted_backward)
+        loss = loss.detach().float()
         if not share:
             return Losses(loss.new_zeros(()))
         return Losses(loss * (share * sum(row.target_tokens for row in self._whole_step_of(rows[0]))))
 
     def evaluate(self, rows: Sequence[Row]) -> Losses:
         """Return each row's share, by its target tokens, of the one number that is the script's loss."""
+        if measure := rows[0].loss.measure_instead:
+            self._has_run = True
+            with not_training([each for each in self._model.modules() if each.training]):
+                by_row = torch.stack([measure(row.source.content, row.span.place) for row in rows])
+            return Losses(by_row.sum(), by_row)
         loss = self._training_loss_without_dropout(rows) if self._training else self._forward(rows)
         targets = loss.new_tensor([row.target_tokens for row in rows])
         return Losses(loss, loss.sum() * targets / targets.sum().clamp(min=1))
@@ -259,10 +294,15 @@ class ScriptTask:
                 say("Level 3 (activation checkpointing) is skipped: the model is compiled, or has no layers for it")
             return True
         can_clamp = all(source.is_text for source in sources) and self._can_split()
-        if not can_clamp or Reduction.SAMPLES in map(self._splitting.reduction_of, sources):
+        if not can_clamp or {Reduction.SAMPLES, Reduction.COUPLED} & set(map(self._splitting.reduction_of, sources)):
             say("Level 4 (clamp) is skipped: it needs a causal language model, and a loss that adds up over its tokens")
             return False
         return True
+
+    def _takes_parts(self) -> bool:
+        """Return whether the loss runs on some of a batch's samples. Trying to split it shows that."""
+        self._can_split()
+        return self._splitting.takes_parts
 
     def _can_split(self) -> bool:
         self._has_run, sources = True, dict.fromkeys(row.source for row in self._current if row.target_tokens)
@@ -301,13 +341,13 @@ class FirstBatches:
     """The `ReferenceRows` of a script, which are the first batches that this process is given."""
 
     may_be_forgotten = True  # a script need not shuffle
-    usual_rise = 0.0
 
     def __init__(self, task: ScriptTask, script: Script) -> None:
         self._task, self.are_text = task, task.is_a_language_model
         self._batches, self._tries_left = list[list[int]](), _TRIES_FOR_REFERENCE_ROWS
         self._generators = OwnGenerators([script.loss_function, *script.model.modules()])
         self._at_the_start = self._generators.now()
+        self.usual_rise = USUAL_RISE_UNDER_REWARDS if script.trains_on_rewards else 0.0
         self._parts = [each for each in script.also if not isinstance(each, nn.Module)]  # a model's copy may not fit
 
     def collect(self, step: int) -> None:

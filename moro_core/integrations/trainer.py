@@ -16,7 +16,9 @@ from moro_core.engine.collective import Work
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
+from moro_core.integrations import trl_internals
 from moro_core.integrations.batches import ScriptBatch
+from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.monitoring import Monitor, monitored
 from moro_core.integrations.options import HealingOptions, Options, settings_of
@@ -27,7 +29,6 @@ from moro_core.integrations.trainer_internals import (
     TrainerProgress,
     TrainerRun,
     private_obstacle_in,
-    remember_metrics,
     script_of,
     validation_of,
 )
@@ -98,7 +99,11 @@ class _HealedEvaluation:
         self._journal = journal
         self._plain = trainer.prediction_step
         self._loss = Loss(
-            self._predict_a_micro_batch, self._remember, getattr(trainer.processing_class, "decode", None)
+            self._predict_a_micro_batch,
+            self._remember,
+            getattr(trainer.processing_class, "decode", None),
+            couples_samples=trl_internals.couples_samples(trainer),
+            other_models=trl_internals.reference_models(trainer),
         )
         compiled = trainer.args.torch_compile or is_compiled(trainer.model)
         precision = "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32"
@@ -114,6 +119,7 @@ class _HealedEvaluation:
             memory_kills=journal.state.memory_kills,
             waits_for_neighbours=False,
         )
+        self._generation = HealedGeneration(task, guard, settings, journal)
         self._predict: Callable[[Any], Prediction]
         self._predictions: list[Prediction] = []  # of the current batch's micro-batches
         self._batches = 0
@@ -121,6 +127,9 @@ class _HealedEvaluation:
     def run(self, evaluate: Callable[[], Any]) -> Any:
         """Evaluate, and once more if the predictions that the Trainer gathers on the device do not fit there."""
         args = self._trainer.args
+        if trl_internals.generates(self._trainer):
+            with trl_internals.generating_with(self._generation, self._trainer, self._trainer.state.global_step):
+                return evaluate()
         with replaced(self._trainer, prediction_step=self._prediction_step):
             try:
                 return evaluate()
@@ -162,7 +171,7 @@ class _HealedEvaluation:
         return loss
 
     def _remember(self) -> Undo:
-        undo_metrics = remember_metrics(self._trainer)
+        undo_metrics = trl_internals.remember_metrics(self._trainer)
 
         def undo() -> None:
             undo_metrics()

@@ -1,6 +1,6 @@
 """Healing a Trainer's run from within its own loop, so that its callbacks, logs and saves stay as they are.
 
-This is the only module that uses private names of transformers' Trainer and of TRL's trainers.
+This is the only module that uses private names of transformers' Trainer.
 
 The Trainer fetches a step's micro-batches together, and moro runs them all when the last one is due. The Trainer makes
 the update. For a rollback its loop is left, and entered again as if it resumed.
@@ -23,10 +23,12 @@ from transformers.trainer_callback import ExportableState
 
 from moro_core.engine.step import Proposal
 from moro_core.engine.task import Backward
+from moro_core.integrations import trl_internals
+from moro_core.integrations.generation import prompt_loss
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.options import Options
 from moro_core.integrations.run import ScriptRun, script_run
-from moro_core.integrations.script import Loss, Script, Undo
+from moro_core.integrations.script import Loss, Script
 from moro_core.integrations.trainer_checkpoints import TrainersSaves, where_to_start
 from moro_core.model.layers import replaced
 from moro_core.run import events
@@ -44,6 +46,7 @@ _OF_ITS_CALLBACKS = ("on_train_begin", "on_epoch_begin", "on_pre_optimizer_step"
 _LOADERS = ("_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")  # moro has loaded all that itself
 _ATTRIBUTES = ("_created_lr_scheduler",)
 _MOST_STEPS_BETWEEN_SAVES = 100
+_NO_SPIKES = 100.0  # a loss on rewards swings around zero, however sound the weights are
 
 
 class _RollBack(BaseException):
@@ -52,11 +55,9 @@ class _RollBack(BaseException):
 
 def private_obstacle_in(trainer: Any) -> str:
     """Return what in a Trainer's private parts rules out healing, or nothing."""
-    if hasattr(trainer, "_generate_and_score_completions"):
-        return "a Trainer that generates its own inputs"
     if missing := [name for name in (*_OF_THE_TRAINER, *_LOADERS, *_ATTRIBUTES) if not hasattr(trainer, name)]:
         return f"the Trainer of transformers {transformers.__version__}, which lacks {missing[0]} (upgrade moro)"
-    return ""
+    return trl_internals.obstacle_in_its_generation(trainer)
 
 
 class TrainerRun:
@@ -154,7 +155,10 @@ class TrainerRun:
     def training_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         self._calls_left, loss = self._calls_left - 1, None
         if not self._calls_left:
-            self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model))
+            generate = None
+            if trl_internals.generates(self._trainer):
+                generate = partial(trl_internals.next_generated_batch, self._trainer, self._run.generation)
+            self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model), generate)
             self._roll_back_if_due()
             loss = self._proposal and self._proposal.result.totals.loss
             self._learning_rate = self._run.state.learning_rate
@@ -219,15 +223,22 @@ class TrainerRun:
             with (
                 replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)),
                 replaced(trainer, current_gradient_accumulation_steps=accumulation),
+                trl_internals.on_generated_batches(trainer),
                 # A `compute_loss` that logs would have the callbacks hear of a check of the weights.
                 replaced(trainer, log=trainer.log if torch.is_grad_enabled() else lambda *_, **__: None),
             ):
                 loss: Tensor = self._plain["training_step"](model, batch, count)
             return loss
 
-        decode = getattr(trainer.processing_class, "decode", None)
-        doubled = None if items is None else partial(run, items * 2)
-        return Loss(partial(run, items), partial(remember_metrics, trainer), decode, doubled)
+        return Loss(
+            run=partial(run, items),
+            remember=partial(trl_internals.remember_metrics, trainer),
+            decode=getattr(trainer.processing_class, "decode", None),
+            run_with_twice_the_count=None if items is None else partial(run, items * 2),
+            couples_samples=trl_internals.couples_samples(trainer),
+            other_models=trl_internals.reference_models(trainer),
+            measure_instead=partial(prompt_loss, model) if trl_internals.generates(trainer) else None,
+        )
 
     def _roll_back_if_due(self) -> None:
         if self._run.state.take_was_restored():
@@ -260,18 +271,15 @@ class TrainerProgress:
         return {
             "state": self.restored or dataclasses.asdict(self._trainer.state),
             "place": [self.epoch, self.batches_taken],
-            "tokens": getattr(self._trainer, "_total_train_tokens", None),
+            "tokens": trl_internals.counted_tokens(self._trainer),
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.restored, (self.epoch, self.batches_taken) = saved["state"], saved["place"]
-        if saved["tokens"] is not None:
-            self._trainer._total_train_tokens = saved["tokens"]
+        trl_internals.go_back(self._trainer, saved["state"]["global_step"], saved["tokens"])
         for name, callback in self._callbacks().items():
             vars(callback).update(saved["callbacks"].get(name, {}))
-        for metrics in _metrics_of(self._trainer):
-            metrics.clear()
 
     def _callbacks(self) -> dict[str, Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -303,10 +311,12 @@ def script_of(trainer: Any, progress: TrainerProgress) -> Script:
         scaler=trainer.accelerator.scaler,
         autocast="bf16" if args.bf16 else "fp16" if args.fp16 else "",
         is_compiled=is_compiled(trainer.model_wrapped),
+        trains_on_rewards=trl_internals.generates(trainer),
         parts={"scheduler": trainer.lr_scheduler, "trainer": progress},
         settings={
             "training.save_steps": state.save_steps if saves_often else None,
             "training.gradient_checkpointing": checkpoints_activations,
+            "healing.spike_floor": _NO_SPIKES if trl_internals.generates(trainer) else None,
         },
         mathematics={
             "the trainer": type(trainer).__name__,
@@ -320,28 +330,8 @@ def script_of(trainer: Any, progress: TrainerProgress) -> Script:
 
 
 def validation_of(trainer: Any, step: int, metrics: dict[str, float]) -> events.Validation | None:
-    """Return the event for an evaluation that the Trainer has made, if that has a loss."""
-    if (loss := metrics.get("eval_loss")) is None:
+    """Return the event for an evaluation that the Trainer has made, if that has a loss which says anything."""
+    if (loss := metrics.get("eval_loss")) is None or trl_internals.generates(trainer):
         return None
     rows = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, Sized) else 0
     return events.Validation(step=step, loss=loss if math.isfinite(loss) else None, rows=rows)
-
-
-def remember_metrics(trainer: Any) -> Undo:
-    """Return a function that undoes what TRL counts in `compute_loss`, which a retry would inflate."""
-    tokens = getattr(trainer, "_total_train_tokens", None)
-    before = [(metrics, {name: list(values) for name, values in metrics.items()}) for metrics in _metrics_of(trainer)]
-
-    def undo() -> None:
-        if tokens is not None:
-            trainer._total_train_tokens = tokens
-        for metrics, kept in before:
-            metrics.clear()
-            metrics.update({name: list(values) for name, values in kept.items()})
-
-    return undo
-
-
-def _metrics_of(trainer: Any) -> list[dict[str, list[Any]]]:
-    by_mode = getattr(trainer, "_metrics", None)
-    return list(by_mode.values()) if isinstance(by_mode, dict) and set(by_mode) == {"train", "eval"} else []

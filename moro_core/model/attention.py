@@ -35,7 +35,7 @@ class Layout:
     recorded: KeysAndValues | None = None  # gets each layer's for these tokens, if they are part of a later prefix
     read: Tensor | None = None  # the only positions whose output is needed, if that is known
     mask: Tensor | None = None  # for one row, if the model has made its own
-    # Without a prefix: how many of the first tokens of the row before it each row attends to, as an answer to a prompt.
+    # Without a prefix: how many of the first tokens of the row before it each row begins with, and attends to.
     borrowed: Sequence[int] = ()
     causal_masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # by shape; all layers use the same
     # For the variable-length kernel: where each row's queries and keys begin, and the prefix repeated before each row.

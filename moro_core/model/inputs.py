@@ -110,8 +110,9 @@ def add_bounds(layout: Layout, device: torch.device) -> None:
     if layout.borrowed:
         layout.key_bounds = _on(device, bounds + np.cumsum([0, *layout.borrowed], dtype=np.int32))
         rows = np.split(np.arange(bounds[-1]), bounds[1:-1])
-        parts = (part for at, tokens in enumerate(layout.borrowed) for part in (rows[at - 1][:tokens], rows[at]))
-        layout.key_order = _on(device, np.concatenate(list(parts)))
+        for place, tokens in enumerate(layout.borrowed):
+            rows[place] = np.concatenate([rows[place - 1][:tokens], rows[place]])
+        layout.key_order = _on(device, np.concatenate(rows))
     if prefix and len(layout.lengths) > 1:
         rows = np.split(prefix + np.arange(bounds[-1]), bounds[1:-1])
         layout.key_order = _on(device, np.concatenate([part for row in rows for part in (np.arange(prefix), row)]))

@@ -78,7 +78,8 @@ def _start_at(step: Candidates, footprint: Footprint, subject: str, settings: Se
         wanted = {"training.micro_batch_tokens": tokens}
     else:
         effective = settings.training.effective_batch
-        rows = next(rows for rows in range(batch.micro_batch, 0, -1) if effective % rows == 0)
+        most = max(1, batch.micro_batch // 2) if settings.training.objective == "dpo" else batch.micro_batch
+        rows = next(rows for rows in range(most, 0, -1) if effective % rows == 0)
         wanted = {"training.batch_size": rows, "training.gradient_accumulation_steps": effective // rows}
     if not (footprint.streaming and footprint.streaming.checkpoints):
         wanted["training.gradient_checkpointing"] = batch.recompute != "off"

@@ -24,7 +24,7 @@ from moro_core.model.layers import dropout_rates
 from moro_core.model.starting_weights import StartingWeights
 from moro_core.recipes.corpus_task import CorpusTask, LastOfTheFirstEpoch
 from moro_core.recipes.model import ReadyToTrain
-from moro_core.run.rewards import Rewards, summed
+from moro_core.run.rewards import Rewards, ScoredAnswer, scored
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,8 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         """Return each sample's loss, given the log-ratios of its answers. An answer that it lacks has 0."""
 
     def describe(self, sample: int) -> SampleInfo:
-        return super().describe(sample % self._size)
+        index = sample % self._size
+        return super().describe(index)._replace(target_tokens=int(self._corpus.target_tokens[index]))
 
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[AnswerRow]:
         rows, touched = list[AnswerRow](), []
@@ -103,7 +104,7 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         self._log_ratios.update(zip(present, log_ratios.tolist(), strict=True))
         carried = {sample[0]: loss for sample, loss in zip(samples, losses.tolist(), strict=True)}
         by_row = torch.tensor([carried.get(row, 0.0) for row in rows])
-        return Losses(by_row.sum(), by_row, summed(self._rewards_of(row.siblings) for row in rows if row in carried))
+        return Losses(by_row.sum(), by_row, [self._rewards_of(row.siblings) for row in rows if row in carried])
 
     def evaluate(self, rows: Sequence[AnswerRow]) -> Losses:
         if rows[0].index >= 0:
@@ -112,14 +113,13 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         return Losses(by_row.sum(), by_row)
 
     def log_ratios(self, rows: Sequence[AnswerRow]) -> Tensor:
-        """Return each row's log-probability less that at the start. The two answers of a pair share their prompt."""
-        texts = [rows[0].text]
-        for before, row in pairwise(rows):
-            is_a_branch = (
-                self._model.shares_prefixes and row.siblings is before.siblings and _is_a_whole_pair(row.siblings)
+        """Return each row's log-probability less that at the start. What rows begin with alike is computed once."""
+        texts = [row.text for row in rows]
+        if self._model.shares_prefixes:
+            texts[1:] = (
+                Branch(text.index, text.ids, text.targets, shared_tokens(before, text))
+                for before, text in pairwise(texts)
             )
-            text, shared = row.text, shared_tokens(before.text, row.text) if is_a_branch else 0
-            texts.append(Branch(text.index, text.ids, text.targets, shared))
         at_the_start = self._log_probabilities_at_the_start(texts)
         return self._model.log_probabilities(texts) - at_the_start
 
@@ -168,10 +168,12 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         )
 
     def _rewards_of(self, sample: Sequence[AnswerRow]) -> Rewards:
-        answers = [[row for row in sample if row.is_chosen == is_chosen] for is_chosen in (True, False)]
-        chosen, rejected = (sum(self._log_ratios[row] for row in rows) for rows in answers)
-        chosen_tokens, rejected_tokens = (sum(row.text.target_tokens for row in rows) for rows in answers)
-        return Rewards.of_a_sample(self._beta, chosen, rejected, chosen_tokens, rejected_tokens)
+        def answer(rows: Sequence[AnswerRow]) -> ScoredAnswer | None:
+            return scored(
+                sum(self._log_ratios[row] for row in rows), sum(row.text.target_tokens for row in rows), self._beta
+            )
+
+        return Rewards(*(answer([row for row in sample if row.is_chosen == is_chosen]) for is_chosen in (True, False)))
 
 
 def for_pairs(planner: MicroBatchPlanner, pairs: Mapping[int, tuple[Sample, Sample]]) -> PairPlanner:

@@ -14,6 +14,8 @@ class Curve:
         self.steps, self.tokens = array("q"), array("q")
         self.losses, self.emas, self.seconds = array("d"), array("d"), array("d")
         self.lrs, self.grad_norms, self.memory_mb = array("d"), array("d"), array("d")
+        # These stay empty unless it is a preference run.
+        self.reward_accuracies, self.reward_margins, self.chosen_likelihoods = array("d"), array("d"), array("d")
 
     def extend(self, steps: Sequence[events.Step]) -> tuple[float, float]:
         """Add some steps, and return their seconds and their peak of memory."""
@@ -27,7 +29,16 @@ class Curve:
         self.lrs.frombytes(real(*[each.lr for each in steps]))
         self.grad_norms.frombytes(real(*[each.grad_norm for each in steps]))
         self.memory_mb.frombytes(real(*(memory_mb := [each.memory_mb for each in steps])))
+        if self.reward_accuracies or steps[-1].reward_accuracy is not None:
+            self._fill(self.reward_accuracies, [each.reward_accuracy for each in steps])
+            self._fill(self.reward_margins, [each.reward_margin for each in steps])
+            self._fill(self.chosen_likelihoods, [each.chosen_likelihood for each in steps])
         return sum(seconds), max(memory_mb)
+
+    def _fill(self, column: "array[float]", last: Sequence[float | None]) -> None:
+        """Make a column as long as the others, with these as its last values."""
+        column.extend([math.nan] * (len(self.steps) - len(column) - len(last)))
+        column.extend(math.nan if value is None else value for value in last)
 
     def cut_after(self, step: int) -> "Curve":
         """Remove the steps after `step`, and return them."""

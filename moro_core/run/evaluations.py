@@ -32,6 +32,8 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
+    "reward_accuracy": Measure("Reward accuracy", "reward accuracy", True),
+    "reward_margin": Measure("Reward margin", "reward margin", True, 3),
     "loss": Measure("Loss", "loss", False, 3),
     "token_accuracy": Measure("Token accuracy", "token accuracy", True),
     "exact_match": Measure("Exact match", "exact match", True),

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from moro_core.run import events
 from moro_core.run.state import RunState
-from moro_core.run.verdict import final_verdict
+from moro_core.run.verdict import final_verdict, rewards_in_words
 from moro_core.text import counted, duration, printable, size
 
 
@@ -32,7 +32,8 @@ def _describe(event: events.Event, state: RunState) -> str | None:  # noqa: C901
             return _ready(event, state)
         case events.Validation():
             loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
-            return f"[INFO] Validation loss at step {event.step}: {loss}"
+            rewards = rewards_in_words(event)
+            return f"[INFO] Validation loss at step {event.step}: {loss}" + (f" ({rewards})" if rewards else "")
         case events.Oom():
             return f"[WARN] {_kind_of_memory(state.budget)} OOM at step {event.step} ({_what_ran(event)})"
         case events.Divergence(applied=True):
@@ -94,6 +95,8 @@ def _step(event: events.Step, state: RunState) -> str | None:
     if not due and not state.just_healed:
         return None
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
+    if rewards := rewards_in_words(event):
+        loss += f" | {rewards.capitalize()}"
     memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"
     line = f"Step {event.step}/{state.total_steps} | Loss: {loss} | {memory}"
     return f"{line} (STABLE)" if state.just_healed else line

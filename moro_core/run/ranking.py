@@ -105,6 +105,8 @@ def _conclusion(measured: Sequence[NamedRun]) -> str:
 def _why_losses_do_not_compare(measured: Sequence[NamedRun]) -> str:
     if any(each.state.script for each in measured) and len(measured) > 1:
         return "A script chooses its own held-out rows, so its loss may not compare with the others'."
+    if len(groups := _grouped(measured, _objective_with_its_beta)) > 1:
+        return f"The objectives or their beta differ, so the losses do not compare: {' / '.join(groups)}."
     if all(each.state.ready and each.state.ready.held_out for each in measured):
         if len(groups := _grouped(measured, lambda state: state.ready and state.ready.held_out)) < 2:
             return ""
@@ -114,6 +116,10 @@ def _why_losses_do_not_compare(measured: Sequence[NamedRun]) -> str:
         return ""
     fix = "The same dataset.validation_source, or `moro eval RUN --data FILE`, makes them compare."
     return f"The held-out rows differ, so the losses do not compare: {' / '.join(groups)}. {fix}"
+
+
+def _objective_with_its_beta(state: RunState) -> object:
+    return state.objective, state.objective != "sft" and state.number("training.beta")
 
 
 def _how_rows_are_held_out(state: RunState) -> object:

@@ -1,9 +1,10 @@
 """The verdict on a run: whether its model got better, by the held-out loss, and which model to use."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import stdev
+from statistics import fmean, stdev
 
 from moro_core.run import events
 from moro_core.run.directory import RunDirectory
@@ -12,6 +13,7 @@ from moro_core.run.state import RunState
 FEWEST_ROWS = 8
 _LEAST_CHANGE, _MOST_NOISE = 0.01, 0.1  # as shares of the first loss
 _WELL_ABOVE = 1.05
+_COLLAPSED, _STEPS_OF_A_COLLAPSE = 0.75, 8  # a share of the likelihood at the start, in the mean of so many steps
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,54 @@ def is_worse_than_at_the_start(state: RunState) -> bool:
     return bool(first.loss) and _loss(last) > _loss(first) * _WELL_ABOVE and is_clearly_above(last, first, first)
 
 
+def has_improved(first: events.Validation, last: events.Validation) -> bool:
+    """Return whether the held-out rows are clearly better. For preferences, the rewards have to agree."""
+    has_fallen = is_clearly_above(first, last, first)
+    if last.reward_accuracy is None or last.reward_margin is None:
+        return has_fallen
+    noise = 0.0 if has_fallen else 1 / math.sqrt(max(1, last.rows))  # two standard errors of a coin's accuracy
+    return last.reward_margin > 0 and last.reward_accuracy > 0.5 + noise
+
+
+def collapse(state: RunState) -> str:
+    """Return a warning if a preference run lowers its loss by making even the chosen answers unlikely, or nothing."""
+    curve, shares = state.curve, list[float]()
+    losses = [each for each in curve.losses[-_STEPS_OF_A_COLLAPSE:] if math.isfinite(each)]
+    recent = [each for each in curve.chosen_likelihoods[-_STEPS_OF_A_COLLAPSE:] if math.isfinite(each)]
+    if not recent or not losses or not fmean(losses) < next(filter(math.isfinite, curve.losses)):
+        return ""
+    if len(recent) >= _STEPS_OF_A_COLLAPSE // 2:
+        shares.append(fmean(recent))
+    if (last := next(reversed(state.validations), None)) and last.rows >= FEWEST_ROWS and last.chosen_likelihood:
+        shares.append(last.chosen_likelihood)
+    if (share := min(shares, default=1.0)) >= _COLLAPSED:
+        return ""
+    return (
+        f"The chosen answers' likelihood is collapsing while the loss falls: a token of them is {share:.0%} as likely "
+        "as at the start. Read the model's answers, and lower training.learning_rate or raise training.beta"
+    )
+
+
+def rewards_in_words(measured: events.Step | events.Validation) -> str:
+    """Return the reward accuracy and margin of a preference run, and for any other nothing."""
+    if measured.reward_accuracy is None:
+        return ""
+    margin = "" if measured.reward_margin is None else f", margin {measured.reward_margin:z.3f}"
+    return f"reward accuracy {measured.reward_accuracy:.0%}{margin}"
+
+
 def validation_figures(state: RunState) -> dict[str, float | None]:
     first, best = next(iter(state.validations), None), best_validation(state.validations)
-    return {
+    last = state.validations[-1] if state.validations else None
+    figures = {
         "start": first.loss if first and first.step == 0 else None,
         "best": best.loss if best else None,
         "best_step": best.step if best else None,
-        "last": state.validations[-1].loss if state.validations else None,
+        "last": last.loss if last else None,
     }
+    if last and last.reward_accuracy is not None:
+        figures |= {"reward_accuracy": last.reward_accuracy, "reward_margin": last.reward_margin}
+    return figures
 
 
 def final_verdict(state: RunState) -> Verdict | None:
@@ -94,6 +136,10 @@ def judge(state: RunState) -> Verdict:
             advice += "." if sound else ", which are the untrained ones."
         return Verdict("worse", f"The weights are damaged: {damage.message}.", advice)
     name, reason = _by_the_held_out_loss(state)
+    if name != "unmeasured" and (rewards := rewards_in_words(state.validations[-1])):
+        reason += f" The held-out rows end at {rewards}, where chance is 50%."
+    if warning := collapse(state):
+        reason += f" {warning}."
     return Verdict(name, reason, " ".join(filter(None, [_model_to_use(state, name), _rate_to_use(state)])))
 
 
@@ -111,9 +157,11 @@ def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
         if best is first:
             course = f"never fell below its first value, {start}, and rose"
         return "overfit", f"The held-out loss {course} to {_loss(last):.3f}, while the training rows showed no damage."
-    if is_clearly_above(first, last, first):
-        return "improved", f"The held-out loss fell from {start} to {_loss(last):.3f}."
-    course = f"The held-out loss went from {start} to {_loss(last):.3f}, which is within noise."
+    has_fallen = is_clearly_above(first, last, first)
+    course = f"The held-out loss {'fell' if has_fallen else 'went'} from {start} to {_loss(last):.3f}"
+    if has_improved(first, last):
+        return "improved", f"{course}."
+    course += ", but the rewards do not tell good answers from bad." if has_fallen else ", which is within noise."
     if first.step:
         return "unmeasured", f"{course} It was not measured before training."
     return "unchanged", f"{course} Train for more steps, or at a higher learning rate."

@@ -12,7 +12,7 @@ from moro_core.healing.spikes import spike_threshold
 from moro_core.run.verdict import best_step
 from moro_core.text import size
 from moro_tui.panes import braille
-from moro_tui.panes.chart_view import LOSS, METRICS, ChartView, column
+from moro_tui.panes.chart_view import LOSS, ChartView, column
 from moro_tui.panes.pane import FAINT, FRAME, Pane, bar, border, one_line
 from moro_tui.panes.plot import AXIS_WIDTH, Axes, Mark, Series
 from moro_tui.panes.scale import number
@@ -186,7 +186,7 @@ class SmallCharts(ChartPane):
         return Axes(*self.view.steps, max(1, self.size.width - 4 - axis_width), 1, axis_width=axis_width)
 
     def draw(self, width: int, height: int) -> list[Content]:
-        metrics = [name for name in METRICS if name != self.view.metric][: max(1, (height - 1) // 2)]
+        metrics = [name for name in self.view.metrics if name != self.view.metric][: max(1, (height - 1) // 2)]
         lines: list[Content] = []
         for position, metric in enumerate(metrics):
             rows = (height - 1 - len(lines)) // (len(metrics) - position) - 1

@@ -28,8 +28,16 @@ def column(values: "array[Any]") -> Floats:
     return np.frombuffer(values, dtype=values.typecode)
 
 
+def _of_rewards(values: "array[float]", curve: Curve) -> Floats:
+    return column(values) if values else np.full(len(curve.steps), np.nan)
+
+
+_OF_A_PREFERENCE_RUN = ("Reward accuracy", "Reward margin", "Chosen likelihood")
 METRICS: dict[str, Callable[[Curve, slice], Floats]] = {
     LOSS: lambda curve, part: column(curve.losses)[part],
+    "Reward accuracy": lambda curve, part: _of_rewards(curve.reward_accuracies, curve)[part],
+    "Reward margin": lambda curve, part: _of_rewards(curve.reward_margins, curve)[part],
+    "Chosen likelihood": lambda curve, part: _of_rewards(curve.chosen_likelihoods, curve)[part],
     _LEARNING_RATE: lambda curve, part: column(curve.lrs)[part],
     "Gradient norm": lambda curve, part: column(curve.grad_norms)[part],
     "Tokens/s": lambda curve, part: column(curve.tokens)[part] / np.maximum(column(curve.seconds)[part], 1e-9),
@@ -47,8 +55,8 @@ class Cursor(NamedTuple):
 class ChartView(OfARun):
     def __init__(self, link: Link) -> None:
         self.link, self.columns = link, 1  # of the large chart
-        self._metrics, self._smoothings = cycle(METRICS), cycle(_SMOOTHING)
-        self.metric, self.smoothing = next(self._metrics), next(self._smoothings)
+        self._smoothings = cycle(_SMOOTHING)
+        self.metric, self.smoothing = LOSS, next(self._smoothings)
         self.log_scale = self.fits_threshold = False
         self.window: tuple[float, float] | None = None
         self.cursor: Cursor | None = None
@@ -56,6 +64,11 @@ class ChartView(OfARun):
     @property
     def steps(self) -> tuple[float, float]:
         return self.window or (0, self._end)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The metrics that this run has."""
+        return [name for name in METRICS if name not in _OF_A_PREFERENCE_RUN or self.state.objective != "sft"]
 
     @property
     def rejection(self) -> events.Divergence | None:
@@ -71,7 +84,8 @@ class ChartView(OfARun):
 
     def value(self, metric: str) -> float | None:
         place = self.place
-        return None if place is None else float(METRICS[metric](self.state.curve, slice(place, place + 1))[0])
+        value = None if place is None else float(METRICS[metric](self.state.curve, slice(place, place + 1))[0])
+        return None if metric in _OF_A_PREFERENCE_RUN and value is not None and np.isnan(value) else value
 
     def raw(self, metric: str, curve: Curve) -> tuple[Floats, Floats]:
         """Return the steps in view, and a metric's values at them."""
@@ -92,7 +106,8 @@ class ChartView(OfARun):
         return braille.running_mean(*self.raw(metric, curve), span, 2 * self.columns)
 
     def next_metric(self) -> None:
-        self.metric = next(self._metrics)
+        metrics = self.metrics
+        self.metric = metrics[(metrics.index(self.metric) + 1) % len(metrics)] if self.metric in metrics else LOSS
 
     def next_smoothing(self) -> None:
         self.smoothing = next(self._smoothings)

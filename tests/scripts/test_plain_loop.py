@@ -53,24 +53,30 @@ def test_any_batch_and_a_summed_loss_split_exactly(pair, choices):
     assert healed.run.levels == {1, 2}
 
 
-@pytest.mark.parametrize(
-    "choices",
-    [
-        {"loss": contrastive},
-        {"loss": partial(cross_entropy, weight=torch.tensor([1.0, 1.0, 1.3]))},
-        {"middle": partial(nn.BatchNorm2d, 4)},
-    ],
-)
-def test_samples_that_depend_on_each_other_are_recomputed_and_never_split(pair, choices):
-    healed, unwrapped = pair(fault=fails_once_at(3), **choices)
+@pytest.mark.parametrize("rows_that_fit", [3, 1])
+@pytest.mark.parametrize("loss", [contrastive, partial(cross_entropy, weight=torch.tensor([1.0, 1.0, 1.3]))])
+def test_a_loss_that_couples_its_samples_is_split_exactly(pair, loss, rows_that_fit):
+    healed, unwrapped = pair(fault=too_large(rows_that_fit), loss=loss)
+    assert_same(healed, unwrapped, 1e-6)
+    assert healed.run.levels == {1, 2} and "is skipped" not in healed.run.log
+
+
+class LessTheMeanOfTheBatch(nn.Module):
+    def forward(self, values):
+        return values - values.mean(0)
+
+
+@pytest.mark.parametrize("middle", [partial(nn.BatchNorm2d, 4), LessTheMeanOfTheBatch])
+def test_a_model_that_mixes_its_samples_is_never_split(pair, middle):
+    healed, unwrapped = pair(fault=fails_once_at(3), middle=middle)
     assert_same(healed, unwrapped)
-    assert (healed.run.levels, healed.run.log.count("Level 2 (split) is skipped")) == ({1, 3}, 1)
+    assert healed.run.log.count("Level 2 (split) is skipped") == 1
 
 
 def test_what_cannot_fit_gives_up_and_says_which_levels_were_left(tmp_path):
     script = Classifier(tmp_path, fault=too_large(7))
     with pytest.raises(SystemExit, match="3"):
-        script.train(loss=contrastive)
+        script.train(middle=partial(nn.BatchNorm2d, 4))
     assert [script.run.log.count(f"Level {level} (") for level in (2, 4)] == [1, 1]
     assert ("raise vram_gb" in script.run.finished["message"], script.run.checkpoints[-1]) == (True, 2)
 
@@ -164,8 +170,8 @@ def test_the_next_fold_does_not_resume_the_last(tmp_path):
     assert Record(tmp_path).column("step", "step") == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("ignored", "levels"), [(-100, {1, 2}), (0, {1, 3})])
-def test_labels_that_are_ignored_only_later_never_make_a_split_inexact(tmp_path, ignored, levels):
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_labels_that_are_ignored_only_later_never_make_a_split_inexact(tmp_path, ignored):
     def train(name, fails):
         torch.manual_seed(0)
         model, labels = nn.Sequential(nn.Linear(4, 3)), torch.randint(1, 3, (6, 8))
@@ -185,8 +191,7 @@ def test_labels_that_are_ignored_only_later_never_make_a_split_inexact(tmp_path,
         return model.state_dict()
 
     torch.testing.assert_close(train("run", True), train("clean", False), rtol=0, atol=1e-6)
-    assert levels <= Record(tmp_path / "run").levels
-    assert ("Level 2 (split) is skipped" in Record(tmp_path / "run").log) == (ignored == 0)
+    assert Record(tmp_path / "run").levels == {1, 2}
 
 
 def test_only_the_settings_that_apply_are_recorded(tmp_path):

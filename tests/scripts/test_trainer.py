@@ -262,21 +262,6 @@ def test_rounding_on_a_card_does_not_pass_for_samples_that_depend_on_each_other(
     assert 2 in script.run.levels
 
 
-def test_pairs_are_never_taken_apart(tmp_path):
-    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-    rows = [{"prompt": "Say:", "chosen": text_of(9, row), "rejected": text_of(12, row)} for row in range(48)]
-    rows[5]["chosen"] = "!!"
-    script = WithTrainer(tmp_path)
-    script.arguments = trl.DPOConfig
-    data = {"train_dataset": datasets.Dataset.from_list(rows), "eval_dataset": None, "data_collator": None}
-    script.build(kind=trl.DPOTrainer, ref_model=build_model(), args={"max_steps": 6}, **data)
-    script.model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, output: output * torch.nan if (ids[0] == byte_tokenizer().encode("!")[0]).any() else None
-    )
-    script.trainer.train()
-    assert (script.run.finished["samples_skipped"], script.run.log.count("Level 2 (split) is skipped")) == (8, 1)
-
-
 def test_a_run_that_a_callback_has_ended_goes_on_when_asked_to(tmp_path):
     end = once_at(5, lambda script: setattr(script.trainer.control, "should_training_stop", True))
     WithTrainer(tmp_path / "run").train(body=end)

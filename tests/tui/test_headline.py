@@ -7,6 +7,7 @@ from moro_core.run.state import RunState
 from moro_tui.app import MoroApp
 from moro_tui.headline import headline
 from moro_tui.link import Link
+from tests.support.preferences import pairs
 from tests.tui.conftest import comes_to_show, shows
 
 
@@ -28,6 +29,18 @@ def test_the_verdict_follows_the_held_out_loss(losses, says):
     assert headline(state).verdict.startswith(says)
     state.apply(events.Divergence(step=500, kind="nan", message="the loss is nan"))
     assert headline(state).verdict == "Being rescued: the loss is nan at step 500."
+
+
+async def test_a_preference_run_shows_its_rewards(tuning):
+    tuning.write(pairs(80))
+    run = tuning.train({"training.objective": "dpo", "training.max_steps": 12, "evaluation.prompts": 0})
+    async with MoroApp(Link(run.run)).run_test(size=(160, 40)) as pilot:
+        shown = await comes_to_show(pilot, "Finished, and improved")
+        assert all(part in shown for part in (", reward accuracy ", "Reward accuracy ", "Reward margin "))
+
+    state = run.state
+    state.finished, state.state, state.validations[-1].chosen_likelihood = None, "training", 0.4
+    assert headline(state).verdict.startswith("Collapsing")
 
 
 async def test_the_digest_tells_only_what_has_happened_since_the_last_look(tuning):

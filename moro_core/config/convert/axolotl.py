@@ -4,7 +4,7 @@ import re
 
 from moro_core.config.convert.conversion import Conversion, Entry, Keys, is_a_path
 from moro_core.config.convert.datasets import Dataset, carry_datasets, carry_validation_size, check_message_names
-from moro_core.config.convert.training import carry_the_rest, leave_lora_keys, leave_objective
+from moro_core.config.convert.training import carry_objective, carry_the_rest, leave_lora_keys, leave_objective
 from moro_core.config.names import AXOLOTL, instead_of
 from moro_core.config.sources import shortened
 
@@ -24,6 +24,11 @@ _COLUMNS = {
     "field_instruction": "prompt",
     "field_input": "input",
     "field_output": "completion",
+    "field_prompt": "prompt",
+    "field_completion": "completion",
+    "field_chosen": "completion",
+    "field_rejected": "rejected",
+    "field_label": "label",
 }
 _FILE_TYPES = ("json", "csv", "parquet", "arrow", "text")
 _DATA_FILE = re.compile(r"\*|\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|md)(\.\w+)?$", re.IGNORECASE)
@@ -33,7 +38,7 @@ _OWN_TEMPLATE = "moro writes each row in the model's chat template"
 def convert(conversion: Conversion, keys: Keys) -> None:
     """Carry over what moro has. The keys that remain in `keys` have no counterpart."""
     if objective := keys.pop("rl", None):
-        leave_objective(conversion, objective)
+        carry_objective(conversion, objective, keys.pop("rl_beta", None) or keys.pop("dpo_beta", None))
     for name in ("reward_model", "process_reward_model"):
         if conversion.is_on(switch := keys.pop(name, None)) and switch:
             leave_objective(conversion, switch.meaning("reward model"))
@@ -227,6 +232,6 @@ def _carry_type(conversion: Conversion, dataset: Dataset, keys: Keys) -> None:
         dataset.columns["text"] = kind.meaning("text")
     elif kind.word == "alpaca":
         conversion.differs(kind, f"{_OWN_TEMPLATE}, and not in Alpaca's prompt")
-    elif kind.word not in ("chat_template", "sharegpt"):
+    elif kind.word not in ("chat_template", "sharegpt", "chat_template.default"):
         what = f"moro has no {shortened(kind.text, 50)}"
         conversion.leave(kind, f"{what}: it goes by the columns (dataset.columns), and `moro data` shows how")

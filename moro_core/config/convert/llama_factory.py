@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moro_core.config.convert.conversion import Conversion, Entry, FromRowCounts, Keys
 from moro_core.config.convert.datasets import Dataset, carry_datasets, carry_validation_size, check_message_names
-from moro_core.config.convert.training import carry_the_rest, leave_lora_keys, leave_objective
+from moro_core.config.convert.training import carry_objective, carry_the_rest, leave_lora_keys
 from moro_core.config.names import LLAMA_FACTORY, instead_of
 from moro_core.config.sources import shortened
 from moro_core.errors import BadInput
@@ -39,6 +39,8 @@ _COLUMNS = {
     "system": "system",
     "tools": "tools",
     "kto_tag": "label",
+    "chosen": "completion",
+    "rejected": "rejected",
 }
 _TAGS = {"observation_tag": "tool", "function_tag": "call"}  # the others are moro's word with _tag
 _CATALOGUE = "dataset_info.json"
@@ -48,7 +50,7 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     """Carry over what moro has. The keys that remain in `keys` have no counterpart."""
     stage = keys.pop("stage", None)
     if stage and stage.word not in ("sft", "pt"):
-        leave_objective(conversion, stage)
+        _carry_stage(conversion, stage, keys)
     if (trains := keys.pop("do_train", None)) and not conversion.is_on(trains):
         conversion.leave(trains, "this file is for `moro train`, which always trains")
     for name, values in _AS_IN_MORO.items():
@@ -69,6 +71,12 @@ def convert(conversion: Conversion, keys: Keys) -> None:
         keys["gradient_checkpointing"] = disabled.meaning(not conversion.is_on(disabled))
     _carry_trackers(conversion, keys.pop("report_to", None))
     carry_the_rest(conversion, keys, LLAMA_FACTORY, _DEFAULTS)
+
+
+def _carry_stage(conversion: Conversion, stage: Entry, keys: Keys) -> None:
+    carry_objective(conversion, stage, keys.pop("pref_beta", None))
+    if stage.word == "dpo" and (loss := keys.pop("pref_loss", None)) and loss.word != "sigmoid":
+        conversion.leave(loss, "moro has only DPO's own loss, which is sigmoid, and this file trains with that")
 
 
 def _split(entry: Entry) -> list[str]:
@@ -210,6 +218,8 @@ class _Catalogue:
         dataset = Dataset(entry, [source], keys.pop("subset", None), keys.pop("split", None))
         if "formatting" in keys and keys["formatting"].text in ("alpaca", "sharegpt", "openai"):
             del keys["formatting"]  # moro tells by the columns
+        if "training.objective" in conversion.given:
+            keys.pop("ranking", None)  # which says that its rows are pairs
         if "columns" in keys and (columns := keys["columns"].keys()):
             del keys["columns"]
             parts = {"prompt": "text"} if self.is_plain_text else _COLUMNS

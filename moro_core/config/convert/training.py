@@ -18,6 +18,17 @@ _SAME_VALUES = {
 }
 
 
+def carry_objective(conversion: Conversion, entry: Entry, beta: Entry | None) -> None:
+    """Carry over a kind of training other than the supervised one, if moro has it."""
+    if entry.word in ("dpo", "kto"):
+        conversion.carry(entry.meaning(entry.word), "training.objective")
+        conversion.carry(beta, "training.beta")
+        return
+    leave_objective(conversion, entry)
+    if beta:
+        conversion.leave(beta, "it has no effect on supervised fine-tuning")
+
+
 def leave_objective(conversion: Conversion, entry: Entry) -> None:
     """List a kind of training that moro does not have."""
     what = shortened(entry.text, 30)

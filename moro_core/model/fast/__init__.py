@@ -19,7 +19,7 @@ from moro_core.model.probe import Probe, objection_or_error
 
 # The probe's tokens as short rows, so that a fault at the start of a row changes most of it.
 # The first row has no target, so any gradient for it has leaked from the next one. The others begin alike, two by two.
-_ROWS = ([0, 1, 2], [3, 4, 5, 6, 7], [3, 4, 5, 6], [8, 9, 10, 11, 12, 13, 14, 15], [8, 9, 10, 11, 16, 17])
+_ROWS = ([0, 1, 2], [3, 4, 5, 6, 7], [3, 4, 5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15], [8, 9, 10, 11, 16, 17])
 _FIRST_TARGETS, _PREFIX_LENGTH = (3, 2, 2, 1, 1), 3
 
 

@@ -1,0 +1,96 @@
+"""What moro has to know of TRL's trainers. This is the only module that uses their private names."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from moro_core.integrations.generation import HealedGeneration
+from moro_core.integrations.script import Undo
+from moro_core.model.layers import replaced
+
+_OF_A_GENERATING_TRAINER = ("_buffered_inputs", "_step", "generation_config")
+
+
+def couples_samples(trainer: Any) -> bool:
+    """Return whether a trainer's loss sets a batch's rows against each other. That of any in TRL may, but for SFT."""
+    of_trl = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+    return bool(of_trl) and "SFTTrainer" not in of_trl
+
+
+def reference_models(trainer: Any) -> list[nn.Module]:
+    reference = getattr(trainer, "ref_model", None)
+    return [reference] if isinstance(reference, nn.Module) else []
+
+
+def generates(trainer: Any) -> bool:
+    """Return whether a trainer writes its own samples and trains on their rewards, as GRPO's and RLOO's do."""
+    return hasattr(trainer, "_generate_and_score_completions")
+
+
+def obstacle_in_its_generation(trainer: Any) -> str:
+    """Return why a trainer that generates cannot be healed, or nothing."""
+    obstacles = {
+        "a Trainer that generates with vLLM": getattr(trainer, "use_vllm", False),
+        "a Trainer that generates with continuous batching": getattr(
+            trainer, "use_transformers_continuous_batching", False
+        ),
+        "an adaptive entropy bonus, which each pass changes": getattr(trainer, "use_adaptive_entropy", False),
+        "a reference model that is updated (sync_ref_model)": getattr(trainer.args, "sync_ref_model", False),
+        "a Trainer that generates its own inputs": not all(hasattr(trainer, name) for name in _OF_A_GENERATING_TRAINER),
+    }
+    return next((name for name, applies in obstacles.items() if applies), "") if generates(trainer) else ""
+
+
+def generating_with(generation: HealedGeneration, trainer: Any, step: int) -> AbstractContextManager[None]:
+    return generation.of(trainer.model, reference_models(trainer), trainer.generation_config.pad_token_id, step)
+
+
+def next_generated_batch(trainer: Any, generation: HealedGeneration, prompts: Any) -> Any:
+    """Return what the trainer's `training_step` would make of some prompts before its loss, and count that step."""
+    trainer.model.train()
+    with generating_with(generation, trainer, trainer.state.global_step + 1):
+        batch = trainer._prepare_inputs(prompts)
+    trainer._step += 1
+    return batch
+
+
+def on_generated_batches(trainer: Any) -> AbstractContextManager[object]:
+    """Have `training_step` take batches from `next_generated_batch`, and neither generate nor count."""
+    if not generates(trainer):
+        return nullcontext()
+    return replaced(trainer, _prepare_inputs=lambda batch: batch, _step=trainer._step - 1)
+
+
+def counted_tokens(trainer: Any) -> int | None:
+    return getattr(trainer, "_total_train_tokens", None)
+
+
+def go_back(trainer: Any, step: int, tokens: int | None) -> None:
+    """Put a trainer's counts back to a step. It forgets what it has measured and generated since."""
+    if tokens is not None:
+        trainer._total_train_tokens = tokens
+    for metrics in _metrics_of(trainer):
+        metrics.clear()
+    if generates(trainer):
+        trainer._buffered_inputs, trainer._step = None, step * trainer.args.gradient_accumulation_steps
+
+
+def remember_metrics(trainer: Any) -> Undo:
+    """Return a function that undoes what TRL counts in `compute_loss`, which a retry would inflate."""
+    tokens = counted_tokens(trainer)
+    before = [(metrics, {name: list(values) for name, values in metrics.items()}) for metrics in _metrics_of(trainer)]
+
+    def undo() -> None:
+        if tokens is not None:
+            trainer._total_train_tokens = tokens
+        for metrics, kept in before:
+            metrics.clear()
+            metrics.update({name: list(values) for name, values in kept.items()})
+
+    return undo
+
+
+def _metrics_of(trainer: Any) -> list[dict[str, list[Any]]]:
+    by_mode = getattr(trainer, "_metrics", None)
+    return list(by_mode.values()) if isinstance(by_mode, dict) and set(by_mode) == {"train", "eval"} else []
