@@ -137,7 +137,7 @@ def _trend(state: RunState, key_of: KeyOf) -> Headline:
         verdict = f"Overfitting since step {best.step:,}: validation {loss(best.loss)} → {loss(last.loss)}."
         kept = "That step is kept. " if best.step in state.checkpoints and not state.script else ""
         return Headline("doubtful", verdict, kept + _press(key_of, stop="stop"), "overfitting")
-    if not has_improved(first, last):
+    if not has_improved(first, last, state.objective):
         advice = _press(key_of, thresholds="raise the learning rate")
         return Headline("doubtful", f"Flat so far: {figures}.", advice, "flat")
     if since := _start_of_a_plateau(measured, best):

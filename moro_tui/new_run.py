@@ -17,9 +17,9 @@ from textual.worker import get_current_worker
 from moro_core.cli.train_options import MODELS, ModelSize, TrainOptions
 from moro_core.config.enough import settings_for
 from moro_core.data.byte_tokens import ByteTokens
-from moro_core.data.examples import UnknownColumns
 from moro_core.data.folders import is_named_like_data
 from moro_core.data.passages import passages_of
+from moro_core.data.reading import UnknownColumns
 from moro_core.data.rows import Remarks, Skip
 from moro_core.data.samples import Sample
 from moro_core.data.survey import Survey, checked_survey, first_few

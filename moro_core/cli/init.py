@@ -21,8 +21,8 @@ from moro_core.config.resolve import resolve, validate
 from moro_core.config.settings import HUB_PREFIXES, Columns, DatasetSettings, Settings
 from moro_core.config.sources import Given, from_mapping
 from moro_core.config.template import comment, config_text
-from moro_core.data.examples import UnknownColumns
 from moro_core.data.folders import in_folder
+from moro_core.data.reading import UnknownColumns
 from moro_core.data.survey import Survey, checked_survey
 from moro_core.errors import BadInput
 from moro_core.heap import here_to_stay

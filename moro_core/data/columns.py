@@ -86,7 +86,8 @@ class ColumnFinder:
         self.named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._ignored = set(map(plain_name, dataset.ignore_columns))
         declared = "text" if dataset.format == "text" else _SHAPE_OF_FORMAT.get(dataset.format)
-        chosen = [shape for shape, parts in SHAPES.items() if any(part in self.named for part in parts)]
+        telling = self.named.keys() - ({"completion"} if objective != "sft" else set())  # it may follow messages
+        chosen = [shape for shape, parts in SHAPES.items() if not telling.isdisjoint(parts)]
         self.shapes = [declared] if declared else chosen or list(SHAPES)
         self.layout = lru_cache(maxsize=256)(self._layout)
 
@@ -100,7 +101,7 @@ class ColumnFinder:
         if layout.shapes or "messages" in self.named:
             return layout
         names = (name for name in fields if plain_name(name) in _MAY_HOLD_A_CHAT - self._ignored)
-        chat = next((name for name in names if _is_a_chat(fields[name])), None)
+        chat = next((name for name in names if is_a_chat(fields[name])), None)
         return self.layout(tuple(fields), chat) if chat else layout
 
     def _layout(self, names: tuple[str, ...], chat: str | None = None) -> ColumnMap:
@@ -150,7 +151,7 @@ class ColumnFinder:
         return None
 
 
-def _is_a_chat(value: Any) -> bool:
+def is_a_chat(value: Any) -> bool:
     messages = as_list(parsed_if_json(value))
     keys = plain_keys(messages[0]).keys() if messages else set()
     return "parts" in keys or (len(messages) > 1 and bool(keys & {"role", "from"}))
@@ -158,6 +159,11 @@ def _is_a_chat(value: Any) -> bool:
 
 def _unused(names: Sequence[str], columns: Mapping[str, str], shape: str) -> list[str]:
     parts = SHAPES[shape] + (() if shape == "text" else (*_PARTS_BESIDE, "input" if shape == "pair" else "completion"))
+    return unread(names, columns, parts)
+
+
+def unread(names: Sequence[str], columns: Mapping[str, str], parts: Sequence[str]) -> list[str]:
+    """Return the names of a row's columns that play none of `parts`, and may hold more than an identifier."""
     used = {columns.get(part) for part in (*parts, *CHECKS)}
     return [name for name in names if name not in used and not _IDENTIFIER.fullmatch(plain_name(name))]
 

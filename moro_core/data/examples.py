@@ -1,38 +1,26 @@
 """What a record means: a text, or a conversation with answers to learn."""
 
 import re
-import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from moro_core.config.settings import Columns, DatasetSettings, Objective
-from moro_core.config.template import as_yaml
-from moro_core.data.columns import CHOSEN, SHAPES, ColumnFinder, ColumnMap, guess_columns, plain_keys, plain_name
+from moro_core.data.columns import CHOSEN, SHAPES, ColumnFinder, ColumnMap, plain_keys, plain_name
 from moro_core.data.json_values import as_list, as_text, embedded, parsed_if_json, truth
 from moro_core.data.parts import system_text
 from moro_core.data.preferences import (
     as_context,
     candidate,
-    has_a_class_number,
-    implied_prompt,
-    label_is_a_class,
-    learned_where_they_part,
-    start_of_the_last_answer,
     verdict,
 )
-from moro_core.data.rows import Record, Remarks, Skip, Unusable, Unwanted
+from moro_core.data.rows import Record, Remarks, Unusable, Unwanted
 from moro_core.data.tools import read_tools
 from moro_core.data.turns import Turn, is_a_message, read_turns
-from moro_core.errors import BadInput
 from moro_core.run.ledger import Origin
 from moro_core.text import listed
 
-_FIRST_ROWS = 100  # they decide what holds for the whole file
 _LIST_OF_OBJECTS = re.compile(r"""\s*(\{|\[\s*(["']?\{|[\[(\]]))""")
-_IF_NO_VERDICT = "If that column means something else, add it to dataset.ignore_columns."
+IF_NO_VERDICT = "If that column means something else, add it to dataset.ignore_columns."
 _ONE_EXCHANGE = ["user", "assistant"]
 
 
@@ -69,75 +57,13 @@ class Conversation(_Judged):
 Example = Text | Conversation
 
 
-class UnknownColumns(BadInput):
-    def __init__(self, rows: Sequence[Record], finder: ColumnFinder, dataset: DatasetSettings) -> None:
-        names, guess = [name for name in rows[0].fields if name], guess_columns([row.fields for row in rows])
-        self.guess = guess if guess and not finder.named and _can_be_read(rows, dataset, guess) else {}
-        problem = finder.missing_named(names) or "no columns that moro knows how to train."
-        lines = [f"{rows[0].origin}: {problem} The row has: {listed(names, 30) or 'nothing'}."]
-        if finder.named:
-            flags = " ".join(f"--set dataset.columns.{part}=null" for part in finder.named)
-            lines.append(f"Change dataset.columns (./moro.yaml is read by default), or do without it: {flags}")
-        elif not self.guess:
-            lines.append("A row needs text, or messages, or a prompt and a completion. dataset.columns can name them.")
-        else:
-            line = as_yaml(self.guess)
-            lines += [
-                "Say which to train. In a table, a header must name them. This may be it:",
-                f"  dataset.columns: {line}",
-                f"or as a flag: --set {shlex.quote(f'dataset.columns={line}')}",
-            ]
-        if finder.layout_of(rows[0].fields).holds_a_pair:
-            lines.append("If its rows are pairs of a chosen and a rejected text, set training.objective to dpo.")
-        super().__init__("\n".join(lines))
+class BadAnswer(Unwanted):
+    """A label marks the row as one not to imitate."""
 
 
-def _can_be_read(records: Sequence[Record], dataset: DatasetSettings, columns: dict[str, str]) -> bool:
-    try:
-        finder = ColumnFinder(dataset.model_copy(update={"columns": Columns(**columns)}))
-    except ValueError:  # a name that no setting can hold
-        return False
-    for record in records:
-        with suppress(Unusable):
-            return bool(_Row(record, finder, Remarks()).example(reads_label=False))
-    return False
+class RowReader:
+    """Reads one record for supervised training."""
 
-
-def read_examples(
-    rows: Iterable[Record | Skip], dataset: DatasetSettings, remarks: Remarks, objective: Objective = "sft"
-) -> Iterator[Example | Skip]:
-    """Turn the records of one file into examples."""
-    finder, rest = ColumnFinder(dataset, objective), iter(rows)
-    first = list(islice(rest, _FIRST_ROWS))
-    records = [row for row in first if isinstance(row, Record)]
-    layouts = [finder.layout_of(record.fields) for record in records]
-    if records and not any(layout.shapes or (objective == "dpo" and layout.holds_a_pair) for layout in layouts):
-        raise UnknownColumns(records, finder, dataset)
-    if records and (missing := finder.missing_named(list({name: 0 for each in records for name in each.fields}))):
-        remarks.add(records[0].origin, missing.rstrip("."))
-    reads_label, has_left_out = "label" in finder.named or not label_is_a_class(records, layouts), False
-    for row in chain(first, rest):
-        if isinstance(row, Skip):
-            yield row
-            continue
-        if has_left_out and "label" not in finder.named and has_a_class_number(row, finder.layout_of(row.fields)):
-            raise BadInput(f"{row.origin}: earlier labels of 0 were taken to mark bad answers. {_IF_NO_VERDICT}")
-        try:
-            if objective == "sft":
-                yield _Row(row, finder, remarks).example(reads_label=reads_label)
-            else:
-                judged = _PreferenceRow(row, finder, remarks)
-                yield judged.pair() if objective == "dpo" else judged.labelled()
-        except Unusable as reason:
-            has_left_out |= isinstance(reason, _BadAnswer)
-            yield reason.at(row.origin)
-
-
-class _BadAnswer(Unwanted):
-    pass
-
-
-class _Row:
     def __init__(self, record: Record, finder: ColumnFinder, remarks: Remarks) -> None:
         self._origin, self._fields, self._finder, self._remarks = record.origin, record.fields, finder, remarks
         self._layout: ColumnMap = finder.layout_of(record.fields)
@@ -150,16 +76,15 @@ class _Row:
         if shape == "text":
             return Text(self._origin, self._required("text"))
         self._refuse_a_bad_answer(reads_label)
-        turns, name = self._turns(shape)
+        self._refuse_media()
+        turns, name = self._messages() if shape == "messages" else self._pair()
         if self._candidates:
             self._remark_on_rejected(self._candidates[1])
         return self._conversation(self._in_context(turns), shape, name)
 
-    def _turns(self, shape: str) -> tuple[list[Turn], str]:
-        """Return the turns of the row's main columns, and the name of their shape."""
+    def _refuse_media(self) -> None:
         if self._has("media") and self._value("media") != "[]":
             raise Unwanted(f"its {self._columns['media']} is not empty, and moro trains on text.")
-        return self._messages() if shape == "messages" else self._pair()
 
     def _in_context(self, turns: list[Turn]) -> list[Turn]:
         return [*self._system(turns), *self._history(), *turns]
@@ -223,11 +148,12 @@ class _Row:
             reason = (
                 f"its {self._columns['label']} marks it as a bad answer, which only training.objective: kto trains."
             )
-            raise _BadAnswer(f"{reason} {_IF_NO_VERDICT}")
+            raise BadAnswer(f"{reason} {IF_NO_VERDICT}")
         if self._has("label") and truth(label) is None:
             self._remarks.add(self._origin, f"{self._columns['label']} is taken for no verdict, so the row is trained")
 
-    def _messages(self) -> tuple[list[Turn], str]:
+    def _messages_column(self) -> tuple[list[Turn], str]:
+        """Return the turns in the column of messages, with any preferred candidate, and the shape's name."""
         column = self._columns["messages"]
         if not self._has("messages"):
             raise Unusable(f"{column} is empty. Fill it in, or remove the row.")
@@ -238,6 +164,10 @@ class _Row:
         if self._has("candidates"):  # Gemini
             candidates = embedded(self._value("candidates"), place := self._columns["candidates"])
             return [*as_context(turns), *self._chosen_of(candidates, place)], name
+        return turns, name
+
+    def _messages(self) -> tuple[list[Turn], str]:
+        turns, name = self._messages_column()
         if self._is_chosen("messages") and "messages" not in self._finder.named:  # the prompt is implicit
             return [*as_context(turns[:-1]), *turns[-1:]], name
         if turns and turns[-1].role != "assistant" and self._has("completion"):
@@ -250,20 +180,23 @@ class _Row:
         self._candidates = candidates, place
         return read_turns([candidate(candidates, place, is_preferred=True)], place)
 
-    def _pair(self) -> tuple[list[Turn], str]:
+    def _prompt_columns(self) -> tuple[list[Turn], str]:
+        """Return the turns of a prompt that has its completion beside it, and the shape's name."""
         names = [self._columns[part] for part in SHAPES["pair"]]
         name = "Alpaca" if list(map(plain_name, names)) == ["instruction", "output"] else "/".join(names)
         if self._has("input"):
-            prompt = [Turn("user", "\n\n".join(filter(None, map(self._text, ("prompt", "input")))))]
-        else:
-            is_implicit = self._is_chosen("completion") and not self._has("prompt")
-            prompt = [] if is_implicit else self._turns_in("prompt", "user")
+            return [Turn("user", "\n\n".join(filter(None, map(self._text, ("prompt", "input")))))], name
+        is_implicit = self._is_chosen("completion") and not self._has("prompt")
+        return [] if is_implicit else self._turns_in("prompt", "user"), name
+
+    def _pair(self) -> tuple[list[Turn], str]:
+        prompt, name = self._prompt_columns()
         answer = self._turns_in("completion", "assistant")
         repeats_the_prompt = answer[0].role != "assistant"
         if repeats_the_prompt:
             return [*as_context(answer[:-1]), answer[-1]], name
         if not prompt:
-            raise Unusable(f"{names[0]} is empty. Fill it in, or remove the row.")
+            raise Unusable(f"{self._columns['prompt']} is empty. Fill it in, or remove the row.")
         return [*as_context(prompt), *answer], name
 
     def _turns_in(self, part: str, role: str) -> list[Turn]:
@@ -334,79 +267,3 @@ class _Row:
         if text := self._text(part):
             return text
         raise Unusable(f"{self._columns[part]} is empty. Fill it in, or remove the row.")
-
-
-class _PreferenceRow(_Row):
-    """A record as a preference objective reads it. Only its last answer is judged, and so only that is learned."""
-
-    def pair(self) -> Example:
-        """Return the example with the chosen answer, which holds the one with the rejected answer."""
-        if self._layout.holds_a_pair and self._implies_its_prompt_in_text():
-            chosen, rejected = self._required("completion"), self._required(self._rejected_part)
-            text = Text(self._origin, chosen, "chosen/rejected text", len(implied_prompt(chosen, rejected)))
-            return replace(text, rejected=replace(text, text=rejected))
-        shape = self._shape_with_a_prompt()
-        turns, name = self._turns(shape)
-        prompt = turns[: start_of_the_last_answer(turns)]
-        if self._is_chosen("completion") and self._has("completion"):  # the messages may end with any answer
-            turns = _after(prompt, self._turns_in("completion", "assistant"))
-        both = learned_where_they_part(self._in_context(turns), self._in_context(_after(prompt, self._rejected())))
-        winner, loser = (self._conversation(each, shape, f"{name} pairs") for each in both)
-        return replace(winner, rejected=loser)
-
-    def labelled(self) -> Example:
-        """Return the example with its thumb up or down."""
-        if "label" not in self._columns:
-            fix = "For pairs, set it to dpo" if self._layout.holds_a_pair else "dataset.columns.label can name one"
-            raise Unusable(f"it has no label or kto_tag, which training.objective: kto needs. {fix}.")
-        if (is_desirable := verdict(self._value("label"))) is None:
-            raise Unusable(f"{self._columns['label']} should be true or false, for a good or a bad answer.")
-        shape = self._shape_with_a_prompt()
-        turns, name = self._turns(shape)
-        turns = self._in_context(turns)
-        start = start_of_the_last_answer(turns)
-        if start == len(turns):
-            raise Unusable("no answer follows its last question. Add one, or remove the row.")
-        conversation = self._conversation([*as_context(turns[:start]), *turns[start:]], shape, f"labelled {name}")
-        return replace(conversation, is_desirable=is_desirable)
-
-    @property
-    def _rejected_part(self) -> str:
-        return (
-            "rejected_answer"
-            if "rejected_answer" in self._columns and "rejected" not in self._finder.named
-            else "rejected"
-        )
-
-    def _rejected(self) -> list[Turn]:
-        if self._candidates:
-            candidates, place = self._candidates
-            return read_turns([candidate(candidates, place, is_preferred=False)], place)
-        if self._rejected_part not in self._columns:
-            fix = "For labels, set it to kto" if self._has("label") else "dataset.columns.rejected can name its column"
-            raise Unusable(f"it has no rejected answer, which training.objective: dpo needs. {fix}.")
-        if isinstance(self._value(self._rejected_part), bool):
-            raise Unusable(f"{self._columns[self._rejected_part]} should hold the rejected answer, not true or false.")
-        return self._turns_in(self._rejected_part, "assistant")
-
-    def _implies_its_prompt_in_text(self) -> bool:
-        is_text = isinstance(parsed_if_json(self._value("completion")), str)
-        return is_text and not any(map(self._has, ("prompt", "input", "messages")))
-
-    def _shape_with_a_prompt(self) -> str:
-        if (shape := self._shape()) == "text":
-            raise Unusable(
-                "it is plain text, and a preference needs a prompt and an answer. Name them in dataset.columns."
-            )
-        return shape
-
-    def _may_hold_messages_as_text(self) -> bool:
-        return super()._may_hold_messages_as_text() or self._layout.holds_a_pair or "label" in self._columns
-
-
-def _after(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
-    """Return the whole conversation of an answer, which may repeat its prompt, with or without the system message."""
-    if not answer or answer[0].role == "assistant":
-        return [*prompt, *answer]
-    lacks_the_system = prompt and prompt[0].role == "system" != answer[0].role
-    return [prompt[0], *answer] if lacks_the_system else answer

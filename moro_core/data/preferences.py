@@ -1,7 +1,5 @@
 """What a row says about the worth of its answers: a label, or a choice among several."""
 
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,44 +33,8 @@ def candidate(candidates: Any, name: str, *, is_preferred: bool) -> dict[str, An
     return {"role": "assistant"} | (plain_keys(found[0].get("completion")) or found[0])
 
 
-def start_of_the_last_answer(turns: Sequence[Turn]) -> int:
-    """Return where the reply to the last question begins. With tool calls it has several turns."""
-    after = max((place + 1 for place, turn in enumerate(turns) if turn.role == "user"), default=0)
-    return next((place for place in range(after, len(turns)) if turns[place].learned), len(turns))
-
-
 def as_context(turns: Sequence[Turn]) -> list[Turn]:
     return [replace(turn, learned=False) if turn.learned else turn for turn in turns]
-
-
-def learned_where_they_part(chosen: Sequence[Turn], rejected: Sequence[Turn]) -> list[tuple[Turn, ...]]:
-    """Return both conversations with all that they share as the prompt, and the assistant's later turns as answers."""
-    both = as_context(chosen), as_context(rejected)
-    last = min(map(len, both)) - 1
-    shared = next((place for place in range(last) if both[0][place] != both[1][place]), last)
-    if any(turns[shared].role != "assistant" for turns in both):
-        raise Unusable("its chosen and its rejected answer follow different prompts. Give both the same one.")
-    for name, turns in zip(("chosen", "rejected"), both, strict=True):
-        if not any(map(_is_an_answer, turns[shared:])):
-            raise Unusable(f"its {name} answer is empty. Fill it in, or remove the row.")
-    return [
-        (*turns[:shared], *(replace(turn, learned=_is_an_answer(turn)) for turn in turns[shared:])) for turns in both
-    ]
-
-
-def implied_prompt(chosen: str, rejected: str) -> str:
-    """Return the words that two texts begin with, and leave each at least one more."""
-    common = os.path.commonprefix([chosen.rstrip(), rejected.rstrip()])  # noqa: RUF071 (of texts, not of paths)
-    words = re.match(r"(.*\S)\s", common, re.DOTALL)
-    # Scripts without spaces can be cut anywhere.
-    prompt = words[1] if words else "" if common.isascii() else common[: min(len(chosen), len(rejected)) - 1]
-    if not prompt.strip():
-        raise Unusable("it has no prompt, and its two answers do not begin with one. Add a prompt.")
-    return prompt
-
-
-def _is_an_answer(turn: Turn) -> bool:
-    return turn.role == "assistant" and bool(turn.content or turn.calls or turn.reasoning)
 
 
 def label_is_a_class(records: Sequence[Record], layouts: Sequence[ColumnMap]) -> bool:

@@ -13,7 +13,8 @@ import msgspec
 from moro_core.config.settings import DatasetSettings, Objective
 from moro_core.data import cache
 from moro_core.data.containers import DataFile
-from moro_core.data.examples import Conversation, Example, Gap, read_examples
+from moro_core.data.examples import Conversation, Example, Gap
+from moro_core.data.reading import read_examples
 from moro_core.data.rows import Remarks, Skip
 from moro_core.data.sources import DataFiles, data_files
 from moro_core.data.turns import Turn

@@ -51,6 +51,7 @@ class Summary(msgspec.Struct):
     added_tokens: AddedTokens = msgspec.field(default_factory=AddedTokens)
     skips: list[Skip] = []
     remarks: list[str] = []
+    row_fields: list[str] = []  # a viewer may open what another version of moro has written
     checksums: dict[str, str] = {}
     same_answers: list[Origin] = []  # the pairs whose chosen and rejected tokens do not differ
 
@@ -95,6 +96,8 @@ class TokenStore:
     def at(cls, folder: Path) -> "TokenStore":
         """Open an entry of the cache, without verifying it."""
         summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
+        if summary.row_fields != list(_ROW_FIELDS):
+            raise ValueError("its rows have another layout")
         with (folder / "tokens").open("rb") as file:
             tokens = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
             return cls(tokens, (folder / "rows").read_bytes(), summary, folder)
@@ -137,7 +140,7 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _write(encoding: Encoding, tokens: IO[bytes], rows: IO[bytes]) -> Summary:
-    summary, remarks, files, end = Summary(), Remarks(), dict[str, int](), 0
+    summary, remarks, files, end = Summary(row_fields=list(_ROW_FIELDS)), Remarks(), dict[str, int](), 0
     for row in encoding(remarks):
         if isinstance(row, Skip):
             summary.skips.append(Skip(row.origin, printable(row.reason), row.broken))

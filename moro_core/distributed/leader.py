@@ -107,7 +107,7 @@ class Leader:
         scaler, history = self.replica.state.scaler_state(), self.replica.state.history
         try:
             samples, steered = list(work.samples), self._run.steered
-            group.tell(RunShare(work.step, samples, work.training, scaler, steered, history, work.baseline))
+            group.tell(RunShare(work.step, samples, work.training, scaler, steered, history, work.step_mean))
             own, share = self.replica.compute_share(work, group, compute)
             shares = self.replica.all_reduce(share, group, training=work.training)
         except Exception as error:

@@ -68,7 +68,7 @@ class RunShare(msgspec.Struct, tag=True):
     scaler: dict[str, Any]
     steered: dict[str, Any]  # the settings that were changed live
     history: LossHistory  # with the leader's checks, for a successor
-    baseline: float = 0.0
+    step_mean: float = 0.0
 
 
 class Commit(msgspec.Struct, tag=True):

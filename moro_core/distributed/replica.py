@@ -209,7 +209,7 @@ class Follower:
             )
         if order.training and isinstance(replica.task, Prefetching):
             replica.task.prefetch(replica.own_share(replica.task.samples_at(order.step + 1), group))
-        work = Work(order.step, order.samples, order.training, order.baseline)
+        work = Work(order.step, order.samples, order.training, order.step_mean)
         try:
             _, share = replica.compute_share(work, group, partial(self.retry.run, poll=self._poll))
         except _AboutToWait:

@@ -31,6 +31,7 @@ from moro_core.run.journal import Journal
 
 _OTHER_ROWS = 16
 _FOR_FEW_LABELS = 0.3  # a few labels favour bolder updates than a whole run can bear
+_UNDER_REWARDS = 0.1  # nothing pulls the text back there, so updates that each do no harm add up to it
 
 
 @dataclass(kw_only=True)
@@ -134,6 +135,8 @@ class Checks:
 
         with self._unless_it_does_not_fit():
             fraction = measure_cut(reference, loss_at)
+            if fraction and self.rows.usual_rise:
+                return fraction * _UNDER_REWARDS
             return fraction if self.rows.are_text or not fraction else fraction * _FOR_FEW_LABELS
         return None
 

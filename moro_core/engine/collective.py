@@ -17,7 +17,7 @@ class Work:
     step: int
     samples: Sequence[int]
     training: bool
-    baseline: float = 0.0  # for a task that has one
+    step_mean: float = 0.0  # for a task that has one
 
 
 @dataclass(frozen=True)

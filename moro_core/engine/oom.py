@@ -17,7 +17,7 @@ from moro_core.engine.collective import StepResult, Totals, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import ActivationCheckpointing, Batch, CheckingRungs, Evaluating, HavingABaseline, R
+from moro_core.engine.task import ActivationCheckpointing, Batch, CheckingRungs, Evaluating, NeedingAStepMean, R
 from moro_core.healing.climb import (
     Clamp,
     Climb,
@@ -68,8 +68,8 @@ class RetryOnOom(Generic[R]):
 
     def run(self, work: Work, poll: Poll) -> StepResult:
         """Attempt the work until one attempt succeeds. Raise `DoesNotFit` if no remedy is left."""
-        if isinstance(self.task, HavingABaseline):
-            self.task.use_baseline(work.baseline)
+        if isinstance(self.task, NeedingAStepMean):
+            self.task.use_step_mean(work.step_mean)
         batch, climb = self._first_plan(work)
         while True:
             began, room_mb = time.monotonic(), self._memory.room_mb()

@@ -20,7 +20,7 @@ from moro_core.engine.collective import Collective, Compute, StepResult, Work
 from moro_core.engine.drills import Drills
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.state import TrainState
-from moro_core.engine.task import Evaluating, HavingABaseline
+from moro_core.engine.task import Evaluating, NeedingAStepMean
 from moro_core.run import events
 from moro_core.run.faults import Diverged, Halt, OutOfMemory
 from moro_core.run.journal import Journal
@@ -181,14 +181,14 @@ class HealedStep:
         return OutOfMemory("optimizer", first_line(error))
 
     def _run(self, work: Work, compute: Compute) -> StepResult:
-        """Do some work, after measuring its baseline if the task has one."""
+        """Do some work, after measuring its step mean if the task has one."""
         task = self.retry.task
-        if not isinstance(task, HavingABaseline) or not (samples := task.baseline_samples(work.samples)):
+        if not isinstance(task, NeedingAStepMean) or not (samples := task.samples_for_the_step_mean(work.samples)):
             return compute(work)
         first = compute(Work(work.step, samples, training=False))
         seconds = time.monotonic() - first.began
-        result = compute(replace(work, baseline=first.totals.loss or 0.0))
-        return replace(result, began=result.began - seconds)
+        result = compute(replace(work, step_mean=first.totals.loss or 0.0))
+        return replace(result, began=result.began - seconds, touched=[*first.touched, *result.touched])
 
     def _on_all_workers(self, work: Work) -> StepResult:
         def poll() -> None:

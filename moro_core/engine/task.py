@@ -115,14 +115,14 @@ class SharingPrefixes(Protocol[R]):
 
 
 @runtime_checkable
-class HavingABaseline(Protocol):
+class NeedingAStepMean(Protocol):
     """A task whose loss depends on a mean over the whole step, such as KTO's KL term, which is measured first."""
 
-    def baseline_samples(self, samples: Sequence[int]) -> list[int]:
-        """Return the samples whose mean loss is the baseline of `samples`. There may be none."""
+    def samples_for_the_step_mean(self, samples: Sequence[int]) -> list[int]:
+        """Return the samples whose mean loss is the step mean of `samples`. There may be none."""
 
-    def use_baseline(self, baseline: float) -> None:
-        """Take the baseline for the samples that run next, which may be one worker's share."""
+    def use_step_mean(self, step_mean: float) -> None:
+        """Take the step mean for the samples that run next, which may be one worker's share."""
 
 
 @runtime_checkable

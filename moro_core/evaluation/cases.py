@@ -9,7 +9,8 @@ from pathlib import Path
 from moro_core.config.settings import Columns, DatasetSettings, Objective
 from moro_core.data.columns import CHECKS, ColumnFinder
 from moro_core.data.containers import DataFile
-from moro_core.data.examples import Conversation, Example, UnknownColumns, read_examples
+from moro_core.data.examples import Conversation, Example
+from moro_core.data.reading import UnknownColumns, read_examples
 from moro_core.data.rows import Record, Remarks, Skip, Unusable
 from moro_core.data.sources import data_files
 from moro_core.data.survey import Survey, checked_survey, first_few, require_enough, with_system_prompt

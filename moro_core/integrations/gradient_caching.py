@@ -14,13 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from moro_core.gradients import distance
-from moro_core.integrations.model import not_training
 from moro_core.model.layers import replaced
 
 Forward = Callable[..., Any]
 _PLAIN = (str, int, float, type(None), torch.dtype, torch.device)
-_IN_FP32, _IN_16_BITS = 5e-3, 5e-2
 
 
 class CannotRunInParts(Exception):
@@ -70,60 +67,29 @@ def joined(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
 
 
 class GradientCaching:
-    """Has models run a few rows at a time, and return what they would for all of them."""
+    """Has models run `rows` rows at a time, and return what they would for all of them."""
 
-    def __init__(self, ran_out: Callable[[BaseException], bool], warn: Callable[[str], None]) -> None:
-        self._ran_out, self._warn, self._checked = ran_out, warn, set[nn.Module]()
-        self.has_met_a_balancing_loss = False
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self.was_used = self.has_met_a_balancing_loss = False
 
     @contextmanager
-    def in_parts_of(self, rows: int, models: Sequence[nn.Module], *, is_trusted: bool) -> Iterator[None]:
-        """Unless `is_trusted`, each model first has to show that its rows do not depend on each other."""
-        if is_trusted:
-            self._checked.update(models)
+    def on(self, models: Sequence[nn.Module]) -> Iterator[None]:
         with ExitStack() as patches:
             for model in models:
-                patches.enter_context(replaced(model, forward=partial(self._forward, model, model.forward, rows)))
+                patches.enter_context(replaced(model, forward=partial(self._forward, model, model.forward)))
             yield
 
-    def _forward(self, model: nn.Module, forward: Forward, size: int, /, *arguments: Any, **keywords: Any) -> Any:
-        call = ModelCall(arguments, keywords)
-        if call.rows <= size:
-            return forward(*arguments, **keywords)
-        if not call.is_divisible or not all(isinstance(each, (Tensor, *_PLAIN)) for each in call.leaves):
+    def _forward(self, model: nn.Module, forward: Forward, /, *arguments: Any, **keywords: Any) -> Any:
+        call, size = ModelCall(arguments, keywords), self._rows
+        if not (call.rows and call.is_divisible and all(isinstance(each, (Tensor, *_PLAIN)) for each in call.leaves)):
             raise CannotRunInParts("not all of the model's inputs have a row for each sample")
-        if model not in self._checked:
-            self._require_independent_rows(model, forward, call)
-        tensors = (*model.parameters(), *filter(torch.is_tensor, call.leaves))
-        run = (
-            _with_a_later_graph
-            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-            else ModelCall.made_with
-        )
-        starts = range(0, call.rows, size)
+        self.was_used, tensors = True, (*model.parameters(), *filter(torch.is_tensor, call.leaves))
+        needs_a_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        run, starts = _with_a_later_graph if needs_a_graph else ModelCall.made_with, range(0, call.rows, size)
         outputs = [run(call, forward, call.part(slice(start, start + size))) for start in starts]
         self.has_met_a_balancing_loss |= getattr(outputs[0], "aux_loss", None) is not None
         return joined(outputs, [min(size, call.rows - start) for start in starts])
-
-    def _require_independent_rows(self, model: nn.Module, forward: Forward, call: ModelCall) -> None:
-        self._checked.add(model)
-        try:
-            with torch.no_grad(), not_training([each for each in model.modules() if each.training]):
-                together, *alone = (call.made_with(forward, call.part(slice(*at))) for at in ((2,), (1,), (1, 2)))
-        except Exception as error:
-            if not self._ran_out(error):
-                raise
-            self._warn("Two samples do not fit together, so the model is taken to compute each on its own")
-            return
-        is_coarse = any(each.itemsize < 4 for each in model.parameters()) or torch.is_autocast_enabled(
-            next(model.parameters()).device.type
-        )
-        for whole, of_parts in zip(tree_leaves(together), tree_leaves(joined(alone, [1, 1])), strict=True):
-            if _has_rows(whole) and (
-                whole.shape != of_parts.shape
-                or distance(whole.double(), of_parts.double()) > (_IN_16_BITS if is_coarse else _IN_FP32)
-            ):
-                raise CannotRunInParts("the model's output for one sample depends on the others")
 
 
 def _with_a_later_graph(call: ModelCall, forward: Forward, leaves: Sequence[Any]) -> Any:

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from moro_core.device.memory import Memory
 from moro_core.engine.task import Backward
 from moro_core.gradients import distance, sketch
+from moro_core.healing.climb import half_of
 from moro_core.integrations.batches import ScriptBatch, Span
-from moro_core.integrations.gradient_caching import CannotRunInParts, GradientCaching
+from moro_core.integrations.gradient_caching import GradientCaching
 from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training
 from moro_core.integrations.script import Loss, RunLoss, Undo
 from moro_core.model.layers import dropout_rates, replaced
@@ -30,6 +31,8 @@ from moro_core.text import first_line
 
 _IN_FP32, _ON_A_GPU, _IN_16_BITS = 5e-4, 5e-3, 5e-2  # a GPU's convolutions keep 10 bits
 _DOES_NOT_ADD_UP = "the loss does not add up over a batch's samples"
+_COMPILED = f"{_DOES_NOT_ADD_UP}, and a compiled model cannot run in parts"
+_ONLY_PARTS_OF_THE_MODEL = f"{_DOES_NOT_ADD_UP}, and it never calls the model itself, only its layers"
 _BALANCED_APART = (
     "In a split batch, the loss that balances the experts is taken for each micro-batch, "
     "as with gradient accumulation. The rest of the loss stays exact"
@@ -51,6 +54,10 @@ class Reduction(Enum):
 
 
 _ADDING_UP = (Reduction.TOKENS, Reduction.SAMPLES, Reduction.SUM)
+_TAKEN_FOR_GRANTED = {
+    Reduction.SUM: "The loss is taken to be a sum",
+    Reduction.COUPLED: "The model is taken to compute each sample on its own",
+}
 
 
 class _Trial(NamedTuple):
@@ -117,18 +124,13 @@ class _FailsOnAPart(Exception):
     """The loss cannot be tried out on a part of a batch."""
 
 
-class _NoBackwardPass(Exception):
-    """The loss takes its gradient in a way of its own."""
-
-
 class Splitting:
     """Tries out splits when one is first needed, so that a healthy run calls the script's loss only to train."""
 
     def __init__(
         self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool, is_compiled: bool
     ) -> None:
-        self._caching, self._is_compiled = GradientCaching(memory.ran_out, journal.warn_once), is_compiled
-        self._calls_the_model = False  # as a whole, and not only its parts
+        self._is_compiled = is_compiled
         self._model, self._memory, self._journal, self._training = model, memory, journal, training
         self.takes_parts = True  # whether the loss runs on them at all
         self._obstacle, self._has_run_out, self._balances_experts = "", False, False
@@ -148,23 +150,22 @@ class Splitting:
             backward(value)
 
         if not self._obstacle:
-            models = [self._model, *loss.other_models]
+            caching = GradientCaching(rows)
             try:
-                with self._caching.in_parts_of(rows, models, is_trusted=loss.couples_samples):
+                with caching.on([self._model, *loss.other_models]):
                     value = loss.run(batch(), noted_backward)
             except Exception as error:
                 if has_a_gradient or isinstance(error, Halt | StopRequested) or self._memory.ran_out(error):
                     raise
-                why = (
-                    error if isinstance(error, CannotRunInParts) else f"it needs them in one call ({first_line(error)})"
-                )
-                self._obstacle = f"{_DOES_NOT_ADD_UP}, and {why}"
+                self._obstacle = f"{_DOES_NOT_ADD_UP}, and fails if the model runs in parts ({first_line(error)})"
                 self._tell_of_the_obstacle()
+                undo()
             else:
-                if self._caching.has_met_a_balancing_loss:
+                if not caching.was_used:
+                    self._obstacle = _ONLY_PARTS_OF_THE_MODEL
+                if caching.has_met_a_balancing_loss:
                     self._journal.warn_once(_BALANCED_APART)
                 return value
-            undo()
         return loss.run(batch(), backward)
 
     def balancing_loss_of(self, spans: list[Span], batch: ScriptBatch) -> AbstractContextManager[object]:
@@ -174,10 +175,13 @@ class Splitting:
         return balancing_loss_times(Reduction.TOKENS.share(spans, batch.samples), self._model)
 
     def is_exact(self, batch: ScriptBatch, loss: Loss) -> bool:
-        """Return whether a batch may be split. Text is tried once. Any other batch is tried by itself."""
+        """Return whether a batch may be split. Text is tried once. Any other is tried by itself, while it adds up."""
         if len(batch.samples) == 1 and not batch.is_text:
             return True
-        is_known = self._last and (batch.is_text or not (self._training and self._last.is_checked and self.takes_parts))
+        last = self._last
+        is_known = last and (
+            batch.is_text or not self._training or not last.is_checked or last.reduction is Reduction.COUPLED
+        )
         if not self._obstacle and not is_known and batch not in self._reductions:
             self._examine(batch, loss)
         if self._obstacle:
@@ -189,54 +193,81 @@ class Splitting:
         self._journal.warn_once(f"Level 2 (split) is skipped{where}: {self._obstacle}")
 
     def _examine(self, batch: ScriptBatch, loss: Loss) -> None:
-        if loss.couples_samples:  # a trial may miss that, as it does KTO's KL term while that is clamped to 0
+        if loss.couples_samples:
             self.takes_parts = False
         if any(map(normalises_by_batch, self._model.modules())):
             self._obstacle = "batch normalisation makes each sample's loss depend on the others"
-            return
-        finding = _Finding(Reduction.COUPLED) if loss.couples_samples else self._try_out(batch, loss)
-        can_split_the_model = (self._calls_the_model or loss.couples_samples) and not self._is_compiled
-        if not finding:
-            if not self._last and not self._obstacle:
+        elif loss.couples_samples:  # a trial may miss that, as it does KTO's KL term while that is clamped to 0
+            self._obstacle = _COMPILED if self._is_compiled else ""
+            self._accept(_Finding(Reduction.COUPLED), batch)
+        else:
+            try:
+                with self._without_dropout(), balancing_loss_times(0.0, self._model) as balancing_losses:
+                    finding = self._try_out(batch, loss)
+            except _FailsOnAPart as why:
+                self._obstacle, self.takes_parts = str(why), False
+                return
+            self._balances_experts |= bool(balancing_losses)
+            if finding:
+                self._accept(finding, batch)
+            elif not self._last:
                 self._journal.warn_once("Level 2 (split) has to wait: not even one sample can be run to check it")
+
+    def _accept(self, finding: _Finding, batch: ScriptBatch) -> None:
+        if self._obstacle:
             return
-        if finding.reduction is Reduction.COUPLED and not can_split_the_model:
-            self._obstacle = f"{_DOES_NOT_ADD_UP}, and the model is compiled, or only parts of it are called"
-            return
-        if not finding.is_checked and can_split_the_model and not batch.is_text:
-            finding = _Finding(Reduction.COUPLED, is_checked=False)  # which is exact for any loss
-        elif not finding.is_checked:
+        self._last, self._reductions[batch] = finding, finding.reduction
+        if self._balances_experts:
+            self._journal.warn_once(_BALANCED_APART)
+        if not finding.is_checked:
             self._journal.warn_once(
                 "Two samples do not fit together, so it cannot be checked that a split is exact. "
-                f"The loss is taken to be {'a sum' if finding.reduction is Reduction.SUM else 'a mean'}"
+                + _TAKEN_FOR_GRANTED.get(finding.reduction, "The loss is taken to be a mean")
             )
-        self._last, self._reductions[batch] = finding, finding.reduction
 
     def _try_out(self, batch: ScriptBatch, loss: Loss) -> _Finding | None:
         def guess(span: Span, trial: _Trial) -> Reduction:
             halved = loss.run_with_twice_the_count and self._try(batch, loss.run_with_twice_the_count, [span])
             return Reduction.SUM if halved and halved.loss.abs() < 0.75 * trial.loss.abs() else Reduction.TOKENS
 
-        try:
-            with self._without_dropout(), balancing_loss_times(0.0, self._model) as balancing_losses:
-                finding = _find_reduction(batch.probes(), partial(self._try, batch, loss.run), guess)
-        except _NoBackwardPass:
-            self._obstacle, self.takes_parts = "training_step does not call accelerator.backward", False
-            return None
-        except _FailsOnAPart:
-            self.takes_parts = False
-            return _Finding(Reduction.COUPLED)
-        if finding and finding.reduction is not Reduction.COUPLED and balancing_losses:
-            self._balances_experts = True
-            self._journal.warn_once(_BALANCED_APART)
+        finding = _find_reduction(batch.probes(), partial(self._try, batch, loss.run), guess)
+        is_coupled = finding is not None and finding.reduction is Reduction.COUPLED
+        is_a_guess = finding is not None and not finding.is_checked and not batch.is_text
+        if not (is_coupled or is_a_guess):
+            return finding
+        objection, samples = self._objection_to_caching(batch, loss)
+        if not objection:  # which is then better than a guess, since it is exact for any loss
+            return _Finding(Reduction.COUPLED, is_checked=samples > 1)
+        self._obstacle = objection if is_coupled else ""
         return finding
+
+    def _objection_to_caching(self, batch: ScriptBatch, loss: Loss) -> tuple[str, int]:
+        """Return why running only the model in parts would change the loss, if it would, and on how many samples."""
+        caching, spans = GradientCaching(rows=1), batch.probes()
+
+        def in_parts(content: Any, backward: Backward) -> Tensor:
+            with caching.on([self._model, *loss.other_models]):
+                return loss.run(content, backward)
+
+        if self._is_compiled:
+            return _COMPILED, 0
+        while not (whole := self._try(batch, loss.run, spans)) and len(spans) > 1:
+            spans = spans[: half_of(len(spans))]
+        try:
+            parts = self._try(batch, in_parts, spans)
+        except _FailsOnAPart:
+            return f"{_DOES_NOT_ADD_UP}, and fails if the model runs in parts", 0
+        if not caching.was_used:
+            return _ONLY_PARTS_OF_THE_MODEL, 0
+        if whole and parts and _error(Reduction.SUM, {spans[0]: parts}, whole) > whole.tolerance:
+            return f"{_DOES_NOT_ADD_UP}, and the model mixes them too, or gives the loss more than it returns", 0
+        return "", len(spans) if whole and parts else 0
 
     def _try(self, batch: ScriptBatch, run: RunLoss, spans: list[Span]) -> _Trial | None:
         memory, weights = self._memory, [each for each in self._model.parameters() if each.requires_grad]
         handed_over, is_coarse = [], [any(each.dtype.itemsize < 4 for each in self._model.parameters())]
 
-        def note_a_call(module: nn.Module, *_: object) -> None:
-            self._calls_the_model |= module is self._model
+        def note_the_precision(*_: object) -> None:
             is_coarse.append(torch.is_autocast_enabled(memory.device.type))
 
         def backward(loss: Tensor) -> None:
@@ -251,7 +282,7 @@ class Splitting:
         try:
             with (
                 torch.set_grad_enabled(self._training),
-                nn.modules.module.register_module_forward_hook(note_a_call),
+                nn.modules.module.register_module_forward_hook(note_the_precision),
             ):
                 loss = run(batch.cut(spans), backward).detach().double().cpu()
             gradient = sketch(weights if self._training else [])
@@ -261,11 +292,11 @@ class Splitting:
             if memory.ran_out(error):
                 self._has_run_out = True
                 return None
-            raise _FailsOnAPart from None
+            raise _FailsOnAPart(f"the loss fails on a part of a batch ({first_line(error)})") from None
         finally:
             self._model.zero_grad()
         if not handed_over:
-            raise _NoBackwardPass
+            raise _FailsOnAPart("training_step does not call accelerator.backward")
         if any(is_coarse):
             return _Trial(loss, gradient, _IN_16_BITS)
         return _Trial(loss, gradient, _IN_FP32 if memory.device.type == "cpu" else _ON_A_GPU)

@@ -9,7 +9,8 @@ from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.script import Undo
 from moro_core.model.layers import replaced
 
-_OF_A_GENERATING_TRAINER = ("_buffered_inputs", "_step", "generation_config")
+_GENERATES = "_generate_and_score_completions"
+_OF_ONE_ON_REWARDS = ("reward_funcs", "_buffered_inputs", "_step", "generation_config")
 
 
 def couples_samples(trainer: Any) -> bool:
@@ -25,7 +26,7 @@ def reference_models(trainer: Any) -> list[nn.Module]:
 
 def generates(trainer: Any) -> bool:
     """Return whether a trainer writes its own samples and trains on their rewards, as GRPO's and RLOO's do."""
-    return hasattr(trainer, "_generate_and_score_completions")
+    return all(hasattr(trainer, name) for name in (_GENERATES, *_OF_ONE_ON_REWARDS))
 
 
 def obstacle_in_its_generation(trainer: Any) -> str:
@@ -37,13 +38,14 @@ def obstacle_in_its_generation(trainer: Any) -> str:
         ),
         "an adaptive entropy bonus, which each pass changes": getattr(trainer, "use_adaptive_entropy", False),
         "a reference model that is updated (sync_ref_model)": getattr(trainer.args, "sync_ref_model", False),
-        "a Trainer that generates its own inputs": not all(hasattr(trainer, name) for name in _OF_A_GENERATING_TRAINER),
+        "a Trainer that generates its own inputs": not generates(trainer),
     }
-    return next((name for name, applies in obstacles.items() if applies), "") if generates(trainer) else ""
+    return next((name for name, applies in obstacles.items() if applies), "") if hasattr(trainer, _GENERATES) else ""
 
 
 def generating_with(generation: HealedGeneration, trainer: Any, step: int) -> AbstractContextManager[None]:
-    return generation.of(trainer.model, reference_models(trainer), trainer.generation_config.pad_token_id, step)
+    others = [*reference_models(trainer), *(each for each in trainer.reward_funcs if isinstance(each, nn.Module))]
+    return generation.of(trainer.model, others, trainer.generation_config.pad_token_id, step)
 
 
 def next_generated_batch(trainer: Any, generation: HealedGeneration, prompts: Any) -> Any:

@@ -63,6 +63,9 @@ def load(
     identity = replace(identity, reader=reader_version(), reading=reading_settings(settings.dataset))
     for warning in _warnings(corpus, order, settings):
         journal.warn(warning)
+    has_a_balancing_loss = getattr(source.config.get_text_config(), "router_aux_loss_coef", 0)
+    if has_a_balancing_loss and (objective := settings.training.objective) != "sft":
+        journal.inform(f"The loss that balances this model's experts is no part of {objective}, and is left out")
     if resumed:
         _compare_with_the_checkpoint(resumed, identity, corpus, order, journal)
     summary = _summary(survey, corpus, order, _excluded(settings.dataset, corpus, journal))

@@ -75,7 +75,13 @@ class PreferenceTask(CorpusTask[AnswerRow]):
             for is_chosen, texts in zip(answers, windows, strict=True):
                 for text in texts:
                     own.append(
-                        AnswerRow(sample, text, is_chosen, text.target_tokens if sample < 0 else int(not own), own)
+                        AnswerRow(
+                            sample,
+                            text,
+                            is_chosen,
+                            text.target_tokens if self._is_plain_text(sample) else int(not own),
+                            own,
+                        )
                     )
             rows += own
             touched += entries
@@ -107,7 +113,7 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         return Losses(by_row.sum(), by_row, [self._rewards_of(row.siblings) for row in rows if row in carried])
 
     def evaluate(self, rows: Sequence[AnswerRow]) -> Losses:
-        if rows[0].index >= 0:
+        if not self._is_plain_text(rows[0].index):
             return self.forward_backward(rows, 1, lambda _: None)
         by_row = self._model.row_losses([row.text for row in rows])
         return Losses(by_row.sum(), by_row)
@@ -132,9 +138,12 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         """Return the texts of a sample, each under whether its answer is the chosen one."""
         store, index = self._corpus.store, sample % self._size
         answers = {store.is_desirable(index): store.sample(index)}
-        if sample >= 0 and (rejected := store.rejected(index)):
+        if not self._is_plain_text(sample) and (rejected := store.rejected(index)):
             answers[False] = rejected
         return answers
+
+    def _is_plain_text(self, sample: int) -> bool:
+        return sample < 0
 
     def _as_plain_text(self, samples: Sequence[int]) -> list[int]:
         return [sample - self._size for sample in samples if self._corpus.store.is_desirable(sample)]

@@ -58,13 +58,14 @@ def is_worse_than_at_the_start(state: RunState) -> bool:
     return bool(first.loss) and _loss(last) > _loss(first) * _WELL_ABOVE and is_clearly_above(last, first, first)
 
 
-def has_improved(first: events.Validation, last: events.Validation) -> bool:
+def has_improved(first: events.Validation, last: events.Validation, objective: str) -> bool:
     """Return whether the held-out rows are clearly better. For preferences, the rewards have to agree."""
     has_fallen = is_clearly_above(first, last, first)
     if last.reward_accuracy is None or last.reward_margin is None:
         return has_fallen
-    noise = 0.0 if has_fallen else 1 / math.sqrt(max(1, last.rows))  # two standard errors of a coin's accuracy
-    return last.reward_margin > 0 and last.reward_accuracy > 0.5 + noise
+    # The accuracy of pairs has a coin's noise. That of labels has more, by how uneven they are.
+    beats_a_coin = objective == "dpo" and last.reward_accuracy > 0.5 + 1 / math.sqrt(max(1, last.rows))
+    return last.reward_margin > 0 and last.reward_accuracy > 0.5 and (has_fallen or beats_a_coin)
 
 
 def collapse(state: RunState) -> str:
@@ -159,7 +160,7 @@ def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
         return "overfit", f"The held-out loss {course} to {_loss(last):.3f}, while the training rows showed no damage."
     has_fallen = is_clearly_above(first, last, first)
     course = f"The held-out loss {'fell' if has_fallen else 'went'} from {start} to {_loss(last):.3f}"
-    if has_improved(first, last):
+    if has_improved(first, last, state.objective):
         return "improved", f"{course}."
     course += ", but the rewards do not tell good answers from bad." if has_fallen else ", which is within noise."
     if first.step:

@@ -9,7 +9,7 @@ import pytest
 
 from moro_core.config.settings import DatasetSettings
 from moro_core.data.containers import DataFile
-from moro_core.data.examples import UnknownColumns, read_examples
+from moro_core.data.reading import UnknownColumns, read_examples
 from moro_core.data.rows import Remarks
 from moro_core.data.turns import Call, Turn
 from tests.support.reading import chat, jsonl

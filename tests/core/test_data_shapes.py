@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from moro_core.data.examples import UnknownColumns
+from moro_core.data.reading import UnknownColumns
 from moro_core.errors import BadInput
 from tests.support.models import byte_tokenizer
 from tests.support.reading import Reading, chat, jsonl, read

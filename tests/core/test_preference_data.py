@@ -11,6 +11,8 @@ from tests.support.reading import read
 PAIRS = PREFERENCES | {
     "alpaca": {"instruction": "Tides?", "history": [["Hello.", "Ahoy."]], "chosen": "Low.", "rejected": "yes"},
     "an answer in the messages": {"messages": BEFORE + GOOD, "rejected_response": "yes"},
+    "only the last exchange repeated": {"prompt": BEFORE, "chosen": BEFORE[2:] + GOOD, "rejected": BEFORE[2:] + BAD},
+    "an answer without weight": {"messages": [*BEFORE, GOOD[0] | {"weight": 0}], "rejected_response": "yes"},
     "a stray answer": {"messages": BEFORE + BAD, "prompt": "Tides?", "chosen": BEFORE + GOOD, "rejected": BEFORE + BAD},
 }
 PROMPT = (
@@ -45,6 +47,28 @@ def test_two_texts_imply_the_prompt_that_they_begin_with(tmp_path, chosen, rejec
         rows_as(tmp_path, "sft", {"chosen": chosen, "rejected": rejected})
 
 
+def test_a_column_beside_an_implied_prompt_is_named(tmp_path):
+    reading = rows_as(tmp_path, "dpo", {"id": 1, "task": "Tides?", "chosen": "It is low.", "rejected": "It is high."})
+    assert "these columns are not read: task." in reading.remarks
+
+
+def test_an_answer_may_go_on_for_several_turns(tmp_path):
+    reading = rows_as(
+        tmp_path, "dpo", {"prompt": BEFORE[:1], "chosen": BEFORE[1:] + GOOD, "rejected": BAD + BEFORE[2:] + BAD}
+    )
+    assert (
+        reading.learned() == ["Ahoy.<|im_end|>", "Low.<|im_end|>"] and reading.marked(rejected=True).count("yes") == 2
+    )
+
+
+@pytest.mark.parametrize(
+    "row", [{"won": BEFORE + GOOD, "lost": BEFORE + BAD}, {"messages": BEFORE + BAD, "won": "Low.", "lost": "yes"}]
+)
+def test_the_two_answers_alone_may_be_named(tmp_path, row):
+    reading = rows_as(tmp_path, "dpo", row, columns={"completion": "won", "rejected": "lost"})
+    assert (reading.marked(), reading.marked(rejected=True)) == (answered("Low."), answered("yes"))
+
+
 def test_named_columns_and_a_system_prompt_reach_both_answers(tmp_path):
     columns = {"prompt": "q", "completion": "won", "rejected": "lost"}
     reading = rows_as(
@@ -74,10 +98,17 @@ def test_a_label_judges_only_the_last_answer(tmp_path, row, is_good, name):
         ("dpo", {"prompt": "Tides?", "completion": "Low.", "label": True}, "no rejected answer.* set it to kto"),
         ("dpo", {"prompt": "Tides?", "chosen": "Low.", "rejected": ""}, "rejected is empty"),
         ("dpo", {"prompt": "Tides?", "completion": "Low.", "rejected": False}, "should hold the rejected answer"),
-        ("dpo", {"chosen": BEFORE + GOOD, "rejected": BEFORE[2:] + BAD}, "follow different prompts"),
+        (
+            "dpo",
+            {"chosen": BEFORE + GOOD, "rejected": [{"role": "user", "content": "Wind?"}, *BAD]},
+            "follow different prompts",
+        ),
         ("dpo", {"chosen": "Low.", "rejected": "yes"}, "it has no prompt"),
-        ("kto", {"prompt": "Tides?", "chosen": "Low.", "rejected": "yes"}, "no label.* set it to dpo"),
-        ("kto", {"prompt": "Tides?", "completion": "Low.", "label": 4}, "should be true or false"),
+        ("kto", {"prompt": "Tides?", "chosen": "Low.", "rejected": "yes"}, "is a pair.* set it to dpo"),
+        ("kto", {"prompt": "Tides?", "completion": "Low.", "label": 4}, "a rating or a class"),
+        ("kto", {"prompt": "Tides?", "completion": "Low.", "label": "meh"}, "should be true or false"),
+        ("kto", {"messages": BEFORE + GOOD, "answer": "7", "label": True}, "both messages and answer hold an answer"),
+        ("dpo", {"prompt": "", "chosen": "It is low.", "rejected": "It is high."}, "its prompt is empty"),
         ("kto", {"text": "Low.", "label": True}, "needs a prompt and an answer"),
     ],
 )

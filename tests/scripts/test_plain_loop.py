@@ -66,11 +66,28 @@ class LessTheMeanOfTheBatch(nn.Module):
         return values - values.mean(0)
 
 
+class Watched(nn.Module):
+    """A layer whose output a loss reads, though the model does not return it."""
+
+    def forward(self, values):
+        Watched.last = values.clone()
+        return values
+
+
+def test_a_loss_that_reads_from_inside_the_model_is_never_given_parts(pair):
+    def loss(logits, labels):
+        return contrastive(logits, labels) + Watched.last.square().mean()
+
+    healed, unwrapped = pair(fault=fails_once_at(3), middle=Watched, loss=loss)
+    assert_same(healed, unwrapped)
+    assert "gives the loss more than it returns" in healed.run.log
+
+
 @pytest.mark.parametrize("middle", [partial(nn.BatchNorm2d, 4), LessTheMeanOfTheBatch])
 def test_a_model_that_mixes_its_samples_is_never_split(pair, middle):
     healed, unwrapped = pair(fault=fails_once_at(3), middle=middle)
     assert_same(healed, unwrapped)
-    assert healed.run.log.count("Level 2 (split) is skipped") == 1
+    assert (healed.run.levels, healed.run.log.count("Level 2 (split) is skipped")) == ({1, 3}, 1)
 
 
 def test_what_cannot_fit_gives_up_and_says_which_levels_were_left(tmp_path):

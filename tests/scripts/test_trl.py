@@ -140,6 +140,19 @@ def test_grpo_rolls_back_after_a_nan_and_generates_anew(tmp_path, phase):
     assert script.run.finished["status"] == "done"
 
 
+def test_a_reward_model_that_runs_out_of_memory_is_split_too(tmp_path):
+    def train(script):
+        judge = reward_model()
+        script.watch(judge.get_input_embeddings(), lambda output: 100 * len(output))
+        args = {"num_generations": 4, "max_completion_length": 4, "max_steps": 4}
+        prompts = [{"prompt": each["prompt"]} for each in pairs(8)]
+        return script.train_as("GRPO", prompts, args, reward_funcs=judge, reward_processing_classes=byte_tokenizer())
+
+    healed = train(WithTrl(tmp_path / "run", fault=too_large(200)))
+    assert_same(healed, train(WithTrl(tmp_path / "unwrapped", heals=False)), 1e-5)
+    assert healed.run.column("oom", "file") == ["generation"]
+
+
 def test_grpo_at_a_ruinous_learning_rate_is_rescued_though_its_loss_shows_nothing(tmp_path, fluent_model):
     model = transformers.AutoModelForCausalLM.from_pretrained(fluent_model)
     script = WithRewards(tmp_path).train_on_rewards(
