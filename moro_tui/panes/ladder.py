@@ -57,9 +57,10 @@ class LadderPane(Pane):
     def _batch(self) -> tuple[float, float]:
         """Return the most rows in a micro-batch, and how many such micro-batches make a step."""
         accumulation = self.state.number("training.gradient_accumulation_steps")
+        per_sample = 2 if self.state.objective == "dpo" else 1
         if self.state.settings.get("training.batch_size") == "auto":
-            return AUTOMATIC_BATCH_SIZE * accumulation, 1
-        return self.state.number("training.batch_size"), accumulation
+            return per_sample * AUTOMATIC_BATCH_SIZE * accumulation, 1
+        return per_sample * self.state.number("training.batch_size"), accumulation
 
     def _details(self) -> dict[int, str]:
         state, number = self.state, self.state.number

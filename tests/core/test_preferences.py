@@ -108,10 +108,10 @@ def test_a_model_that_shares_no_prompt_trains_alike(shop, family, monkeypatch):
     assert_same_gradients(shop.train(settings | {"training.fast_paths": False}, "plain"), fast)
 
 
-def test_a_real_limit_takes_a_long_pair_up_the_ladder_with_the_same_gradient(shop, wide_model):
-    shop.write([*pairs(4), *pairs(1, length=400)])
-    shop.settings |= {"model.name": str(wide_model), "training.objective": "dpo"}
-    limited, unlimited = train_within(shop, 90), shop.train()
+def test_a_real_limit_takes_a_long_pair_up_the_ladder_with_the_same_gradient(any_shop, wide_model):
+    any_shop.write([*pairs(4), *pairs(1, length=400)])
+    any_shop.settings |= {"model.name": str(wide_model), "training.objective": "dpo"}
+    limited, unlimited = train_within(any_shop, 90), any_shop.train()
     assert 3 in limited.levels and "0 data loss" in limited.log
     assert_same_gradients(limited, unlimited)
 
