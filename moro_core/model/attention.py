@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -171,7 +172,7 @@ def _in_one_kernel(layout: Layout, options: dict[str, Any], query: Tensor, key: 
     if "enable_gqa" in _variable_length_options():  # PyTorch 2.11 takes grouped heads without being told
         arguments["enable_gqa"] = query.shape[1] != key.shape[1]
     longest, kernel = max(layout.lengths), varlen.varlen_attn
-    most_keys = layout.prefix_length + max(layout.borrowed, default=0) + longest
+    most_keys = layout.prefix_length + max(map(sum, zip_longest(layout.lengths, layout.borrowed, fillvalue=0)))
     bounds: Any = layout.query_bounds, layout.key_bounds, longest, most_keys
     attended: Any = kernel(query, key, value, *bounds, **arguments)  # type: ignore[arg-type]
     return attended.unsqueeze(0)  # type: ignore[no-any-return]

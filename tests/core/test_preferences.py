@@ -72,13 +72,13 @@ def test_a_pairs_prompt_goes_through_the_model_once(shop, monkeypatch):
 
 def test_a_gpus_kernel_is_given_each_answer_with_the_prompt_that_it_borrows(monkeypatch):
     def kernel(query, key, value, query_bounds, key_bounds, most_queries, most_keys, scale, **_):
+        assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max())
         rows = []
         for own, attended in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
             parts = (
                 each[slice(*at)].transpose(0, 1) for each, at in ((query, own), (key, attended), (value, attended))
             )
             queries, keys = own[1] - own[0], attended[1] - attended[0]
-            assert queries <= most_queries and keys <= most_keys
             mask = torch.ones(queries, keys).tril(keys - queries).bool()
             rows.append(torch.nn.functional.scaled_dot_product_attention(*parts, mask, scale=scale).transpose(0, 1))
         return torch.cat(rows)
