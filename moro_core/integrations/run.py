@@ -20,12 +20,13 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.step import Proposal
 from moro_core.engine.trainer import Trainer
 from moro_core.errors import BadInput, ExitCode
+from moro_core.integrations.first_batches import FirstBatches
 from moro_core.integrations.generation import HealedGeneration, cannot_sample
 from moro_core.integrations.options import Options, job_of, runs_ended, with_its_start
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.script import Loss, Script, bytes_of
 from moro_core.integrations.state import ScriptState
-from moro_core.integrations.task import FirstBatches, ScriptTask
+from moro_core.integrations.task import ScriptTask
 from moro_core.launch.job import Job
 from moro_core.launch.resume import Start
 from moro_core.launch.session import Session, holding

@@ -1,6 +1,5 @@
-"""A script's model, loss and batches as a `Task`, and its first batches as the reference rows."""
+"""A script's model, loss and batches as a `Task`."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,6 @@ from moro_core.config.settings import Settings
 from moro_core.data.samples import tokens_outside
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.task import Backward, Batch, Losses, SampleInfo
-from moro_core.healing.damage import REFERENCE_ROWS, USUAL_RISE_UNDER_REWARDS
 from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import BatchSplitter
 from moro_core.integrations.batches import CoupledBatch, ScriptBatch, Span, TextBatch
@@ -28,8 +26,8 @@ from moro_core.integrations.model import (
     normalises_by_batch,
     not_training,
 )
-from moro_core.integrations.randomness import OwnGenerators, Randomness
-from moro_core.integrations.script import Loss, Script, Undo
+from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.script import Loss, Undo
 from moro_core.integrations.splitting import Reduction, Splitting
 from moro_core.model.layers import check_in_after, replaced
 from moro_core.run.events import SampleTouched
@@ -39,7 +37,6 @@ from moro_core.run.ledger import Origin
 
 _SAMPLES_OF_A_STEP = 2**24  # a sample's number is its step's times this, plus its position in the step
 _STEPS_KEPT, _LENGTHS_KEPT, _TOKENS_QUOTED = 4, 4096, 16
-_TRIES_FOR_REFERENCE_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -335,54 +332,3 @@ class ScriptTask:
                 getattr(*home).copy_(value)
 
         return undo
-
-
-class FirstBatches:
-    """The `ReferenceRows` of a script, which are the first batches that this process is given."""
-
-    may_be_forgotten = True  # a script need not shuffle
-
-    def __init__(self, task: ScriptTask, script: Script) -> None:
-        self._task, self.are_text = task, task.is_a_language_model
-        self._batches, self._tries_left = list[list[int]](), _TRIES_FOR_REFERENCE_ROWS
-        self._generators = OwnGenerators([script.loss_function, *script.model.modules()])
-        self._at_the_start = self._generators.now()
-        self.usual_rise = USUAL_RISE_UNDER_REWARDS if script.trains_on_rewards else 0.0
-        self._parts = [each for each in script.also if not isinstance(each, nn.Module)]  # a model's copy may not fit
-
-    def collect(self, step: int) -> None:
-        """Take the current step's batches, until there are enough."""
-        if not self._tries_left or self._are_enough:
-            return
-        rows = self._task.pin(step)
-        for source in dict.fromkeys(row.source for row in rows if row.target_tokens):
-            if not self._are_enough:
-                self._batches.append([row.index for row in rows if row.source is source])
-
-    def stand_ins_for(self, samples: Sequence[int]) -> list[int]:
-        return list(samples)
-
-    def batches(self) -> list[list[int]]:
-        """Return the batches. Until they are enough that is only the first, so that the set changes only once."""
-        return list(self._batches) if self._are_enough else self._batches[:1]
-
-    def replace(self) -> None:
-        self._batches, self._tries_left = [], self._tries_left - 1
-        self._task.unpin_all()
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Isolate a pass also from the script's own generators and stateful parts."""
-        drawn, states = self._generators.now(), [copy.deepcopy(part.state_dict()) for part in self._parts]
-        self._generators.return_to(self._at_the_start)
-        try:
-            with self._task.isolated():
-                yield
-        finally:
-            self._generators.return_to(drawn)
-            for part, state in zip(self._parts, states, strict=True):
-                part.load_state_dict(state)
-
-    @property
-    def _are_enough(self) -> bool:
-        return sum(map(len, self._batches)) >= REFERENCE_ROWS
