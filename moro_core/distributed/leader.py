@@ -20,7 +20,7 @@ from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.errors import BadInput
 from moro_core.healing.workers import Paces, dissenters
 from moro_core.run import events
-from moro_core.run.faults import AllRestart, GaveUp, Halt, Leaving, NeedsRestart, WeightsDiffer
+from moro_core.run.faults import AllRestart, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart, WeightsDiffer
 from moro_core.run.journal import Journal
 from moro_core.text import counted, listed
 
@@ -120,6 +120,8 @@ class Leader:
         for member, share in zip(group.members, shares, strict=True):
             if share.halt:
                 raise Halt(f"Worker {member.rank}: {share.halt}", weights_intact=True)
+            if share.does_not_fit:
+                raise DoesNotFit(f"Worker {member.rank}: {share.does_not_fit}", weights_intact=True)
         return own, shares
 
     # Keeping the group whole

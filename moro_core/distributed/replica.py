@@ -34,7 +34,7 @@ from moro_core.engine.step import replay_update
 from moro_core.engine.task import Prefetching, Task
 from moro_core.healing.workers import deal
 from moro_core.run import events
-from moro_core.run.faults import AllRestart, GaveUp, Halt, Leaving, NeedsRestart
+from moro_core.run.faults import AllRestart, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
 
 _NEWS_KEPT = 200
@@ -53,6 +53,7 @@ class Share(msgspec.Struct, array_like=True):
     news: list[events.AnyEvent] = []  # its events, for the leader to write
     complaint: str = ""  # about its GPU
     halt: str = ""  # why the run cannot go on
+    does_not_fit: str = ""  # why the share was not done
     has_to_wait: bool = False  # for memory that another process holds; the share was not done
 
 
@@ -72,7 +73,7 @@ class Replica:
     def compute_share(self, work: Work, group: ProcessGroup, compute: Compute) -> tuple[StepResult, Share]:
         """Run this worker's share of the work, and return its result and what the others need to know of that."""
         self.membership.show_a_new_share()
-        result = compute(replace(work, samples=self.own_share(work.samples, group)))
+        result = compute(replace(work, samples=self.own_share(work.samples, group), worker=group.position))
         seconds, memory, gpu = time.monotonic() - result.began, self.health.memory, self.health.gpu
         speed, celsius = result.totals.tokens / seconds if work.training else 0.0, gpu.temperature_c if gpu else None
         self.membership.show_a_finished_share(memory.peak_mb(), memory.budget.usable_mb, celsius, speed)
@@ -214,8 +215,10 @@ class Follower:
             _, share = replica.compute_share(work, group, partial(self.retry.run, poll=self._poll))
         except _AboutToWait:
             share = Share(replica.fingerprint(), Totals(0.0, 0, 0), has_to_wait=True)
-        except GaveUp as reason:  # another GPU may do better
-            raise Leaving(str(reason)) from None
+        except GaveUp as reason:
+            if order.training or not isinstance(reason, DoesNotFit):  # another GPU may do better
+                raise Leaving(str(reason)) from None
+            share = Share(replica.fingerprint(), Totals(0.0, 0, 0), does_not_fit=str(reason))
         except NeedsRestart:
             raise
         except Halt as reason:

@@ -37,6 +37,7 @@ class Attempt(Generic[R]):
     memory: Memory
     heartbeat: Heartbeat
     poll: Poll
+    worker: int = 0
     state: TrainState | None = None
     auditor: Auditor | None = None
     drills: Drills | None = None
@@ -99,7 +100,7 @@ class Attempt(Generic[R]):
         if self.state:
             self.state.discard_gradients()
         self._prefixes.clear()
-        self.task.begin_attempt(self.step)
+        self.task.begin_attempt(self.step, self.worker)
         self.memory.reset_peak()
 
     def _run_micro_batch(self, plan: Sequence[MicroBatch], position: int, rows: list[R], target_tokens: int) -> Losses:

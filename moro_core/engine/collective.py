@@ -18,6 +18,7 @@ class Work:
     samples: Sequence[int]
     training: bool
     step_mean: float = 0.0  # for a task that has one
+    worker: int = 0  # the position in its group of the worker whose share this is
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class _KeepingOutputs(Generic[R, Output]):
         self.describe, self.batch, self._infer = inference.describe, inference.batch, inference.infer
         self.outputs: list[tuple[R, Output]] = []
 
-    def begin_attempt(self, step: int) -> None:
+    def begin_attempt(self, step: int, worker: int = 0) -> None:
         self.outputs = []
 
     def evaluate(self, rows: Sequence[R]) -> Losses:

@@ -87,7 +87,8 @@ class RetryOnOom(Generic[R]):
                     self.auditor.discard_attempt(work.step, outcome)
 
     def _attempt(self, work: Work, poll: Poll) -> Attempt[R]:
-        attempt = Attempt(work.step, self.task, self.checkpointing, self._memory, self.journal.heartbeat, poll)
+        heartbeat = self.journal.heartbeat
+        attempt = Attempt(work.step, self.task, self.checkpointing, self._memory, heartbeat, poll, work.worker)
         if work.training:
             return replace(attempt, state=self.state, auditor=self.auditor, drills=self.drills)
         return attempt
@@ -152,7 +153,7 @@ class RetryOnOom(Generic[R]):
             problem = f"Step {work.step} has waited {duration(time.monotonic() - wait.since)} for memory"
             advice = "Run the same command again when it is free, or raise healing.max_wait_minutes."
             raise GaveUp(f"{problem}. {self.guard.neighbours()}. {advice}", weights_intact=True)
-        self.task.begin_attempt(work.step)  # so that the save holds nothing of the failed one
+        self.task.begin_attempt(work.step, work.worker)  # so that the save holds nothing of the failed one
         with self.guard.waiting(work.step):
             self._wait_for_more_than(wait.failed_with_mb, work, poll, is_over)
 

@@ -71,8 +71,11 @@ class Evaluating(Protocol[R]):
     def batch(self, step: int, samples: Sequence[int], clamps: Mapping[int, int]) -> Batch[R]:
         """Read samples as rows. `clamps` gives the longest row allowed for some of them."""
 
-    def begin_attempt(self, step: int) -> None:
-        """Reset the random state, and whatever else a pass changes, so that all attempts at a step start alike."""
+    def begin_attempt(self, step: int, worker: int = 0) -> None:
+        """Reset the random state, and whatever else a pass changes, so that all attempts at a step start alike.
+
+        No two workers may draw the same random numbers.
+        """
 
     def evaluate(self, rows: Sequence[R]) -> Losses:
         """Return the loss of some rows and of each, without dropout or a gradient."""

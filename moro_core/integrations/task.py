@@ -156,7 +156,7 @@ class ScriptTask:
         )
         return Batch([row for rows in by_source.values() for row in rows], limits, touched)
 
-    def begin_attempt(self, step: int) -> None:
+    def begin_attempt(self, step: int, worker: int = 0) -> None:
         if self._has_run:
             self._undo()
         self._has_run = False

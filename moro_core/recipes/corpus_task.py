@@ -24,6 +24,7 @@ from moro_core.run.events import SampleTouched
 # measured. They are fixed, and not fitted to the memory that is free, so that a resumed run adds in the same order.
 _ENOUGH_TOKENS, _COST_OF_A_PASS = {"cpu": 1024, "cuda": 8192, "mps": 1024}, {"cpu": 64, "cuda": 2048, "mps": 256}
 _MOST_TOKENS_WITH_ALL_LOGITS = 2048
+_SEEDS_APART = 0x9E3779B1  # 2**32 over the golden ratio, whose multiples keep furthest from each other
 
 
 class CorpusTask(ABC, Generic[R]):
@@ -54,13 +55,13 @@ class CorpusTask(ABC, Generic[R]):
     def locate(self, place: str) -> list[int]:
         return self._corpus.locate(place)
 
-    def begin_attempt(self, step: int) -> None:
+    def begin_attempt(self, step: int, worker: int = 0) -> None:
         """Seed dropout by the step, so that no generator's state has to be saved. The CPU's seed has 32 bits."""
         device = self._model.device
         generator: Any = torch.mps if device.type == "mps" else torch.default_generator
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
-        generator.manual_seed((self._settings.project.seed * 1_000_003 + step) % 2**32)
+        generator.manual_seed((self._settings.project.seed * 1_000_003 + step + worker * _SEEDS_APART) % 2**32)
 
     def clamp_length(self) -> int:
         return self._length_at(self._settings.healing.clamp_percentile)

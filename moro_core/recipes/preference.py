@@ -90,8 +90,8 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         most_rows = self._settings.training.most_rows(len(rows))
         return Batch(rows, Limits(most_rows, planner, self.clamp_length()), touched)
 
-    def begin_attempt(self, step: int) -> None:
-        super().begin_attempt(step)
+    def begin_attempt(self, step: int, worker: int = 0) -> None:
+        super().begin_attempt(step, worker)
         self._log_ratios.clear()
 
     def forward_backward(self, rows: Sequence[AnswerRow], step_target_tokens: int, backward: Backward) -> Losses:

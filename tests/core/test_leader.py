@@ -7,6 +7,7 @@ import torch
 
 from moro_core.errors import ExitCode
 from moro_core.healing.ladder import Ladder
+from moro_core.run.faults import Leaving
 from tests.support.workshop import assert_same_training, assert_same_weights, texts
 
 
@@ -101,3 +102,52 @@ def test_two_workers_rescue_a_run_as_one_does(threads, tuning):
     assert threads.exit_codes() == {ExitCode.DONE}
     assert run.column("rollback", "lr_scale") == alone.column("rollback", "lr_scale") != []
     assert run.losses[-1] == pytest.approx(alone.losses[-1], abs=0.02)
+
+
+def test_a_follower_whose_validation_does_not_fit_stays(threads, monkeypatch):
+    monkeypatch.setattr(Ladder, "waits", lambda *_: ())
+    threads.configure({"dataset.validation_ratio": 0.2, "training.eval_steps": 10})
+    threads.launch(2)
+    threads.begins_with(training=2)
+    threads.loaded[threads.followers[0]].recipe.task.evaluate = lambda *_: torch.empty(2**50)
+    threads.until(
+        lambda: "does not fit in memory, and is left out" in threads.run.log or threads.run.events("worker_lost")
+    )
+    assert not threads.run.events("worker_lost")
+    threads.trains_with(2)
+
+
+def test_each_worker_draws_its_own_dropout(threads):
+    threads.configure({"adapter.dropout": 0.5})
+    threads.launch(2)
+    threads.begins_with(training=2)
+    seeds = {}
+    with threads.paused():
+        for pid, worker in threads.loaded.items():
+            task, seeds[pid] = worker.recipe.task, {}
+
+            def note_the_seed(step, *others, usual=task.begin_attempt, own=seeds[pid], lock=threads.one_at_a_time):
+                with lock:  # the threads have one generator
+                    usual(step, *others)
+                    own[step] = torch.initial_seed()
+
+            task.begin_attempt = note_the_seed
+    threads.trains_with(2)
+    with threads.paused():
+        drawn = [seed for own in seeds.values() for seed in own.values()]
+    assert len(set(drawn)) == len(drawn) >= 8
+
+
+def test_a_validation_that_the_leader_does_not_finish_is_made_by_its_successor(threads):
+    threads.configure({"dataset.validation_ratio": 0.2, "training.eval_steps": 10})
+    threads.launch(2)
+    threads.begins_with(training=2)
+
+    def write_no_answers(*_):
+        raise Leaving("It is gone.")
+
+    threads.loaded[threads.leader].recipe.write_answers.__self__._answers = write_no_answers
+    threads.trains_with(1, steps=12)
+    validated = threads.run.column("validation", "step")
+    assert validated == list(range(0, 10 * len(validated), 10))
+    assert threads.run.events("worker_lost")[0]["step"] in validated

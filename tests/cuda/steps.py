@@ -103,7 +103,7 @@ def _task(model, settings, case):
         samples.append(Sample(index, ids, np.arange(len(ids)) >= case.prefix + length // 2))
     corpus = SimpleNamespace(sample=samples.__getitem__, length_at=lambda _: 0)
     task = SftTask(SimpleNamespace(model=model), corpus, None, settings, None)
-    task.begin_attempt = lambda _: None  # there is no generator to seed
+    task.begin_attempt = lambda *_: None  # there is no generator to seed
     return task, samples
 
 

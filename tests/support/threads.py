@@ -32,13 +32,13 @@ class Threads(Cluster):
     def __init__(self, shop, monkeypatch):
         super().__init__(shop)
         self.loaded, self._stop, self._held = {}, StopFlag(), ExitStack()
-        rounds, load, one_at_a_time = _Rounds(), startup.load_recipe, threading.Lock()
+        rounds, load, self.one_at_a_time = _Rounds(), startup.load_recipe, threading.Lock()
         sent = defaultdict(dict)
 
         @contextmanager
         def load_recipe(*arguments):
             with ExitStack() as held:
-                with one_at_a_time:  # transformers patches torch while it loads
+                with self.one_at_a_time:  # transformers patches torch while it loads
                     device, recipe = held.enter_context(load(*arguments))
                 self.loaded[os.getpid()] = SimpleNamespace(device=device, recipe=recipe)
                 yield device, recipe
