@@ -65,7 +65,7 @@ def guards(options: argparse.Namespace) -> None:
     from moro_core.engine.step import Evaluation
     from moro_core.model import language_model
     from moro_core.model.language_model import ComputedPrefix, LanguageModel
-    from moro_core.recipes.model import AdamWState
+    from moro_core.recipes.adamw import AdamWState
     from moro_core.run import events
     from moro_core.run.sample_losses import SampleLossWriter
 
@@ -146,7 +146,7 @@ def soak(options: argparse.Namespace) -> None:
 
     from moro_core.device.host import resident_mb
     from moro_core.engine.drills import Drill
-    from moro_core.recipes.model import AdamWState
+    from moro_core.recipes.adamw import AdamWState
     from moro_core.run import events
     from tests.support.models import write_model
 

@@ -36,11 +36,15 @@ def distance(one: Tensor, other: Tensor, least_size: float = 1e-30) -> float:
 
 
 def _in_buckets(weight: Tensor) -> Tensor:
-    buckets = max(1, min(_BUCKETS, weight.numel()))
+    buckets = max(1, min(_BUCKETS, _on_this_worker(weight).numel()))
     if weight.grad is None:
-        return weight.new_zeros(buckets)
-    values = weight.grad.to_dense().flatten()
+        return _on_this_worker(weight).new_zeros(buckets)
+    values = _on_this_worker(weight.grad).to_dense().flatten()
     whole_rounds = len(values) // buckets * buckets
     sums = values[:whole_rounds].view(-1, buckets).sum(0)
     sums[: len(values) - whole_rounds] += values[whole_rounds:]
     return sums
+
+
+def _on_this_worker(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

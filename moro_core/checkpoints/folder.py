@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,8 @@ from moro_core.healing.spikes import LossHistory
 from moro_core.healing.state import HealingState
 from moro_core.run.events import SampleTouched
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FORMAT_WITHOUT_SHARDS = 1  # which older releases still open
 _STATE, _MANIFEST, _SOUND, _CERTIFICATE = "state.json", "manifest.json", "sound", "certified"
 
 
@@ -90,11 +92,16 @@ class Checkpoint:
         except OSError:
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def seal(self, state: bytes) -> None:
-        """Add the state and the checksums to a folder that holds the tensors."""
+    def seal(self, state: bytes, shard_checksums: Mapping[str, str] | None = None) -> None:
+        """Add the state and the checksums to a folder that holds the tensors. Each worker has summed its own shard."""
         (self.path / _STATE).write_bytes(state)
-        files = {path.name: sha256(path) for path in sorted(self.path.iterdir())}
-        (self.path / _MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT_VERSION, files))))
+        if shard_checksums:
+            manifest = _Manifest(FORMAT_VERSION, {**shard_checksums, _STATE: sha256(self.path / _STATE)})
+        else:
+            manifest = _Manifest(
+                _FORMAT_WITHOUT_SHARDS, {each.name: sha256(each) for each in sorted(self.path.iterdir())}
+            )
+        (self.path / _MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
 
     def verified(self) -> SavedState:
         """Return the state, once every file has been found to match its checksum."""

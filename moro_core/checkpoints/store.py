@@ -55,9 +55,14 @@ class Store:
             except (RuntimeError, MemoryError):
                 has_room = False
         step, encoded = state.step, msgspec.json.encode(state)
-        self._submit(partial(self._write, step, encoded, tensors))
+        self._submit(partial(self._write, step, encoded, partial(write_tensors, tensors=tensors)))
         if not has_room:
             self.wait()
+
+    def save_shards(self, state: SavedState, write: Callable[[Path], Mapping[str, str]]) -> None:
+        """Write a checkpoint whose tensors `write` has several workers put into a folder. Training waits for that."""
+        self.wait()
+        self._write(state.step, msgspec.json.encode(state), write)
 
     def holds(self, step: int) -> bool:
         self.wait()
@@ -136,11 +141,10 @@ class Store:
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._writer.submit(job))
 
-    def _write(self, step: int, state: bytes, tensors: Mapping[str, Tensor]) -> None:
+    def _write(self, step: int, state: bytes, write: Callable[[Path], Mapping[str, str] | None]) -> None:
         try:
             with atomic_folder(Checkpoint.at(self._folder, step).path) as draft:
-                write_tensors(draft, tensors)
-                Checkpoint(draft).seal(state)
+                Checkpoint(draft).seal(state, shard_checksums=write(draft))
         except (OSError, SafetensorError, Damaged, MemoryError, RuntimeError) as error:
             self._journal.emit(events.Checkpoint(step=step, status="failed", message=first_line(error)))
             self.failures += 1

@@ -1,8 +1,13 @@
 """A checkpoint's tensors, written and read a part at a time so that neither needs a second copy of the model."""
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -10,9 +15,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moro_core.checkpoints.folder import Checkpoint, Damaged
-from moro_core.files import follow_the_umask
+from moro_core.files import follow_the_umask, sha256
 
-_SHARD_BYTES = 256 << 20
+_FILE_BYTES = 256 << 20
+_FILE_BYTES_OF_A_SHARD = 32 << 20  # PyTorch's writer holds a file's content in RAM, twice
+
+
+class Placement(NamedTuple):
+    """Where a worker's rows lie in the whole tensor."""
+
+    first_row: int
+    whole_shape: torch.Size
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -32,27 +45,79 @@ def are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    for number, names in enumerate(_shards(tensors), start=1):
-        shard = {name: tensors[name].detach().cpu().contiguous() for name in names}
-        if broken := next((name for name, tensor in shard.items() if not is_finite(tensor)), None):
-            raise Damaged(f"{broken} is not finite")
-        save_file(shard, path := folder / f"tensors-{number:03}.safetensors")
+    for number, names in enumerate(_in_files(tensors, _FILE_BYTES), start=1):
+        save_file(
+            {name: _checked(name, tensors[name]) for name in names}, path := folder / f"tensors-{number:03}.safetensors"
+        )
         follow_the_umask(path)
 
 
-def read_tensors(checkpoint: Checkpoint, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors whose names begin with `prefix`, on the CPU."""
+def write_shard(
+    folder: Path, pieces: Mapping[str, tuple[Tensor, Placement]], position: int, size: int
+) -> dict[str, str]:
+    """Write one worker's part of a distributed checkpoint of PyTorch's, and return the checksums of its files.
+
+    `dcp.save` would need the default process group, so its writer is driven from here.
+    """
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter  # slow, and only for a sharded run
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+    items, tensors = [], {name: tensor for name, (tensor, _) in pieces.items()}
+    for name, (tensor, (first_row, whole_shape)) in pieces.items():
+        offsets = torch.Size([first_row, *[0] * tensor.ndim][: tensor.ndim])
+        chunk, properties = ChunkStorageMetadata(offsets, tensor.shape), TensorProperties.create_from_tensor(tensor)
+        content = TensorWriteData(chunk, properties, whole_shape)
+        items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=content))
+    files = enumerate(_in_files(tensors, _FILE_BYTES_OF_A_SHARD), start=1)
+    numbers = {name: number for number, names in files for name in names}
+    writer = HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
+    plan = writer.prepare_global_plan([SavePlan(items)] * size)[position]
+    planner: Any = SimpleNamespace(resolve_data=lambda item: _checked(item.index.fqn, tensors[item.index.fqn]))
+    written = {each.storage_data.relative_path for each in writer.write_data(plan, planner).wait()}
+    return {name: sha256(folder / name) for name in sorted(written)}
+
+
+def read_tensors(
+    checkpoint: Checkpoint, prefix: str = "", rows: Mapping[str, range] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors whose names begin with `prefix`, on the CPU, however many workers have written them.
+
+    With `rows`, yield only the tensors that it names, and only those rows of them.
+    """
+    opened = lru_cache(maxsize=1)(partial(safe_open, framework="pt"))
+    pieces = defaultdict[str, list[tuple[Path, range]]](list)
     for path in checkpoint.tensor_files():
-        with safe_open(path, framework="pt") as shard:
-            names = [name for name in shard.keys() if name.startswith(prefix)]  # noqa: SIM118 (not a dict)
-            yield from ((name, shard.get_tensor(name)) for name in names)
+        placements = json.loads((opened(path).metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
+        for name in opened(path).keys():  # noqa: SIM118 (not a dict)
+            if name.startswith(prefix) and (rows is None or name in rows):
+                [length, *_] = opened(path).get_slice(name).get_shape() or [0]
+                first = placements[name]["saved_offsets"][0] if length and placements else 0
+                pieces[name].append((path, range(first, first + length)))
+    for name, homes in pieces.items():
+        (path, held), wanted = homes[0], rows[name] if rows else range(max(each.stop for _, each in homes))
+        if held == wanted or not held:
+            yield name, opened(path).get_tensor(name)
+            continue
+        parts = [
+            opened(path).get_slice(name)[max(wanted.start - held.start, 0) : min(wanted.stop, held.stop) - held.start]
+            for path, held in sorted(homes, key=lambda home: home[1].start)
+            if held.start < wanted.stop and wanted.start < held.stop
+        ]
+        yield name, torch.cat(parts)
 
 
-def _shards(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+def _checked(name: str, tensor: Tensor) -> Tensor:
+    if not is_finite(on_the_cpu := tensor.detach().cpu().contiguous()):
+        raise Damaged(f"{name} is not finite")
+    return on_the_cpu
+
+
+def _in_files(tensors: Mapping[str, Tensor], most_bytes: int) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name, tensor in tensors.items():
-        if names and size + tensor.nbytes > _SHARD_BYTES:
+        if names and size + tensor.nbytes > most_bytes:
             yield names
             names, size = [], 0
         names.append(name)

@@ -1,6 +1,9 @@
 """`moro plan`"""
 
 from contextlib import closing
+from typing import Annotated
+
+import typer
 
 from moro_core.cli.plan_report import print_plan
 from moro_core.cli.printer import Printer
@@ -16,11 +19,17 @@ from moro_core.planning.memory_plan import MemoryPlan
 
 
 @with_train_options
-def plan(options: TrainOptions, as_json: AsJson = False) -> None:
+def plan(
+    options: TrainOptions,
+    workers: Annotated[
+        int, typer.Option(min=1, max=4096, help="Plan for so many workers, each with such a device.")
+    ] = 1,
+    as_json: AsJson = False,
+) -> None:
     """Predict the memory that a run needs. For this machine, or a card of --vram GB; no weights are loaded."""
     has_data = options.gives("dataset.source")
     settings, notes = options.settings(*([] if has_data else [UNNAMED_MODEL, UNNAMED_DATA]))
-    memory_plan = _predict(settings, has_data) if options.gives("model.name") else _budget(settings)
+    memory_plan = _predict(settings, has_data, workers) if options.gives("model.name") else _budget(settings)
     memory_plan.notes += notes
     if as_json:
         print_json(memory_plan)
@@ -36,11 +45,11 @@ def _budget(settings: Settings) -> MemoryPlan:
     return card_for(settings.training.device, settings.memory).memory_plan()
 
 
-def _predict(settings: Settings, has_data: bool) -> MemoryPlan:
+def _predict(settings: Settings, has_data: bool, workers: int) -> MemoryPlan:
     check_model(settings)
     with closing(Printer()) as printer:
         data = checked_survey(settings.dataset, settings.training.objective, printer.progress()) if has_data else None
         with here_to_stay():
             from moro_core.planning.planner import Planner
 
-        return Planner(settings, data, printer.progress()).memory_plan(settings)
+        return Planner(settings, data, printer.progress(), workers).memory_plan(settings)

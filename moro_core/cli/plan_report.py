@@ -60,7 +60,13 @@ def _budget(plan: MemoryPlan) -> Iterator[str]:
     total = f"{plan.total_mb:,.0f}{others}, less the margin of {plan.margin_mb:,.0f}"
     yield f"{'Device':<{_LABEL}}{plan.device}"
     yield f"{'Budget':<{_LABEL}}{plan.usable_mb:,.0f} MB of {plan.label} usable ({total})"
-    yield f"{'':<{_LABEL}}That is for each device: cards are never pooled."
+    if plan.least_shards:
+        least = f"It needs at least {plan.least_shards:,}"
+        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, with the model sharded among them. {least}. Figures are for each."
+    elif plan.workers > 1:
+        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, each with the whole model. Figures are for each."
+    else:
+        yield f"{'':<{_LABEL}}That is for one device. --workers plans for several."
 
 
 def _subject(plan: MemoryPlan, settings: Settings) -> Iterator[str]:

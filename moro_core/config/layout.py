@@ -26,6 +26,7 @@ class Layout:
     host: str = LOOPBACK  # of torch's TCP store
     port: int = 0  # 0: the workers are on one machine, and their store is a file
     rank: int | None = None  # of this worker, if torchrun has placed it
+    least_shards: int = 0  # the fewest workers that have room for the model between them; 0: it is not sharded
 
     @classmethod
     def parse(cls, per_node: int, nodes: str, endpoint: str | None, spares: int) -> "Layout":
@@ -54,8 +55,8 @@ class Layout:
 
     @property
     def least_workers(self) -> int:
-        """The fewest workers that cannot be on fewer machines than `least_nodes`."""
-        return (self.least_nodes - 1) * self.per_node + 1
+        """The fewest workers that hold the model, and cannot be on fewer machines than `least_nodes`."""
+        return max(self.least_shards, (self.least_nodes - 1) * self.per_node + 1)
 
     @property
     def processes(self) -> int:

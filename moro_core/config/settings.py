@@ -241,6 +241,7 @@ class ClusterSettings(Section):
     max_restarts: Whole = 10
     recovery: Literal["replace", "elastic", "restart"] = "replace"
     collective_timeout: Positive = 300.0
+    sharding: Literal["auto", "none", "full"] = "auto"
 
 
 class NotifySettings(Section):

@@ -49,6 +49,7 @@ class Leader:
         self._breaks, self._recorded_at = 0, 0.0
         self.membership.show_whether_it_has_state(True)
         if self.group:
+            self.membership.report_the_dead()
             self._welcome(self.group)
 
     # The Collective
@@ -111,9 +112,7 @@ class Leader:
             own, share = self.replica.compute_share(work, group, compute)
             shares = self.replica.all_reduce(share, group, training=work.training)
         except Exception as error:
-            self._drop_the_group()  # it is in the middle of its work
-            if isinstance(error, GaveUp) and work.training and self._can_lose_one:
-                raise Leaving(str(error)) from None  # another GPU may do better
+            self._after_a_failed_share(error, work)
             raise
         for event in (event for share in shares for event in share.news):
             self.journal.emit(as_of_now(event, self._run.step))
@@ -123,6 +122,11 @@ class Leader:
             if share.does_not_fit:
                 raise DoesNotFit(f"Worker {member.rank}: {share.does_not_fit}", weights_intact=True)
         return own, shares
+
+    def _after_a_failed_share(self, error: Exception, work: Work) -> None:
+        self._drop_the_group()  # it is in the middle of its work
+        if isinstance(error, GaveUp) and work.training and self._can_lose_one:
+            raise Leaving(str(error)) from None  # another GPU may do better
 
     # Keeping the group whole
 
@@ -146,7 +150,7 @@ class Leader:
                 if behind := [index for index, each in enumerate(self._versions) if index and each != self._version]:
                     self._copy_state(group, 0, behind)
                 self.connector.check()
-                if not self._leaver and not self.connector.has_newcomers:
+                if not self._has_to_regroup():
                     break
                 self._disband(group)
             except GroupBroken as why:
@@ -156,29 +160,16 @@ class Leader:
             self._record_the_workers()
         return group
 
+    def _has_to_regroup(self) -> bool:
+        return bool(self._leaver) or self.connector.has_newcomers
+
     def _form_a_group(self) -> ProcessGroup:
-        looked_at, say_at = 0.0, time.monotonic() + _SECONDS_BEFORE_A_WORD_ON_WAITING
-
-        def meanwhile() -> None:
-            nonlocal looked_at, say_at
-            if (now := time.monotonic()) - looked_at >= 0.5:
-                looked_at = now
-                self.membership.report_the_dead(waits_for_reasons=False)
-            if now >= say_at:
-                say_at, least = float("inf"), self.membership.layout.least_workers
-                self.journal.inform(f"Waiting for the other workers. The run needs at least {least:,}")
-
-        def warn(why: str) -> None:
-            self.journal.warn(f"The workers could not connect: {why}")
-
-        group = self.connector.form_a_group(self._version, meanwhile, warn)
+        group = gather_the_workers(self.connector, self._version, self._members, self.journal)
         self._welcome(group)
         return group
 
     def _welcome(self, group: ProcessGroup) -> None:
         names, own, step = {each.name for each in group.members}, group.members[0], self._run.step
-        self.membership.report_the_dead()
-        self.membership.report_the_silent(each.name for each in self._members if each.name not in names)
         self.group, self._members, self._versions = group, group.members, [each.version for each in group.members]
         if self._leaver and self._leaver[0].name not in names:
             self._leaver = None
@@ -297,6 +288,29 @@ class Leader:
         if complaint:
             with suppress(BadInput):  # then it is needed, and stays
                 self._dismiss(member.rank, events.Ending("drained", f"Drained, because {complaint}."))
+
+
+def gather_the_workers(
+    connector: Connector, version: Version | None, before: Sequence[Hello], journal: Journal
+) -> ProcessGroup:
+    """Form a group as its leader, and put on record who has died, or was in the group `before` and has not come."""
+    membership, looked_at, say_at = connector.membership, 0.0, time.monotonic() + _SECONDS_BEFORE_A_WORD_ON_WAITING
+
+    def meanwhile() -> None:
+        nonlocal looked_at, say_at
+        if (now := time.monotonic()) - looked_at >= 0.5:
+            looked_at = now
+            membership.report_the_dead(waits_for_reasons=False)
+        if now >= say_at:
+            say_at = float("inf")
+            journal.inform(f"Waiting for the other workers. The run needs at least {membership.layout.least_workers:,}")
+
+    group = connector.form_a_group(
+        version, meanwhile, lambda why: journal.warn(f"The workers could not connect: {why}")
+    )
+    membership.report_the_dead()
+    membership.report_the_silent({each.name for each in before} - {each.name for each in group.members})
+    return group
 
 
 def _combined(own: StepResult, shares: list[Share]) -> StepResult:

@@ -238,6 +238,18 @@ class Waiter:
         self._membership.show("joining")
         self.without_a_timeout(may_begin)
 
+    def for_those_starting(self) -> None:
+        """Wait for any worker that is about to join, since a sharded model is loaded anew for each that does."""
+
+        def all_have_come() -> bool:
+            others = [each.status.worker for each in self._membership.others() if not each.beat.is_overdue]
+            ranked = [each for each in others if each.rank is not None]
+            has_room = len(ranked) + 1 < self._membership.layout.most_workers
+            return not any(each.state in ("loading", "spare") for each in (others if has_room else ranked))
+
+        self._membership.show("joining")
+        self.without_a_timeout(all_have_come)
+
     @contextmanager
     def clock(self) -> Iterator[Callable[[], bool]]:
         """Yield a function that says whether there is time left, for a wait that has a loop of its own."""

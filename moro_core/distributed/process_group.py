@@ -2,15 +2,16 @@
 
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from moro_core.checkpoints.identity import Identity
 from moro_core.config.settings import ClusterSettings
@@ -21,7 +22,7 @@ from moro_core.distributed.transport import GroupBroken, Transport
 from moro_core.errors import BadInput
 from moro_core.healing.spikes import LossHistory
 from moro_core.run import events
-from moro_core.run.faults import Leaving, NeedsRestart
+from moro_core.run.faults import AllRestart, Leaving, NeedsRestart
 from moro_core.text import counted, duration, first_line
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ _SECONDS_TO_CONNECT = 5.0
 
 class TimedOut(GroupBroken):
     """No worker has been at work for the whole of the collective timeout."""
+
+
+class CalledOff(Exception):
+    """A worker of a sharded model has left the work under way, so the others cannot finish it."""
 
 
 class Version(NamedTuple):
@@ -93,7 +98,14 @@ class Regroup(msgspec.Struct, tag=True):
     ending: events.Ending | None = None
 
 
-Order = RunShare | Commit | Copy | Regroup
+class Call(msgspec.Struct, tag=True):
+    """The order to do something to one's shard of the state, such as saving it."""
+
+    procedure: str
+    arguments: list[Any]
+
+
+Order = RunShare | Commit | Copy | Regroup | Call
 
 
 @dataclass
@@ -103,6 +115,7 @@ class ProcessGroup:
     members: list[Hello]
     position: int  # of this worker
     transport: Transport
+    needs_every_worker: ClassVar[bool] = False
 
     def tell(self, order: Order) -> None:
         self.transport.broadcast(msgspec.msgpack.encode(order))
@@ -110,6 +123,10 @@ class ProcessGroup:
     def hear(self) -> Order:
         order: Order = msgspec.msgpack.decode(self.transport.broadcast(), type=Order)
         return order
+
+    def all_reduce(self, tensors: Sequence[Tensor], note: bytes) -> list[bytes]:
+        """Sum tensors over all workers once each has done its share, and return every worker's note."""
+        return self.transport.all_reduce(tensors, note)
 
     def close(self) -> None:
         self.transport.close()
@@ -129,7 +146,7 @@ class Connector:
     identity: Identity
     precision: str
     device: torch.device
-    trained_values: int
+    bucket_floats: int  # the most that is worth sending at once
     store_folder: str  # on one machine
     settings: ClusterSettings
 
@@ -155,7 +172,7 @@ class Connector:
     def form_a_group(
         self,
         version: Version | None,
-        meanwhile: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], object] = lambda: None,
         on_failure: Callable[[str], None] = lambda _: None,
     ) -> ProcessGroup:
         """Go to the rendezvous, and connect to those who come. `version` is that of this worker's state."""
@@ -171,11 +188,42 @@ class Connector:
                 return group
         raise NeedsRestart(f"The workers could not connect: {why}.", weights_intact=True)
 
+    def wins_the_lock(self, *, has_state: bool) -> bool:
+        """Wait for the run's lock, or for a newcomer, which may be its holder on the way to the rendezvous."""
+        has_won = False
+
+        def is_settled() -> bool:
+            nonlocal has_won
+            has_won = has_won or self.membership.take_the_lock(has_state=has_state)
+            return has_won or self.has_newcomers
+
+        try:
+            self.wait(is_settled)
+        except TimedOut:
+            host, pid = self.membership.read_the_journal().writer
+            raise NeedsRestart(f"Process {pid} on {host} is silent, and still holds the run's lock. End it.") from None
+        return has_won
+
+    def after_losing_the_leader(self) -> None:
+        """Raise if the leader has ended the run, or if all workers have to start again."""
+        if self.restarts_all:
+            # The leader may be saving, and torchrun would kill it as soon as another worker has ended.
+            self.waiter.until(lambda: not self.membership.run.has_writer())
+        self.membership.read_the_journal()
+        if self.restarts_all:
+            raise AllRestart from None
+
+    def refuse_another_identity(self, identity: Identity, group: ProcessGroup) -> None:
+        """Compare what the workers have loaded with the leader's, in a group that was formed before they loaded."""
+        own = _checksum(identity).encode()
+        if own != group.all_reduce([], own)[0]:
+            raise _unlike(group.members[0])
+
     @cached_property
     def _rendezvous(self) -> rendezvous.Rendezvous:
         return rendezvous.for_worker(self.membership, self.store_folder, self.settings.heartbeat_timeout)
 
-    def _next_round(self, meanwhile: Callable[[], None]) -> rendezvous.Round:
+    def _next_round(self, meanwhile: Callable[[], object]) -> rendezvous.Round:
         with self.waiter.clock() as has_time:
 
             def tick() -> None:
@@ -193,14 +241,11 @@ class Connector:
             own = self._hello(version, listener.getsockname()[1])
             members = _leader_first(exchange("hello", own))
             if own.identity != members[0].identity:
-                raise BadInput(
-                    f"This node has another model, data, precision or settings than {members[0].title}. "
-                    "Give every node the same."
-                )
+                raise _unlike(members[0])
             if (dead_link := max(exchange("links", _dead_link(own, members)))).message:
                 raise self._after(dead_link, members)
         position, store, interface = members.index(own), round_.store, self.membership.interface
-        transport = Transport(position, len(members), self.device, self.trained_values, self.wait)
+        transport = Transport(position, len(members), self.device, self.bucket_floats, self.wait)
         with ExitStack() as on_failure:
             on_failure.callback(transport.close)
             transport.connect(store, address, interface)
@@ -218,7 +263,6 @@ class Connector:
 
     def _hello(self, version: Version | None, port: int) -> Hello:
         worker, device = self.membership.worker, self.device
-        identity = zlib.crc32(msgspec.json.encode(msgspec.structs.replace(self.identity, model_name="")))
         processor = (torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
         return Hello(
             self.membership.name,
@@ -227,7 +271,7 @@ class Connector:
             worker.pid,
             worker.leads,
             version,
-            identity=f"{identity} {self.precision} {device.type}",
+            identity=f"{_checksum(self.identity)} {self.precision} {device.type}",
             kind=f"{torch.__version__} {torch.cuda.get_device_name(device) if device.type == 'cuda' else processor}",
             address=self.membership.address,
             port=port,
@@ -243,6 +287,15 @@ class Connector:
         ):
             return Leaving(f"{dead_link.message[0].upper()}{dead_link.message[1:]}.")
         return GroupBroken(dead_link.message)
+
+
+def _checksum(identity: Identity) -> str:
+    return str(zlib.crc32(msgspec.json.encode(msgspec.structs.replace(identity, model_name=""))))
+
+
+def _unlike(leader: Hello) -> BadInput:
+    problem = f"This node has another model, data, precision or settings than {leader.title}"
+    return BadInput(f"{problem}. Give every node the same.")
 
 
 def _leader_first(members: list[Hello]) -> list[Hello]:

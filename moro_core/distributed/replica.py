@@ -4,6 +4,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from moro_core.config.changes import apply_changes
 from moro_core.config.settings import Settings
 from moro_core.distributed.membership import Membership
 from moro_core.distributed.process_group import (
+    CalledOff,
     Commit,
     Connector,
     Copy,
     ProcessGroup,
     Regroup,
     RunShare,
-    TimedOut,
     Version,
 )
 from moro_core.distributed.transport import GroupBroken
@@ -34,7 +35,7 @@ from moro_core.engine.step import replay_update
 from moro_core.engine.task import Prefetching, Task
 from moro_core.healing.workers import deal
 from moro_core.run import events
-from moro_core.run.faults import AllRestart, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
+from moro_core.run.faults import DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
 
 _NEWS_KEPT = 200
@@ -55,6 +56,7 @@ class Share(msgspec.Struct, array_like=True):
     halt: str = ""  # why the run cannot go on
     does_not_fit: str = ""  # why the share was not done
     has_to_wait: bool = False  # for memory that another process holds; the share was not done
+    has_to_stop: bool = False  # it has been told to, and stays until its shard is saved
 
 
 @dataclass(kw_only=True)
@@ -97,7 +99,7 @@ class Replica:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
             gradients = self.state.gradients()
         _scale(gradients, own.totals.target_tokens)
-        notes = group.transport.all_reduce(gradients, msgspec.msgpack.encode(own))
+        notes = group.all_reduce(gradients, msgspec.msgpack.encode(own))
         shares = [msgspec.msgpack.decode(note, type=Share) for note in notes]
         _scale(gradients, 1 / max(1, total_of(shares).target_tokens))
         lacking = (each.untrained for each in shares if each.untrained is not None)
@@ -148,47 +150,31 @@ class Follower:
             group = self.connector.form_a_group(self.version)
             try:
                 if group.position:
-                    self._obey(group)
-                elif self._wins_the_lock(group):
+                    self.obey(group)
+                elif self.connector.wins_the_lock(has_state=self.version is not None):
                     return group
+                else:
+                    group.tell(Regroup())
                 group.close()
             except GroupBroken:
                 group.close()
-                if self.connector.restarts_all:
-                    # The leader may be saving, and torchrun would kill it as soon as another worker has ended.
-                    self.connector.waiter.until(lambda: not self.membership.run.has_writer())
-                self.membership.read_the_journal()
-                if self.connector.restarts_all:
-                    raise AllRestart from None
+                self.connector.after_losing_the_leader()
 
     def write_its_news(self) -> None:
         """Put the events that no leader has heard on record, now that this worker writes the journal."""
         for event in self._news:
             self.journal.emit(as_of_now(event, self.journal.state.step))
 
-    def _wins_the_lock(self, group: ProcessGroup) -> bool:
-        """Wait for the run's lock, or for a newcomer, which may be its holder on the way to the rendezvous."""
-        has_won = False
+    def close(self) -> None:
+        self.journal.unsubscribe(self._keep_for_the_leader)
 
-        def is_settled() -> bool:
-            nonlocal has_won
-            has_won = has_won or self.membership.take_the_lock(has_state=self.version is not None)
-            return has_won or self.connector.has_newcomers
-
-        try:
-            self.connector.wait(is_settled)
-        except TimedOut:
-            host, pid = self.membership.read_the_journal().writer
-            raise NeedsRestart(f"Process {pid} on {host} is silent, and still holds the run's lock. End it.") from None
-        if not has_won:
-            group.tell(Regroup())
-        return has_won
-
-    def _obey(self, group: ProcessGroup) -> None:
+    def obey(self, group: ProcessGroup) -> None:
+        """Carry out the leader's orders, until it ends the group."""
         while True:
             match order := group.hear():
                 case RunShare():
-                    self._compute(order, group)
+                    with suppress(CalledOff):
+                        self._compute(order, group)
                 case Commit():
                     self._commit(order)
                 case Copy():
@@ -216,8 +202,8 @@ class Follower:
         except _AboutToWait:
             share = Share(replica.fingerprint(), Totals(0.0, 0, 0), has_to_wait=True)
         except GaveUp as reason:
-            if order.training or not isinstance(reason, DoesNotFit):  # another GPU may do better
-                raise Leaving(str(reason)) from None
+            if not group.needs_every_worker and (order.training or not isinstance(reason, DoesNotFit)):
+                raise Leaving(str(reason)) from None  # another GPU may do better
             share = Share(replica.fingerprint(), Totals(0.0, 0, 0), does_not_fit=str(reason))
         except NeedsRestart:
             raise

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ class Transport:
         (getattr(gloo, "set_timeout", None) or gloo._set_default_timeout)(_NEVER)  # the second is torch 2.8's
         if self._device.type == "cuda":
             self._for_tensors = _nccl(dist.PrefixStore("nccl", store.clone()), self._position, self._size, interface)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._for_messages is None
 
     def close(self) -> None:
         """Abort the connections, in the background, since a transfer may be stuck in them."""
@@ -89,6 +94,48 @@ class Transport:
             if receives:
                 torch._foreach_copy_(batch, parts)
 
+    def share_numbers(self, own: Sequence[int]) -> list[list[int]]:
+        """Return a few numbers from each worker."""
+        table = torch.zeros(self._size, len(own), dtype=torch.int64)
+        table[self._position] = torch.tensor(own)
+        self._run(self._for_messages.allreduce, [table])
+        return table.tolist()
+
+    def all_gather(self, own: Sequence[Tensor], into: Tensor | None) -> None:
+        """Send flat tensors of bytes, as many on each worker. `into` gets a row of them from each, if it is given."""
+        bucket, done = self._bucket.view(torch.uint8), 0
+        for batch in _batches(own, len(bucket) // self._size):
+            lengths = [len(each) for each in batch]
+            table = bucket[: self._size * sum(lengths)].view(self._size, -1)
+            torch._foreach_copy_(table[self._position].split(lengths), batch)
+            self._run(self._for_tensors._allgather_base, table.view(-1), table[self._position])
+            if into is not None:
+                into[:, done : done + sum(lengths)] = table
+            done += sum(lengths)
+        self._finish_with_the_bucket()
+
+    def reduce_scatter(self, own: Tensor | None, total: Tensor) -> None:
+        """Add this worker's row of every worker's table to `total`. A worker may have no table to add."""
+        done = 0
+        for part in total.split(len(self._bucket) // self._size):
+            table = self._bucket[: self._size * len(part)].view(self._size, -1)
+            if own is None:
+                table.zero_()
+            else:
+                table.copy_(own[:, done : done + len(part)])
+            if self._device.type == "cuda":
+                self._run(self._for_tensors._reduce_scatter_base, table[self._position], table.view(-1))
+            else:  # gloo's reduce-scatter is this, but never reports that it is done
+                self._run(self._for_tensors.allreduce, [table])
+            part.add_(table[self._position])
+            done += len(part)
+        self._finish_with_the_bucket()
+
+    def _finish_with_the_bucket(self) -> None:
+        """Wait for the GPU, since FSDP makes its next call on another stream."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
     def _sum(self, batch: list[Tensor], tail: Tensor) -> Tensor:
         if not batch:
             self._run(self._for_messages.allreduce, [tail])
@@ -110,12 +157,14 @@ class Transport:
         return [row.tobytes() for row in table.view(self._size, -1).to(torch.uint8).numpy()]
 
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
-        def from_another_thread() -> Any:
+        def from_another_thread(stream: torch.cuda.Stream) -> Any:
             torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(stream)
             return collective(*arguments)
 
         if self._device.type == "cuda":  # NCCL blocks while it connects, which it does on demand
-            self._wait((issuing := _in_a_thread(from_another_thread)).done)
+            issuing = _in_a_thread(partial(from_another_thread, torch.cuda.current_stream(self._device)))
+            self._wait(issuing.done)
             work = _or_broken(issuing.result)
         else:
             work = _or_broken(lambda: collective(*arguments))

@@ -17,7 +17,7 @@ from moro_core.device.budget import MB
 from moro_core.device.errors import classify, is_a_failed_write
 from moro_core.device.memory import Memory
 from moro_core.engine.attempt import Poll
-from moro_core.engine.state import TrainState
+from moro_core.engine.state import TrainState, WritingShards
 from moro_core.files import remove_folder, write_atomically
 from moro_core.healing.capacity import Capacity
 from moro_core.healing.state import HealingState
@@ -53,7 +53,7 @@ class Checkpointer:
     @property
     def checkpoint_mb(self) -> float:
         """The size of one checkpoint."""
-        return sum(tensor.nbytes for tensor in self.state.tensors().values()) / MB
+        return sum(tensor.nbytes for tensor in self.state.tensors().values()) * self.state.shards / MB
 
     @property
     def is_due(self) -> bool:
@@ -163,7 +163,10 @@ class Checkpointer:
         )
         spare_mb = 0.0 if self._run.memory_kills else self.memory.spare_ram_mb()
         with self.journal.heartbeat.opaque():
-            self.store.save(saved, self.state.tensors(with_moments=step > 0), spare_mb)
+            if isinstance(self.state, WritingShards):
+                self.store.save_shards(saved, self.state.write_shards)
+            else:
+                self.store.save(saved, self.state.tensors(with_moments=step > 0), spare_mb)
 
     def _write_until_it_works(self, write: Callable[[], None], name: str, poll: Poll) -> None:
         for attempt in count(1):

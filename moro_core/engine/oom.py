@@ -194,7 +194,8 @@ class RetryOnOom(Generic[R]):
 
     def _resting_mb(self, work: Work) -> float:
         if work.training and self.state:
-            return self._loaded_mb + self.state.weights_mb + self.state.lazy_optimizer_mb - self._optimizer_at_first_mb
+            optimizer_mb = self.state.lazy_optimizer_mb - self._optimizer_at_first_mb
+            return self._loaded_mb + self.state.lazy_gradients_mb + optimizer_mb
         return self._loaded_mb
 
     def _record(self, work: Work, level: int, message: str, **details: Any) -> None:

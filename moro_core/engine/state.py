@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from msgspec.structs import replace
@@ -22,6 +23,14 @@ class NoRoomForACopy(Exception):
     """RAM cannot hold a second copy of the trained weights."""
 
 
+@runtime_checkable
+class WritingShards(Protocol):
+    """A `TrainState` whose tensors lie on several workers."""
+
+    def write_shards(self, folder: Path) -> dict[str, str]:
+        """Have each worker write its shard into a folder, and return the files' checksums."""
+
+
 class TrainState(ABC):
     """The trained weights, their optimizer, the loss scaler, and the history of the loss.
 
@@ -35,6 +44,13 @@ class TrainState(ABC):
         self._scaler.scale(next(iter(weights.values())).new_zeros(()))  # a worker may get a gradient before a sample
 
     # The gradient and the update
+
+    def begin_gradient(self, target_tokens: int) -> None:
+        """Start on the gradient of a mean over so many target tokens."""
+        self.discard_gradients()
+
+    def end_gradient(self) -> None:  # noqa: B027 (most states have nothing to do)
+        """Note that the last backward pass has run. A sharded state may raise `GradientAbandoned` up to here."""
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of `loss`, times the loss scale."""
@@ -111,10 +127,13 @@ class TrainState(ABC):
     def restore(self, saved: Saved) -> None:
         """Go back to a checkpoint."""
         self.mark_dirty()
-        self._load_tensors(read_tensors(saved.checkpoint), saved.state.outline)
+        self._load_tensors(self._read(saved.checkpoint), saved.state.outline)
         self.load_scaler_state(saved.state.scaler)
         self.load_history(saved.state.history)
         self.mark_clean()
+
+    def _read(self, checkpoint: Checkpoint, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        return read_tensors(checkpoint, prefix)
 
     @abstractmethod
     def _load_tensors(self, tensors: Iterable[tuple[str, Tensor]], outline: Any) -> None: ...
@@ -135,9 +154,24 @@ class TrainState(ABC):
         return are_finite(self.weights.values())
 
     @property
+    def shards(self) -> int:
+        """Among how many workers the trained weights are split."""
+        return 1
+
+    @property
+    def trained_values(self) -> int:
+        """How many values are trained, in all shards."""
+        return sum(weight.numel() for weight in self.weights.values())
+
+    @property
     def weights_mb(self) -> float:
-        """The size of the trained weights, and so also that of their gradients."""
+        """The size of the trained weights on this worker."""
         return sum(weight.nbytes for weight in self.weights.values()) / MB
+
+    @property
+    def lazy_gradients_mb(self) -> float:
+        """The size of the gradients that each step allocates."""
+        return self.weights_mb
 
     @property
     def lazy_optimizer_mb(self) -> float:
@@ -182,6 +216,6 @@ class TrainState(ABC):
             self.is_dirty = was_dirty
 
     def _beside(self, checkpoint: Checkpoint) -> Iterator[tuple[Tensor, Tensor]]:
-        for key, saved in read_tensors(checkpoint, prefix="weight/"):
+        for key, saved in self._read(checkpoint, prefix="weight/"):
             if (weight := self.weights.get(key.removeprefix("weight/"))) is not None:
                 yield weight, saved

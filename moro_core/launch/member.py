@@ -39,24 +39,26 @@ def run_member(job: Job, layout: Layout, listener: Listener | None, stop: StopFl
         closing(session),  # before the lock is let go
     ):
         try:
-            return session.to_the_end(_Member(session, membership, survey).take_part)
+            return session.to_the_end(Member(session, membership, survey).take_part)
         except Leaving as reason:
             membership.say_last(str(reason), is_drained=reason.is_drained)
             return reason.exit_code
 
 
-class _Member:
+class Member:
+    """A worker's way into a run, and to its lead."""
+
     def __init__(self, session: Session, membership: Membership, survey: Survey) -> None:
-        self._session, self._membership, self._survey = session, membership, survey
+        self.session, self.membership, self._survey = session, membership, survey
         self._journal, self._settings, self._layout = session.journal, session.job.settings, membership.layout
 
     def take_part(self) -> None:
         """Train, and tell a reason to leave the run from a reason to end it."""
-        layout, stop = self._layout, self._session.inbox.stop
+        layout, stop = self._layout, self.session.inbox.stop
         try:
             self._train()
         except (AllRestart, RunIsOver):
-            self._membership.members.forget(self._membership.name)  # so that it is not reported as lost
+            self.membership.members.forget(self.membership.name)  # so that it is not reported as lost
             raise
         except HardwareFault as fault:
             raise (fault if layout.is_torchruns else Leaving(str(fault))) from None
@@ -65,70 +67,19 @@ class _Member:
                 raise
             raise Leaving(f"Stopped {reason}.", ExitCode.STOPPED) from None  # a signal is for this node alone
         except (NeedsRestart, BadInput) as reason:
-            self._membership.say_last(str(reason))
+            self.membership.say_last(str(reason))
             raise
 
     def _train(self) -> None:
-        session, membership, journal = self._session, self._membership, self._journal
+        session, membership = self.session, self.membership
         self._reach_the_store()
         if not session.job.is_spare:
             self._take_a_rank()
         # Rank 0 begins the run at once, so that the run shows how far the loading is.
-        start = self._begin() if membership.worker.rank == 0 and membership.take_the_lock(has_state=False) else None
+        start = self.begin() if membership.worker.rank == 0 and membership.take_the_lock(has_state=False) else None
         with session.importing_torch():
-            from moro_core.distributed.leader import Leader
-            from moro_core.distributed.process_group import Connector
-            from moro_core.distributed.rendezvous import require_torchelastic
-            from moro_core.distributed.replica import Follower, Replica
-            from moro_core.engine.checkpointer import Checkpointer
-            from moro_core.launch import startup
-        if not self._layout.is_torchruns:
-            require_torchelastic()
-
-        with startup.load_recipe(session, self._survey, start) as (device, recipe):
-            membership.show_device(device.guard.memory.name)
-            waiter = Waiter(membership, self._settings.cluster, startup.poller(session, device.health))
-            replica = Replica(task=recipe.task, state=recipe.state, health=device.health, membership=membership)
-            connector = Connector(
-                membership=membership,
-                waiter=waiter,
-                identity=recipe.identity,
-                precision=recipe.precision,
-                device=device.guard.memory.device,
-                trained_values=sum(weight.numel() for weight in recipe.state.weights.values()),
-                store_folder=session.job.store_folder,
-                settings=self._settings.cluster,
-            )
-            worker = startup.Worker(session, device, recipe, None if start else self._wait_for_a_rank(waiter))
-            group = None
-            if not start:
-                follower = Follower(
-                    replica=replica,
-                    retry=worker.retry,
-                    connector=connector,
-                    membership=membership,
-                    settings=self._settings,
-                    journal=journal,
-                )
-                group = follower.follow_until_elected()
-                start = self._succeed_the_leader(follower)
-                device.guard.refresh(always_tell=True)  # the journal has heard another worker's budget so far
-
-            def join(checkpointer: Checkpointer) -> Leader:
-                if not group:
-                    waiter.for_those_loading()
-                checkpointer.save_healing_state()  # for a successor
-                return Leader(
-                    replica=replica,
-                    connector=connector,
-                    membership=membership,
-                    store=device.store,
-                    checkpointer=checkpointer,
-                    journal=journal,
-                    group=group,
-                )
-
-            worker.train(start, join)
+            from moro_core.launch.in_a_group import train_in_a_group
+        train_in_a_group(self, self._survey, start)
 
     def _reach_the_store(self) -> None:
         """Wait for the store before all else, so that a node that is cut off holds no rank, and never the lock."""
@@ -138,40 +89,43 @@ class _Member:
             try:
                 if layout.port and not layout.is_torchruns:
                     socket.create_connection((layout.host, layout.port), timeout=1).close()
-                self._membership.use_address(address_toward(layout.host, layout.port) if layout.port else LOOPBACK)
+                self.membership.use_address(address_toward(layout.host, layout.port) if layout.port else LOOPBACK)
                 return
             except OSError as error:
                 why = f"The store at {layout.endpoint} is out of reach ({error.strerror or first_line(error)})."
             if time.monotonic() > deadline:
                 raise NeedsRestart(f"{why} It has been for {duration(seconds)}. Launch on that machine too.")
-            self._membership.say_last(why)
-            self._session.inbox.collect()
+            self.membership.say_last(why)
+            self.session.inbox.collect()
             time.sleep(0.2)
 
     def _take_a_rank(self) -> bool:
-        return self._membership.take_a_rank(self._session.job.slot, is_spare=self._session.job.is_spare)
+        return self.membership.take_a_rank(self.session.job.slot, is_spare=self.session.job.is_spare)
 
-    def _wait_for_a_rank(self, waiter: Waiter) -> list[events.Restart | events.WorkerLost]:
-        """Be a spare until a rank is free, and return the kills for lack of RAM that the launch has had by then."""
-        self._membership.read_the_journal()  # now, so that only the rest is left to read when time matters
+    def wait_for_a_rank(self, waiter: Waiter) -> None:
+        """Be a spare until a rank is free."""
+        self.membership.read_the_journal()  # now, so that only the rest is left to read when time matters
         if not self._take_a_rank():
-            self._membership.show("spare")
+            self.membership.show("spare")
             waiter.without_a_timeout(self._take_a_rank)
-        past = self._membership.read_the_journal()
         waiter.for_those_loading()
-        return list(past.memory_kills) if past.is_of(self._membership.launch) else []
 
-    def _succeed_the_leader(self, follower: "Follower") -> Start | None:
+    def memory_kills(self) -> list[events.Restart | events.WorkerLost]:
+        """Return the kills for lack of RAM that the launch has had so far."""
+        past = self.membership.read_the_journal()
+        return list(past.memory_kills) if past.is_of(self.membership.launch) else []
+
+    def succeed_the_leader(self, follower: "Follower") -> Start | None:
         """Take over the run, from this worker's own state if that is the run's. Else return the start to go back to."""
-        past = self._membership.read_the_journal()
+        past = self.membership.read_the_journal()
         is_current = follower.version == (past.rewinds, past.step)
         is_a_step_ahead = bool(follower.record) and follower.version == (past.rewinds, past.step + 1)
-        if not past.is_of(self._membership.launch) or not (is_current or is_a_step_ahead):
-            start = self._begin()
+        if not past.is_of(self.membership.launch) or not (is_current or is_a_step_ahead):
+            start = self.begin()
             if follower.has_trained and not start.saved:
                 raise NeedsRestart("No checkpoint is left, so the model is loaded anew.")
             return start
-        self._session.take_over(past)
+        self.session.take_over(past)
         if is_a_step_ahead:  # the leader has died between its order to commit and its record of the step
             recorded = past.data_loss.entries[-len(follower.record) :]
             for event in (event for event in follower.record if event not in recorded):
@@ -180,22 +134,22 @@ class _Member:
         follower.write_its_news()
         return None
 
-    def _begin(self) -> Start:
+    def begin(self) -> Start:
         """Begin to write the run, from a checkpoint. A pause or a stop that the last leader was given still holds."""
-        past = self._membership.read_the_journal()
-        goes_on = past.is_of(self._membership.launch)
+        past = self.membership.read_the_journal()
+        goes_on = past.is_of(self.membership.launch)
         paused, stopping, drill = past.paused_by_command, past.stopping, past.last_drill
-        start = self._session.begin(past)
+        start = self.session.begin(past)
         if goes_on and paused:
-            self._session.inbox.waiting.append(Command("pause"))
+            self.session.inbox.waiting.append(Command("pause"))
         self._lead(stopping=goes_on and stopping, drill=drill)
         return start
 
     def _lead(self, *, stopping: bool, drill: str | None) -> None:
-        self._membership.show_as_leader()
-        self._membership.report_the_dead(drill=drill)
+        self.membership.show_as_leader()
+        self.membership.report_the_dead(drill=drill)
         if stopping:
-            self._session.inbox.stop.request()
+            self.session.inbox.stop.request()
 
 
 def torchruns_layout() -> Layout | None:

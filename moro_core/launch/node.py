@@ -81,8 +81,10 @@ class Node:
         return must_stop
 
     def prepare_a_start(self, slot: Slot) -> bool:
-        if slot in self._only_if_short and len(self._members.living()) >= self._layout.least_workers:
-            return False
+        if slot in self._only_if_short:
+            layout = replace(self._layout, least_shards=self._members.least_shards() or 0)
+            if len(self._members.living()) >= layout.least_workers:
+                return False
         slot.change_job(name=Members.new_name())
         return True
 

@@ -66,7 +66,10 @@ def run_job(job: Job, listener: Listener | None = None, stop: StopFlag | None = 
         def train() -> None:
             with session.importing_torch():
                 from moro_core.launch import startup
-            with startup.load_recipe(session, survey, start) as (device, recipe):
+            with (
+                startup.open_device_and_model(session) as (device, model),
+                startup.load_recipe(session, device, model, survey, start) as recipe,
+            ):
                 startup.Worker(session, device, recipe).train(start)
 
         return session.to_the_end(train)
@@ -152,6 +155,14 @@ class Session:
         self._report_to_trackers()
         return start
 
+    def begin_again(self, first: Start) -> Start:
+        """Return the start from the run's newest checkpoint, for a leader that has lost its state since `first`."""
+        self.job = replace(self.job, resume="auto")
+        start = replace(plan_start(self.job, self.identity, self.journal.state), config=first.config)
+        with self._refusing_if_unwritable():
+            self._tell_of(start, start.begin(self.job))
+        return start
+
     def take_over(self, past: RunState) -> None:
         """Go on where another worker has left off writing. The caller holds the run's lock."""
         self._held.enter_context(claimed_checkpoint_folder(self.job))
@@ -221,7 +232,7 @@ class Session:
 
     def _announce(self, start: Start, archives: list[Path]) -> None:
         job, journal = self.job, self.journal
-        had_trained, steered = journal.state.step, _still_steered(journal.state, job)
+        steered = _still_steered(journal.state, job)
         journal.emit(
             events.Started(
                 version=__version__,
@@ -243,11 +254,15 @@ class Session:
         if steered:
             changes = ", ".join(f"{key} = {value}" for key, value in steered.items())
             journal.inform(f"Changes made during the run still hold: {changes}")
+        self._tell_of(start, archives)
+
+    def _tell_of(self, start: Start, archives: list[Path]) -> None:
+        journal = self.journal
         for archive in archives:
             journal.inform(f"Earlier work was moved to {archive}")
         for checkpoint, damage in start.damaged.items():
             journal.emit(events.Checkpoint(step=checkpoint.step, status="damaged", message=damage))
-        if had_trained and not start.saved:
+        if (had_trained := journal.state.step) and not start.saved:
             journal.warn(f"The run had reached step {had_trained}, but has no intact checkpoint. It starts again")
 
     def _report_to_trackers(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moro_core.checkpoints.identity import refuse_changes
 from moro_core.checkpoints.store import Store
@@ -40,10 +40,13 @@ from moro_core.run import events
 from moro_core.run.faults import Leaving
 from moro_core.run.sample_losses import SampleLossWriter
 
+if TYPE_CHECKING:
+    from moro_core.recipes.model import OpenedModel, Sharding
+
 ADVICE_FOR_SCRIPTS = "raise vram_gb, lower safety_margin_mb"
 _NEEDED_BY_A_WORKER = (
     "moro_core.recipes.loading",
-    "moro_core.distributed.leader",
+    "moro_core.launch.in_a_group",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 )
@@ -74,21 +77,41 @@ def watching(memory: Memory, session: Session) -> Iterator[Device]:
 
 
 @contextmanager
-def load_recipe(session: Session, survey: Survey, start: Start | None) -> Iterator[tuple[Device, Recipe]]:
-    """Open the job's device, and load the built-in recipe onto it."""
+def open_device_and_model(session: Session) -> Iterator[tuple[Device, "OpenedModel"]]:
+    """Open the job's device, and the built-in recipe's model without its weights."""
     job, journal = session.job, session.journal
     with ExitStack() as held:
         with journal.heartbeat.opaque():
             with here_to_stay():
-                from moro_core.recipes.loading import load  # here, since a script needs neither transformers nor peft
+                import_module("moro_core.recipes.loading")  # here, since a script needs neither transformers nor peft
+                from moro_core.recipes.model import open_model
             if job.settings.training.deterministic:
                 held.enter_context(deterministic_algorithms())
             memory = open_device(job.settings, journal, restarted=job.restarted, place=job.place)
-        device, saved = held.enter_context(watching(memory, session)), start.saved if start else None
+        device = held.enter_context(watching(memory, session))
         with journal.heartbeat.opaque():
-            loading = load(job.settings, survey, session.identity, saved, device.guard, journal, session.progress)
+            model = open_model(job.settings, session.identity, memory.device, session.progress)
+        yield device, model
+
+
+@contextmanager
+def load_recipe(
+    session: Session,
+    device: Device,
+    model: "OpenedModel",
+    survey: Survey,
+    start: Start | None,
+    sharding: "Sharding | None" = None,
+) -> Iterator[Recipe]:
+    """Load the built-in recipe onto a device."""
+    from moro_core.recipes.loading import load
+
+    settings, journal, saved = session.job.settings, session.journal, start.saved if start else None
+    loading = load(model, sharding, settings, survey, session.identity, saved, device.guard, journal, session.progress)
+    with ExitStack() as held:
+        with journal.heartbeat.opaque():
             recipe = held.enter_context(loading)
-        yield device, recipe
+        yield recipe
 
 
 def import_ahead() -> None:
@@ -129,7 +152,7 @@ class Worker:
             settings=self._settings,
             journal=self._journal,
             state=recipe.state,
-            auditor=self._auditor,
+            auditor=self._auditor if recipe.state.shards == 1 else None,  # a shard's gradient is never one worker's
             drills=self._drills,
             memory_kills=self._journal.state.memory_kills if memory_kills is None else memory_kills,
         )
@@ -270,7 +293,7 @@ class Worker:
                 samples=recipe.data.samples,
                 validation_samples=len(recipe.data.held_out),
                 clamp_length=clamp_length_of(recipe.task),
-                trainable_parameters=sum(weight.numel() for weight in recipe.state.weights.values()),
+                trainable_parameters=recipe.state.trained_values,
                 precision=recipe.precision,
                 resting_mb=round(self._guard.memory.used_mb(), 1),
                 lr_scale=checkpointer.healing.lr_scale,

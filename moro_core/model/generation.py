@@ -75,7 +75,9 @@ class Generator:
         ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
         with self._ready_to_generate():
-            return self._model.inner.generate(input_ids=ids, attention_mask=mask, max_new_tokens=most_tokens, **options)
+            return self._model.inner.generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=most_tokens, synced_gpus=False, **options
+            )
 
     @contextmanager
     def _ready_to_generate(self) -> Iterator[None]:

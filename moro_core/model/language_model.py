@@ -70,6 +70,7 @@ class LanguageModel:
         always_checkpoints: bool = False,
         quirks: Quirks = _NO_QUIRKS,
         streaming: Streaming | None = None,
+        is_sharded: bool = False,
     ) -> None:
         """`check_in` is called between layers, and may raise."""
         self.module, self.inner = module, module.get_base_model() if hasattr(module, "peft_config") else module
@@ -77,7 +78,7 @@ class LanguageModel:
         self.streaming, always = streaming, always_checkpoints or bool(streaming and streaming.checkpoints)
         self.checkpointing = LayerCheckpointing(self.inner, always=always)
         check_in_after(layers_of(self.inner), check_in)
-        self._takes_a_mask = not quirks.misreads_masks
+        self.is_sharded, self._takes_a_mask = is_sharded, not quirks.misreads_masks
         # The fast paths change these.
         self.criterion: OwnLoss | ChunkedLoss = OwnLoss(self.inner, shifts_labels=not quirks.has_unshifted_labels)
         self.packer: Packer | None = None

@@ -13,6 +13,7 @@ from moro_core.model import embeddings, quantization
 from moro_core.model.adapter import LoraOptions, load_adapter, notices_on, with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.offloading import Offloader
+from moro_core.model.sharding import Exchange, ShardedModel
 from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.model.streaming import LayerStream, releasing_what_is_read
 from moro_core.model.token_rows import avoid_copies_of_the_embedding
@@ -24,6 +25,7 @@ class Loaded(NamedTuple):
 
     module: Any  # with its adapter
     stream: LayerStream | None
+    sharded: ShardedModel | None
     fingerprint: str  # of its base weights
     lora: LoraOptions
     notices: list[str]
@@ -41,14 +43,15 @@ def load_model(
     lora: LoraOptions | None = None,
     offloader: Offloader | None = None,
     streamed_layers: int = 0,
+    exchange: Exchange | None = None,
 ) -> Loaded:
     """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
 
     `used_tokens` are those that the data has. `lora` is that of a run which goes on. `streamed_layers` need an
-    `offloader`, and are never in memory together.
+    `offloader`, and are never in memory together. With an `exchange` it is sharded, which needs one too.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
-    offloader_for_loading = offloader if streamed_layers else None
+    offloader_for_loading = offloader if streamed_layers or exchange else None
     base = load_base_onto(source, settings, dtype, device, progress, offloader_for_loading)
     fingerprint = source.fingerprint(base, settings, offloader_for_loading)
     torch.manual_seed(settings.project.seed)
@@ -68,14 +71,18 @@ def load_model(
     embeddings.initialize_rows(base, vocabulary, untrained)
     if adapter.start_from:
         load_adapter(module, adapter.start_from)
-    stream = LayerStream(base, device, offloader) if offloader else None
-    if stream:
-        stream.stream(streamed_layers)
-    put_in_place(module, device, stream)
     notices, warnings = embeddings.report_on(untrained, base, vocabulary)
+    stream, sharded = None, None
+    if exchange and offloader:
+        sharded = ShardedModel(module, device, exchange, offloader)
+        avoid_copies_of_the_embedding(module)
+    else:
+        if stream := LayerStream(base, device, offloader) if offloader else None:
+            stream.stream(streamed_layers)
+        put_in_place(module, device, stream)
     warnings += warnings_on_its_base(settings)
     notices = [*notices_on(module, adapter), *notices] if lora else notices
-    return Loaded(module, stream, fingerprint, lora, notices, warnings)
+    return Loaded(module, stream, sharded, fingerprint, lora, notices, warnings)
 
 
 def put_in_place(module: Any, device: torch.device, stream: LayerStream | None) -> None:
@@ -107,4 +114,6 @@ def load_base_onto(
         options["quantization_config"] = quantization.loading_config(kind, dtype)
     if device.type == "cuda":
         keep_sdpa_off_its_quadratic_kernel()
+    if offloader and settings.adapter.type != "lora":
+        return source.load_base_as_stored(progress, offloader)
     return source.load_base(frozen_dtype(settings, dtype), progress, offloader, **options)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moro_core.device.budget import MB
 from moro_core.model.inputs import IGNORED, Inputs
+from moro_core.model.layers import replaced
 
 CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes logits, which it may overwrite, and targets. Returns each target's loss, and the gradient of their sum."""
@@ -131,7 +132,9 @@ class ChunkedLoss:
             self.between_chunks()
 
     def _hidden_states(self, inputs: Inputs) -> Tensor:
-        hidden: Tensor = self.model.base_model(**inputs.arguments).last_hidden_state
+        # Through the whole model's call, whose hooks gather the head if that is sharded.
+        with replaced(self.model, forward=self.model.base_model.__call__):
+            hidden: Tensor = self.model(**inputs.arguments).last_hidden_state
         return hidden.flatten(0, 1).index_select(0, inputs.positions)
 
     def _chunks(self, hidden: Tensor, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:

@@ -1,10 +1,16 @@
 """Writing a model or an adapter in the form that plain transformers and peft load."""
 
 import copy
+import json
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from moro_core.files import atomic_folder, follow_the_umask
 from moro_core.model.layers import has_towers
@@ -14,15 +20,20 @@ from moro_core.run.directory import RunDirectory
 from moro_core.run.journal import Journal
 from moro_core.run.model_card import write_card
 
+Parts = Callable[[], Iterable[dict[str, Tensor]]]
+"""Yields the `state_dict` of a model that is too large for memory, a part at a time."""
 
-def write_model(module: Any, source: ModelSource, journal: Journal, folder: Path, step: int) -> None:
+
+def write_model(
+    module: Any, parts: Parts | None, source: ModelSource, journal: Journal, folder: Path, step: int
+) -> None:
     """Write a model with its card into its run, so that a crash leaves the whole folder or none."""
     with atomic_folder(folder) as draft:
-        save_model(module, source, draft)
+        save_model(module, source, draft, parts)
         write_card(draft, RunDirectory(folder.parent), journal.state, step, is_over=True)
 
 
-def save_model(module: Any, source: ModelSource, folder: Path) -> None:
+def save_model(module: Any, source: ModelSource, folder: Path, parts: Parts | None = None) -> None:
     """Save a model or an adapter with all that serving it needs: tokenizer, template, stop tokens and processor."""
     is_adapter = hasattr(module, "peft_config")
     base = module.get_base_model() if is_adapter else module
@@ -34,8 +45,13 @@ def save_model(module: Any, source: ModelSource, folder: Path) -> None:
     base.generation_config = transformers.GenerationConfig()
     try:
         with bars_reporting_to(lambda *_: None):
-            # Left on "auto", peft would save the whole embedding where tokens were added. The adapter has their rows.
-            module.save_pretrained(folder, **({"save_embedding_layers": False} if is_adapter else {}))
+            if is_adapter:
+                # Left on "auto", peft would save the whole embedding if tokens were added. The adapter has their rows.
+                module.save_pretrained(folder, save_embedding_layers=False)
+            elif parts:
+                _save_in_parts(module, parts(), folder)
+            else:
+                module.save_pretrained(folder)
     finally:
         base.generation_config = own
     _stopping_at(source.vocabulary.stop_ids_with(own), own).to_json_file(folder / "generation_config.json")
@@ -44,6 +60,22 @@ def save_model(module: Any, source: ModelSource, folder: Path) -> None:
         (folder / name).write_bytes(content)
     for weights in folder.glob("*.safetensors"):
         follow_the_umask(weights)
+
+
+def _save_in_parts(module: Any, parts: Iterable[dict[str, Tensor]], folder: Path) -> None:
+    """Have transformers save each part, since it gives the weights their published names, and index the files."""
+    drafts = list[Path]()
+    for part in parts:
+        module.save_pretrained(folder, state_dict=part, max_shard_size=sys.maxsize)
+        drafts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(drafts)}"))
+    files, size = dict[str, str](), 0
+    for number, draft in enumerate(drafts, start=1):
+        path = draft.rename(folder / f"model-{number:05}-of-{len(drafts):05}.safetensors")
+        with safe_open(path, framework="pt") as file:
+            files |= dict.fromkeys(file.keys(), path.name)
+        size += path.stat().st_size
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
 def _stopping_at(stop_ids: list[int], own: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from moro_core.model import quantization
 from moro_core.model.adapter import with_adapter
 from moro_core.model.layers import layers_of
 from moro_core.model.loss import logits_mb
-from moro_core.model.source import ModelSource
+from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.model.streaming import LAYERS_AT_A_TIME, frozen_matrices, is_supported_on
 
 KERNELS_MB = 50  # the code and the buffers that a first pass brings into RAM
@@ -40,10 +40,25 @@ class Sizes:
     # Rough guesses at a token's activations. A layer keeps about the input and the output of each of its matrices.
     token_mb: float
     checkpointed_token_mb: float
+    adapter_mb: float  # which is never sharded
+    gathered_mb: float  # the most that a pass over a sharded model holds of other workers' weights and gradients
 
     @property
     def total_mb(self) -> float:
         return self.weights_mb + self.gradients_mb + self.optimizer_mb
+
+    def on_each_of(self, workers: int) -> "Sizes":
+        """Return what one worker holds between steps if the model is sharded among several."""
+        if workers == 1:
+            return replace(self, gathered_mb=0.0)
+        shards = 1 if self.adapter_mb else workers  # of what is trained
+        return replace(
+            self,
+            weights_mb=self.adapter_mb + (self.weights_mb - self.adapter_mb) / workers,
+            gradients_mb=self.gradients_mb / shards,
+            optimizer_mb=self.optimizer_mb / shards,
+            streamable_layers=0,
+        )
 
     def freed_by_streaming(self, layers: int) -> float:
         """Return the MB that streaming so many layers frees."""
@@ -67,6 +82,8 @@ def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> 
         if source.quantization(settings) != "none":
             _refuse_to_train_quantized(base, options.get("modules_to_save") or [])
         layers, values, checkpointed_values = layers_of(base), *_values_of_a_token(base)
+        layer_values = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
+        outer_values = sum(weight.numel() for weight in base.parameters()) - sum(layer_values)
         weights = list(with_adapter(base, settings, options).parameters())
     per_quantized = quantization.BYTES_PER_WEIGHT.get(source.quantization(settings), dtype.itemsize)
 
@@ -78,6 +95,8 @@ def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> 
     trained = [each.numel() for each in weights if each.requires_grad]
     has_small_moments = settings.training.optimizer != "adamw_torch"
     moments = sum(size * (2.03 if has_small_moments and size >= _SMALLEST_IN_8_BITS else 8) for size in trained)
+    is_lora = settings.adapter.type == "lora"
+    gathered = _gathered_values(outer_values, max(layer_values, default=0), has_gradients=not is_lora)
     return Sizes(
         parameters=sum(each.numel() for each in source.outline.parameters()),
         trained=sum(trained),
@@ -89,13 +108,26 @@ def count_sizes(source: ModelSource, settings: Settings, dtype: torch.dtype) -> 
         layer_mb=bytes_of(chain(*streamable)) / max(1, len(streamable)) / MB,
         token_mb=values * dtype.itemsize / MB,
         checkpointed_token_mb=checkpointed_values * dtype.itemsize / MB,
+        adapter_mb=4 * sum(trained) / MB if is_lora else 0.0,
+        gathered_mb=gathered * frozen_dtype(settings, dtype).itemsize / MB,
     )
+
+
+def room_for_a_model_mb(memory: Memory) -> float:
+    """Return what is left of the budget of a device that has yet to load its model."""
+    return memory.budget.usable_mb - memory.used_mb() - (KERNELS_MB if memory.device.type == "cpu" else 0)
+
+
+def fewest_workers(sizes: Sizes, room_mb: float, device_type: str, most: int) -> int | None:
+    """Return how few workers can hold a model between them and still run short rows, or None if `most` cannot."""
+    spare_mb = room_mb - logits_mb(device_type) - _working_mb(sizes, device_type) * _LEAST_SHARE_OF_THAT_ROOM
+    shares = ((workers, sizes.on_each_of(workers)) for workers in range(1, most + 1))
+    return next((workers for workers, each in shares if each.total_mb + each.gathered_mb <= spare_mb), None)
 
 
 def streaming_within(memory: Memory, sizes: Sizes, settings: Settings) -> Streaming | None:
     """Return the streaming that a model needs on a device that has yet to load it."""
-    held_mb = memory.used_mb() + (KERNELS_MB if memory.device.type == "cpu" else 0)
-    return plan_streaming(sizes, settings, memory.budget.usable_mb - held_mb, memory.device.type)
+    return plan_streaming(sizes, settings, room_for_a_model_mb(memory), memory.device.type)
 
 
 def plan_streaming(sizes: Sizes, settings: Settings, room_mb: float, device_type: str) -> Streaming | None:
@@ -105,8 +137,8 @@ def plan_streaming(sizes: Sizes, settings: Settings, room_mb: float, device_type
         return None
     if device_type == "cuda" and settings.adapter.use_dora and settings.model.quantization != "none":
         return None  # peft would unpack each matrix where it lies, to take its norm
-    spare_mb, tokens = room_mb - sizes.total_mb - logits_mb(device_type), _TOKENS_TO_LEAVE_ROOM_FOR[device_type]
-    layers, working_mb = most, tokens * sizes.checkpointed_token_mb
+    spare_mb = room_mb - sizes.total_mb - logits_mb(device_type)
+    layers, working_mb = most, _working_mb(sizes, device_type)
     if wanted == "auto":
         if spare_mb >= working_mb * _LEAST_SHARE_OF_THAT_ROOM or not settings.healing.exact_rungs:
             return None
@@ -116,6 +148,17 @@ def plan_streaming(sizes: Sizes, settings: Settings, room_mb: float, device_type
     checkpoints |= spare_mb + freed_mb < _TOKENS_WORTH_A_LOAD[device_type] * sizes.token_mb
     fitting = (spare_mb + freed_mb) / (sizes.checkpointed_token_mb if checkpoints else sizes.token_mb)
     return Streaming(layers, freed_mb, checkpoints, max(1, int(min(fitting, 2**31))))
+
+
+def _working_mb(sizes: Sizes, device_type: str) -> float:
+    return _TOKENS_TO_LEAVE_ROOM_FOR[device_type] * sizes.checkpointed_token_mb
+
+
+def _gathered_values(outside_the_layers: int, in_a_layer: int, *, has_gradients: bool) -> int:
+    """Count what FSDP holds: the outer weights for the whole pass, two layers, and a copy of whatever travels."""
+    if has_gradients:
+        return 2 * outside_the_layers + max(outside_the_layers, 5 * in_a_layer)
+    return outside_the_layers + max(outside_the_layers, 3 * in_a_layer)
 
 
 def _values_of_a_token(model: Any) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import nn
 
 from moro_core.config.settings import Settings
@@ -16,7 +17,7 @@ from moro_core.model import embeddings, quantization
 from moro_core.model.adapter import LoraOptions, first_releases_options, lora_options
 from moro_core.model.diagnosis import explained
 from moro_core.model.download import fetch_weights
-from moro_core.model.layers import has_towers, text_layers
+from moro_core.model.layers import has_towers, layers_of, text_layers
 from moro_core.model.meters import bars_reporting_to
 from moro_core.model.offloading import Offloader
 from moro_core.model.streaming import offloading_as_it_loads
@@ -93,7 +94,7 @@ class ModelSource:
         return (first_releases_options if self.as_first_released else lora_options)(model, settings.adapter)
 
     def load_base(
-        self, dtype: torch.dtype, progress: Progress, offloader: Offloader | None = None, **options: Any
+        self, dtype: torch.dtype | str, progress: Progress, offloader: Offloader | None = None, **options: Any
     ) -> Any:
         """Fetch and load the base weights. With an `offloader`, each matrix goes to that as soon as it is loaded."""
         name = self._model.name
@@ -113,6 +114,23 @@ class ModelSource:
                 f"model.name: {name} lacks {len(missing)} of the weights of a causal language model, "
                 f"such as {missing[0]}. Name a model that generates text."
             )
+        return module
+
+    def load_base_as_stored(self, progress: Progress, offloader: Offloader) -> Any:
+        """Load a model for fp32, but leave its layers' weights unconverted in its files, for the caller to convert."""
+        config = copy.deepcopy(self.config)
+        config.dtype = None  # the files know better
+        module = self.load_base("auto", progress, offloader, config=config)
+        for weight in set(module.parameters()) - set(layers_of(module).parameters()):
+            weight.data = weight.data.to(torch.float32, copy=True)  # rows of these may be written to
+            offloader.release_all()
+        with init_empty_weights(include_buffers=False):
+            unrounded = self.build(torch.float32)
+        for name, buffer in unrounded.named_non_persistent_buffers():
+            module.get_buffer(name).data = buffer
+        for part in module.modules():
+            if isinstance(part, transformers.PreTrainedModel):
+                part.config.dtype = torch.float32
         return module
 
     def fingerprint(self, module: nn.Module, settings: Settings, offloader: Offloader | None = None) -> str:

@@ -22,7 +22,7 @@ def advise(steps: Steps, settings: Settings, footprint: Footprint, footprint_of:
         worst = forecast(steps.worst, footprint, settings)
         yield advice
     if worst.level is None:
-        yield Advice("Choose a smaller model, or a larger card.")
+        yield Advice("Choose a smaller model, a larger card, or more cards (--workers).")
     elif settings.healing.enabled or worst.level == 4:
         yield from _start_at(steps.typical, footprint, "A typical step", settings)
     else:

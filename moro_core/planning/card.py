@@ -16,6 +16,7 @@ class Card:
     precision: str  # what `auto` gives on it
     is_apart_from_ram: bool = False
     notes: tuple[str, ...] = ()
+    workers: int = 1  # each with such a device
 
     def memory_plan(self) -> MemoryPlan:
         budget = self.budget
@@ -26,6 +27,7 @@ class Card:
             others_mb=round(budget.reading.others_mb, 1),
             margin_mb=budget.margin_mb,
             usable_mb=round(budget.usable_mb, 1),
+            workers=self.workers,
             notes=[*self.notes],
         )
 

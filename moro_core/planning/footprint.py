@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from moro_core.model.layers import checkpointing_modes
 from moro_core.model.long_rows import CHUNKS, FEWEST_TOKENS, tokens_in_a_part
 from moro_core.model.loss import positions_per_chunk
 from moro_core.model.rungs import known_objection_to
+from moro_core.model.sharding import least_shards
 from moro_core.model.sizes import count_sizes, plan_streaming
 from moro_core.model.source import ModelSource
 from moro_core.model.streaming import is_supported_on
@@ -34,15 +36,20 @@ class Footprint:
         self._source, self._card, self.usable_mb = source, card, card.budget.usable_mb
         self.precision = card.precision if settings.training.precision == "auto" else settings.training.precision
         self._dtype, self.quantization = DTYPES[self.precision], source.quantization(settings)
-        self.sizes = count_sizes(source, settings, self._dtype)
         self._held_mb = process_mb if card.type == "cpu" else 0.0
-        self.streaming = plan_streaming(self.sizes, settings, self.usable_mb - self._held_mb, card.type)
+        whole, room_mb = count_sizes(source, settings, self._dtype), self.usable_mb - self._held_mb
+        self.workers = card.workers
+        self.least_shards = least_shards(source, whole, settings, room_mb, card.type, card.workers)
+        self.sizes = whole.on_each_of(card.workers if self.least_shards else 1)
+        self.streaming = plan_streaming(self.sizes, settings, room_mb, card.type)
         self.modes = self._modes(settings)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
         with suppress(Exception):  # the model's code looks at values, and may then raise anything
             self._tracer = Tracer(source, settings, self._dtype, card.type, self.streaming)
         self.planner = self._tracer.planner if self._tracer else planner_for(None, settings.training, card.type)
+        if self.least_shards:
+            self.planner = replace(self.planner, shares_prefixes=False)
         self._transient = cache(self._trace_or_guess)
 
     @property
@@ -60,7 +67,7 @@ class Footprint:
         slack_mb = _SLACK[self._card.type] * (activations_mb + held.logits_mb)
         overhead_mb = slack_mb + self._held_mb
         parts = (
-            sizes.weights_mb - self._streamed_mb(mode),
+            sizes.weights_mb + sizes.gathered_mb - self._streamed_mb(mode),
             sizes.gradients_mb,
             sizes.optimizer_mb,
             activations_mb,

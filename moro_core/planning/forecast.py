@@ -1,5 +1,6 @@
 """How far up the ladder a run's steps will have to climb."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +26,11 @@ _TIME_FACTORS: dict[Mode, float] = {
 
 def forecast(step: Candidates, footprint: Footprint, settings: Settings) -> Batch:
     batch_size, first_mode = settings.training.most_rows(), footprint.modes[0]
+    if footprint.workers > 1:
+        rows_in_a_sample = 2 if settings.training.objective == "dpo" else 1
+        batch_size = min(
+            batch_size, rows_in_a_sample * math.ceil(settings.training.effective_batch / footprint.workers)
+        )
     whole = step.largest_micro_batch(footprint.planner, batch_size)
     level: int | None
     for micro_batch, mode in _rungs(batch_size, footprint.modes):

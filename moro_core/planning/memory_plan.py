@@ -12,7 +12,7 @@ NEED_BITSANDBYTES = {"model.quantization", "training.optimizer"}
 class Parts(msgspec.Struct):
     """The parts of a step's memory, in MB."""
 
-    weights: float
+    weights: float  # of a sharded model, with those that a pass gathers
     gradients: float
     optimizer: float
     activations: float
@@ -71,3 +71,5 @@ class MemoryPlan(msgspec.Struct):
     samples_clamped: int = 0
     recommendations: list[Advice] = []
     notes: list[str] = []
+    workers: int = 1  # all memory is that of one of them
+    least_shards: int = 0  # the fewest workers that can share out the model; 0 if each holds all of it

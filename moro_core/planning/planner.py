@@ -1,6 +1,7 @@
 """From settings to a memory plan."""
 
 import gc
+from dataclasses import replace
 
 from moro_core.config.enough import too_little_training
 from moro_core.config.settings import Settings
@@ -22,8 +23,9 @@ _LONGEST_CONTEXT = 2**20  # for a model that names none
 
 
 class Planner:
-    def __init__(self, settings: Settings, data: Survey | None, progress: Progress) -> None:
-        self._card, self._source = card_for(settings.training.device, settings.memory), ModelSource(settings)
+    def __init__(self, settings: Settings, data: Survey | None, progress: Progress, workers: int = 1) -> None:
+        self._card = replace(card_for(settings.training.device, settings.memory), workers=workers)
+        self._source = ModelSource(settings)
         self._notes: list[str] = []
         self._limit = limit = longest_row(settings, self._source)
         if data:
@@ -50,6 +52,7 @@ class Planner:
         plan.fits = worst.level is not None if settings.healing.enabled else worst.peak_mb <= plan.usable_mb
         context = self._source.context_length or _LONGEST_CONTEXT
         plan.longest_whole_row = longest_whole_row(footprint, worst, steps.worst.longest, context)
+        plan.least_shards = footprint.least_shards
         plan.streamed_layers = footprint.streaming.layers if footprint.streaming else 0
         clamped_over = plan.longest_whole_row if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):

@@ -16,17 +16,15 @@ from moro_core.data.cache import reader_version
 from moro_core.data.corpus import Corpus, SampleOrder
 from moro_core.data.places import excluded_by
 from moro_core.data.survey import Survey, first_few, reading_settings
-from moro_core.device.choice import choose_precision
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.model.language_data import longest_row, tokenize
 from moro_core.model.saving import write_model
-from moro_core.model.source import ModelSource
 from moro_core.recipes import DataSummary, Recipe
 from moro_core.recipes.answers import ValidationAnswers
 from moro_core.recipes.corpus_task import CorpusTask
 from moro_core.recipes.dpo import DpoTask
 from moro_core.recipes.kto import KtoTask
-from moro_core.recipes.model import loaded, require_room_for
+from moro_core.recipes.model import OpenedModel, Sharding, loaded, require_room_for
 from moro_core.recipes.sft import SftTask
 from moro_core.run.journal import Journal
 from moro_core.run.progress import Progress
@@ -39,6 +37,8 @@ _TASKS: dict[str, type[CorpusTask[Any]]] = {"sft": SftTask, "dpo": DpoTask, "kto
 
 @contextmanager
 def load(
+    opened: OpenedModel,
+    sharding: Sharding | None,
     settings: Settings,
     survey: Survey,
     identity: Identity,
@@ -48,11 +48,8 @@ def load(
     progress: Progress,
 ) -> Iterator[Recipe]:
     """Load the data and the model. Whatever can be refused is refused before the weights are fetched."""
-    # Settings
-    progress.begin(f"Opening {settings.model.name}")
-    source = ModelSource(settings, as_first_released=identity.is_of_the_first_release)
-    precision = choose_precision(settings.training.precision, guard.memory.device)
-    sizes = require_room_for(source, settings, precision, guard.memory)
+    source = opened.source
+    require_room_for(opened.sizes, sharding.group.size if sharding else 1, settings, guard.memory)
 
     # Data
     files = listed(list(dict.fromkeys(PurePath(file).name for file in survey.fingerprints)), at_most=3)
@@ -71,7 +68,7 @@ def load(
     summary = _summary(survey, corpus, order, _excluded(settings.dataset, corpus, journal))
 
     # Model and task
-    loading = loaded(source, sizes, settings, identity, corpus.added_tokens, precision, guard, journal, progress)
+    loading = loaded(opened, sharding, settings, identity, corpus.added_tokens, guard, journal, progress)
     kind = _TASKS[settings.training.objective]
     with loading as ready, closing(kind(ready, corpus, order, settings, longest_row(settings, source))) as task:
         model, rungs = ready.model, ready.rungs
@@ -82,8 +79,8 @@ def load(
             reference_rows=task.reference_rows(),
             data=summary,
             identity=ready.identity,
-            precision=precision,
-            write_model=partial(write_model, model.module, source, journal),
+            precision=opened.precision,
+            write_model=partial(write_model, model.module, ready.parts, source, journal),
             write_answers=ValidationAnswers(model, rungs, source, corpus, guard, settings, journal).write,
             streamed_layers=rungs.streamed_layers,
         )

@@ -21,7 +21,6 @@ from moro_core.healing.ladder import Limits
 from moro_core.healing.micro_batches import MicroBatchPlanner, PairPlanner
 from moro_core.model.inputs import Branch, shared_tokens
 from moro_core.model.layers import dropout_rates
-from moro_core.model.starting_weights import StartingWeights
 from moro_core.recipes.corpus_task import CorpusTask, LastOfTheFirstEpoch
 from moro_core.recipes.model import ReadyToTrain
 from moro_core.run.rewards import Rewards, ScoredAnswer, scored
@@ -53,7 +52,8 @@ class PreferenceTask(CorpusTask[AnswerRow]):
     ) -> None:
         super().__init__(ready, corpus, order, settings, longest_row)
         self._beta, self._size = settings.training.beta, len(corpus.lengths)
-        self._start, self._held_out = StartingWeights(ready.model, ready.offloader), set(corpus.validation.tolist())
+        self._with_the_starting_weights = ready.keep_the_starting_weights()
+        self._held_out = set(corpus.validation.tolist())
         self._log_ratios: dict[AnswerRow, float] = {}  # that this attempt has computed
         self._at_the_start: dict[tuple[int, ...], Tensor] = {}  # the log-probabilities of held-out micro-batches
         for layer in ready.model.module.modules():  # it would drown the small differences that are learned
@@ -153,7 +153,7 @@ class PreferenceTask(CorpusTask[AnswerRow]):
         key = tuple(hash(text.ids.tobytes() + text.targets.tobytes()) for text in texts)
         if key in self._at_the_start:
             return self._at_the_start[key].to(self._model.device)
-        with torch.no_grad(), self._start.in_place():
+        with torch.no_grad(), self._with_the_starting_weights():
             log_probabilities = self._model.log_probabilities(texts)
         if texts[0].index in self._held_out:
             self._at_the_start[key] = log_probabilities.cpu()

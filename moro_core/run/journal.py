@@ -88,6 +88,10 @@ class Journal:
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
 
+    def unsubscribe(self, listener: Listener) -> None:
+        with self._lock:
+            self._listeners.remove(listener)
+
     def emit(self, event: events.Event) -> None:
         with self._lock:
             self._follow_the_directory()

@@ -87,6 +87,17 @@ class Members:
     def was_ever_taken(self, rank: int) -> bool:
         return self._rank_file(rank).exists()
 
+    def agree_on_least_shards(self, own: int) -> int:
+        """Return the launch's `Layout.least_shards`. Budgets differ and change, so the first worker to ask decides."""
+        with (self._run.control / "door").open("a") as door:
+            fcntl.flock(door, fcntl.LOCK_EX)
+            if (agreed := self.least_shards()) is None:
+                self.path_of(f"shards-{own}").touch()
+        return own if agreed is None else agreed
+
+    def least_shards(self) -> int | None:
+        return next((int(path.name.removeprefix("shards-")) for path in self._run.members.glob("shards-*")), None)
+
     def is_alive(self, name: str) -> bool:
         return is_locked(self.path_of(name))
 

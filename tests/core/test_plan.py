@@ -35,7 +35,7 @@ def planned(moro, flags=""):
 def test_a_declared_card_alone_gives_its_budget(shop, moro, card, usable_mb):
     assert planned(moro, f"--vram {card}")["usable_mb"] == usable_mb
     shown = moro(f"plan --vram {card}").out
-    assert f"{usable_mb:,} MB" in shown and "never pooled" in shown
+    assert f"{usable_mb:,} MB" in shown and "for one device" in shown
 
 
 def test_the_predicted_peak_is_near_that_of_the_run(any_shop, wide_model):
@@ -66,6 +66,21 @@ def test_a_model_that_cannot_be_traced_gets_a_guess_that_says_so(shop, moro, mon
     guessed = planned(moro, "--model large --vram 80 --set training.batch_size=2")
     assert any("rough" in note for note in guessed["notes"])
     assert traced / 2 < guessed["worst"]["parts_mb"]["activations"] < traced * 2
+
+
+def test_a_model_is_sharded_only_if_a_card_cannot_hold_it(shop, moro, large_model):
+    def plan(flags):
+        return planned(moro, f"--model large --set dataset.max_seq_length=256 --workers 8 {flags}")
+
+    assert plan("--vram 80")["least_shards"] == 0
+    all_weights = plan("--vram 80 --set adapter.type=none")
+    assert (all_weights["fits"], all_weights["least_shards"]) == (True, 2)
+    assert all_weights["worst"]["parts_mb"]["optimizer"] == pytest.approx(all_weights["parameters"] / 2**20, abs=1)
+    assert not plan("--vram 80 --set adapter.type=none --set cluster.sharding=none")["fits"]
+    on_small_cards = plan("--vram 12")
+    assert (on_small_cards["least_shards"], on_small_cards["streamed_layers"]) == (3, 0)
+    refusal = moro("plan --model large --workers 2 --set cluster.sharding=full --set model.quantization=nf4")
+    assert "cannot be sharded, since it is quantized" in refusal.err
 
 
 def test_a_smaller_card_needs_a_higher_level(shop, moro, large_model):

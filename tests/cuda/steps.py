@@ -25,7 +25,7 @@ from moro_core.model.language_model import LanguageModel
 from moro_core.model.offloading import Offloader
 from moro_core.model.rungs import ExactRungs
 from moro_core.model.source import frozen_dtype
-from moro_core.recipes.model import AdamWState
+from moro_core.recipes.adamw import AdamWState
 from moro_core.recipes.sft import SftTask
 from tests.cuda.card import DEVICE, Card
 

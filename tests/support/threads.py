@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
+import torch
 import torch.distributed as dist
 
 from moro_core.config.layout import Layout
@@ -21,6 +22,7 @@ from moro_core.distributed.rendezvous import Attendance, Round
 from moro_core.distributed.transport import Transport
 from moro_core.launch import startup
 from moro_core.launch.member import run_member
+from moro_core.recipes import model
 from moro_core.run.commands import StopFlag
 from moro_core.run.members import Members
 from tests.support.cluster import Cluster
@@ -36,12 +38,17 @@ class Threads(Cluster):
         sent = defaultdict(dict)
 
         @contextmanager
-        def load_recipe(*arguments):
-            with ExitStack() as held:
-                with self.one_at_a_time:  # transformers patches torch while it loads
-                    device, recipe = held.enter_context(load(*arguments))
+        def load_recipe(session, device, *arguments):
+            with load(session, device, *arguments) as recipe:
                 self.loaded[os.getpid()] = SimpleNamespace(device=device, recipe=recipe)
-                yield device, recipe
+                yield recipe
+
+        def in_turn(function):  # transformers patches torch while it builds or loads a model
+            def when_it_is_its_turn(*arguments, **options):
+                with self.one_at_a_time:
+                    return function(*arguments, **options)
+
+            return when_it_is_its_turn
 
         def connect(transport, store, *_):
             backend = _InMemoryBackend(sent[store.get("round")], transport._position, transport._size)
@@ -49,6 +56,8 @@ class Threads(Cluster):
 
         monkeypatch.setattr(os, "getpid", threading.get_native_id)
         monkeypatch.setattr(startup, "load_recipe", load_recipe)
+        for name in ("open_model", "load_model"):
+            monkeypatch.setattr(model, name, in_turn(getattr(model, name)))
         monkeypatch.setattr(rendezvous, "for_worker", lambda membership, *_: _InMemoryRendezvous(rounds, membership))
         monkeypatch.setattr(Transport, "connect", connect)
 
@@ -66,6 +75,10 @@ class Threads(Cluster):
 
     def exit_codes(self):
         return {node.wait() for node in self.nodes}
+
+    def end_the_launch(self):
+        """Let the next launch be a new one, once this one's workers have ended."""
+        self._held.close()
 
     def end(self):
         self._stop.request("by the test")
@@ -145,14 +158,17 @@ class _InMemoryBackend:
     def allreduce(self, tensors):
         return self._work(tensors[0], range(self._size))
 
+    def _allgather_base(self, table, own):
+        return self._work(table, range(self._size), own, torch.cat)
+
     def abort(self):
         """The others notice at the rendezvous."""
 
-    def _work(self, tensor, senders):
+    def _work(self, tensor, senders, own=None, combine=sum):
         parts = self._sent.setdefault(next(self._operations), {})
         if self._position in senders:
-            parts[self._position] = tensor.clone()
+            parts[self._position] = (tensor if own is None else own).clone()
         return SimpleNamespace(
             is_completed=lambda: len(parts) == len(senders),
-            wait=lambda: tensor.copy_(sum(parts[each] for each in senders)),
+            wait=lambda: tensor.copy_(combine([parts[each] for each in senders])),
         )

@@ -98,7 +98,7 @@ class Record:
 
     @property
     def weights(self):
-        return load_file(next(self.run.final.glob("*.safetensors")))
+        return {name: each for path in self.run.final.glob("*.safetensors") for name, each in load_file(path).items()}
 
     @property
     def checkpoints(self):

@@ -52,7 +52,8 @@ def candidates(model: LanguageModel, settings: Settings, device_type: str) -> tu
         _rotary_embeddings(model) if with_liger else None,
     ]
     if paths[0] and paths[1]:
-        paths += [_last_layer(model), _shared_prefixes(model)]
+        # The backward pass of a prefix enters each layer at its keys and values, where FSDP gathers no weights.
+        paths += [_last_layer(model), None if model.is_sharded else _shared_prefixes(model)]
     return [path for path in paths if path], notices
 
 

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from moro_core.healing import ladder
-from moro_core.recipes.model import AdamWState
+from moro_core.recipes.adamw import AdamWState
 from tests.support.workshop import Workshop, change_the_loss, texts
 
 STEPS, MOST_MICRO_BATCHES = 6, 2000
