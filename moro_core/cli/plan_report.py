@@ -62,7 +62,7 @@ def _budget(plan: MemoryPlan) -> Iterator[str]:
     yield f"{'Budget':<{_LABEL}}{plan.usable_mb:,.0f} MB of {plan.label} usable ({total})"
     if plan.least_shards:
         least = f"It needs at least {plan.least_shards:,}"
-        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, with the model sharded among them. {least}. Figures are for each."
+        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, which share out the model. {least}. Figures are for each."
     elif plan.workers > 1:
         yield f"{'Workers':<{_LABEL}}{plan.workers:,}, each with the whole model. Figures are for each."
     else:

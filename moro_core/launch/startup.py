@@ -301,6 +301,7 @@ class Worker:
                 fingerprints=recipe.data.fingerprints,
                 held_out=recipe.data.held_out_fingerprint,
                 streamed_layers=recipe.streamed_layers,
+                shards=recipe.shards,
             )
         )
         # A new journal inherits the ledger.

@@ -112,5 +112,14 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 
+def names_by_layer(model: nn.Module) -> Iterator[tuple[Any, list[str]]]:
+    """Yield each decoder layer with the names of its tensors in the `state_dict`, and then the model with the rest."""
+    left, paths = set(model.state_dict()), {module: name for name, module in model.named_modules()}
+    for layer in layers_of(model):
+        yield layer, (names := sorted(name for name in left if name.startswith(f"{paths[layer]}.")))
+        left.difference_update(names)
+    yield model, sorted(left)
+
+
 def _checkpointing(model: Any, verb: str) -> Any:
     return getattr(model, f"activation_checkpointing_{verb}", None) or getattr(model, f"gradient_checkpointing_{verb}")

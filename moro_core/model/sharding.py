@@ -20,7 +20,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from moro_core.config.settings import Settings
 from moro_core.device.host import trim_heap
 from moro_core.errors import BadInput
-from moro_core.model.layers import layers_of
+from moro_core.model.layers import layers_of, names_by_layer
 from moro_core.model.offloading import Offloader
 from moro_core.model.sizes import Sizes, fewest_workers, plan_streaming
 from moro_core.model.source import ModelSource
@@ -182,14 +182,10 @@ class ShardedModel:
     def whole_units(self) -> Iterator[dict[str, Tensor]]:
         """Yield the model's `state_dict` in parts, each gathered from all workers and freed before the next."""
         self.rest()
-        left = dict.fromkeys(self._root.state_dict())
-        prefixes = {module: f"{name}." if name else "" for name, module in self._root.named_modules()}
-        for owner in self._units:
+        for owner, names in names_by_layer(self._root):
             owner.unshard()
-            names = [name for name in left if name.startswith(prefixes[owner])]
             yield {name: self._root.get_parameter_or_buffer(name).detach() for name in names}
             owner.reshard()
-            left = {name: None for name in left if name not in names}
 
     def _shard(self, owner: Any, dtype: torch.dtype | None) -> None:
         sharded = {weight for _, weights in self._units.values() for weight in weights}

@@ -43,3 +43,4 @@ class Recipe:
     write_answers: Callable[[RunDirectory, float, Poll], None] | None = None  # given a validation's seconds
     first_step: int = 0  # that the weights are at, if no checkpoint is loaded
     streamed_layers: int = 0  # in every step
+    shards: int = 1  # of the model, whether it is trained or frozen

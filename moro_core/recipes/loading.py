@@ -48,8 +48,8 @@ def load(
     progress: Progress,
 ) -> Iterator[Recipe]:
     """Load the data and the model. Whatever can be refused is refused before the weights are fetched."""
-    source = opened.source
-    require_room_for(opened.sizes, sharding.group.size if sharding else 1, settings, guard.memory)
+    source, shards = opened.source, sharding.group.size if sharding else 1
+    require_room_for(opened.sizes, shards, settings, guard.memory)
 
     # Data
     files = listed(list(dict.fromkeys(PurePath(file).name for file in survey.fingerprints)), at_most=3)
@@ -83,6 +83,7 @@ def load(
             write_model=partial(write_model, model.module, ready.parts, source, journal),
             write_answers=ValidationAnswers(model, rungs, source, corpus, guard, settings, journal).write,
             streamed_layers=rungs.streamed_layers,
+            shards=shards,
         )
 
 

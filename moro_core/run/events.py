@@ -93,6 +93,7 @@ class Ready(Event, kw_only=True, tag="ready"):
     fingerprints: dict[str, str]  # SHA-256 by data file
     held_out: str = ""  # a checksum of the tokens of the held-out rows
     streamed_layers: int = 0  # frozen layers that lie off the device in every step
+    shards: int = 1  # among how many workers the model is sharded
 
 
 class Budget(Event, kw_only=True, tag="budget"):

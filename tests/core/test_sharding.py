@@ -18,7 +18,7 @@ from moro_core.errors import ExitCode
 from moro_core.healing.climb import Climb, TryAgain
 from moro_core.model import sharding
 from moro_core.recipes.sharded_state import ShardedState
-from tests.support.models import write_model
+from tests.support.models import build_model, write_model
 from tests.support.preferences import ROWS
 from tests.support.workshop import assert_same_gradients, assert_same_weights
 
@@ -166,6 +166,19 @@ def test_what_shards_write_is_read_by_pytorch_and_transformers(sharded):
         last_workers.write(b"\x55")
     with pytest.raises(Damaged):
         checkpoint.verified()
+
+
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+def test_a_sharded_run_is_exported_layer_by_layer_as_one_worker_exports_it(sharded, shop, moro, adapter):
+    stored_in_16_bits = write_model(shop.folder / "bf16", build_model(num_hidden_layers=2).bfloat16())
+    sharded.configure({"model.name": str(stored_in_16_bits), "model.special_tokens": ["<tool>"]})
+    sharded.configure({"adapter.type": adapter, "training.max_steps": 4, "training.save_steps": 2})
+    trains_as_one_worker(sharded, 2)
+    for run in ("run", "alone"):
+        assert moro(f"export runs/{run} from-{run} --step 2 --merge").code == 0
+    assert len(list(shop.folder.glob("from-run/*.safetensors"))) == 3
+    in_parts, whole = (transformers.AutoModelForCausalLM.from_pretrained(f"from-{run}") for run in ("run", "alone"))
+    torch.testing.assert_close(in_parts.state_dict(), whole.state_dict(), rtol=0, atol=1e-5)
 
 
 def test_workers_that_come_and_go_cost_no_step_and_leave_no_model_behind(sharded):
