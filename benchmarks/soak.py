@@ -1,6 +1,6 @@
 """Supervised runs of a tiny model under random faults, checked, with a Markdown table of what they survived.
 
-python benchmarks/soak.py [--seed N] [--faults N] [--form same-losses|everything] [--keep FOLDER]
+python benchmarks/soak.py [--seed N] [--faults N] [--form NAME] [--keep FOLDER]
 """
 
 import argparse
@@ -12,9 +12,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from tests.soak.soak import Soak
+from tests.soak.soak import FORMS, Soak
 
-FORMS = ("same-losses", "everything")
 DRAWN_FOR_ONE_THAT_STRIKES = 1.2  # a fault misses if another has just killed its worker
 
 
@@ -22,7 +21,7 @@ def soak(form: str, options: argparse.Namespace) -> dict[str, str]:
     count = round(options.faults * DRAWN_FOR_ONE_THAT_STRIKES)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        with Soak(Path(folder), options.seed, count, everything=form == "everything", cold=True) as run:
+        with Soak(Path(folder), options.seed, count, form, cold=True) as run:
             try:
                 run.rage()
                 difference = run.check()

@@ -22,6 +22,7 @@ from moro_core.run.state import RunState
 
 _SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_COMPLAINTS = 2.0, 600.0
 _SECONDS_FOR_A_SUPERVISOR_TO_SAY_WHY = 1.0
+_SECONDS_FOR_A_REPLACEMENT_TO_SHOW = 5.0
 _SECONDS_BETWEEN_POLLS, _LONGEST_NAP_SECONDS = 0.1, 0.02
 _LONGEST_LAST_WORDS = 600  # a heartbeat has a fixed size
 _SMOOTHING = 0.8
@@ -204,7 +205,7 @@ class Waiter:
     def __init__(self, membership: Membership, settings: ClusterSettings, poll: Callable[[], None]) -> None:
         """Wait on behalf of a worker. `poll` raises if that has to stop."""
         self._membership, self.timeout, self.poll = membership, settings.collective_timeout, poll
-        self._may_stop = True
+        self._may_stop, self._replaces = True, settings.recovery == "replace"
 
     def until(self, is_done: Callable[[], object], check: Callable[[], None] = lambda: None) -> bool:
         """Wait for a condition, and return False after the timeout. `check` is called now and then, and may raise."""
@@ -240,11 +241,15 @@ class Waiter:
 
     def for_those_starting(self) -> None:
         """Wait for any worker that is about to join, since a sharded model is loaded anew for each that does."""
+        is_one_due = self._replaces and not all(each.is_alive for each in self._membership.members.all())
+        due_by = time.monotonic() + (_SECONDS_FOR_A_REPLACEMENT_TO_SHOW if is_one_due else 0)
 
         def all_have_come() -> bool:
             others = [each.status.worker for each in self._membership.others() if not each.beat.is_overdue]
             ranked = [each for each in others if each.rank is not None]
             has_room = len(ranked) + 1 < self._membership.layout.most_workers
+            if has_room and time.monotonic() < due_by:
+                return False
             return not any(each.state in ("loading", "spare") for each in (others if has_room else ranked))
 
         self._membership.show("joining")

@@ -1,6 +1,8 @@
 """The workers of one round of the rendezvous, connected and tested, and the orders that their leader gives them."""
 
+import math
 import socket
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -27,7 +29,7 @@ from moro_core.text import counted, duration, first_line
 
 T = TypeVar("T")
 _TRIES = 5
-_SECONDS_TO_CONNECT = 5.0
+_SECONDS_TO_CONNECT, _SECONDS_TO_FORM_A_GROUP = 5.0, 60.0
 
 
 class TimedOut(GroupBroken):
@@ -149,6 +151,7 @@ class Connector:
     bucket_floats: int  # the most that is worth sending at once
     store_folder: str  # on one machine
     settings: ClusterSettings
+    _connected_by: float = math.inf
 
     @property
     def restarts_all(self) -> bool:
@@ -163,6 +166,8 @@ class Connector:
         """Raise `GroupBroken` if a worker of the group has left."""
         if not self._rendezvous.attendance().is_whole:
             raise GroupBroken("a worker has left")
+        if time.monotonic() > self._connected_by:  # gloo may hang for good if it is short of memory as it starts
+            raise GroupBroken("a connection hangs")
 
     def wait(self, is_done: Callable[[], object]) -> None:
         """Wait for something that takes all the workers of the group."""
@@ -180,12 +185,16 @@ class Connector:
         self.membership.show("joining")
         for _ in range(1 if self.membership.layout.is_torchruns else _TRIES):
             try:
-                group = self._connect(self._next_round(meanwhile), version)
+                round_ = self._next_round(meanwhile)
+                self._connected_by = time.monotonic() + max(_SECONDS_TO_FORM_A_GROUP, self.waiter.timeout / 4)
+                group = self._connect(round_, version)
             except (GroupBroken, dist.DistError) as error:
                 on_failure(why := first_line(error).rstrip("."))
             else:
                 self.membership.show("training")
                 return group
+            finally:
+                self._connected_by = math.inf
         raise NeedsRestart(f"The workers could not connect: {why}.", weights_intact=True)
 
     def wins_the_lock(self, *, has_state: bool) -> bool:

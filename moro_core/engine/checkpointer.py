@@ -1,5 +1,6 @@
 """Saving the trainer's state to checkpoints, going back to them, and writing the finished model."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,7 @@ from moro_core.text import first_line
 
 _LONGEST_WAIT_SECONDS = 10
 _TRIES_OF_A_FAILING_DISK = 5
+_FAILURES_COUNTED, _SHORTEST_INTERVAL_SECONDS = 5, 2.0
 
 
 @dataclass(kw_only=True)
@@ -47,7 +49,7 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self.healing, self._run = HealingState(), self.journal.state
-        self._saved_at = time.monotonic()
+        self._saved_at, self._seconds_for_a_save = time.monotonic(), 0.0
         self._unchecked_save: tuple[int, int] | None = None  # the run's rewinds and step at the last save
 
     @property
@@ -57,8 +59,8 @@ class Checkpointer:
 
     @property
     def is_due(self) -> bool:
-        """Whether the step count or the clock calls for a save. After a failed write, the clock does so sooner."""
-        seconds = self.settings.training.save_minutes * 60
+        """Whether the step count or the clock calls for a save. After failures, the clock does so sooner."""
+        seconds = min(self.settings.training.save_minutes * 60, self._best_interval())
         if self.store.failures:
             seconds = min(seconds, 2.0 ** min(self.store.failures, 5))
         return self._run.step % self.settings.training.save_steps == 0 or time.monotonic() - self._saved_at >= seconds
@@ -68,7 +70,9 @@ class Checkpointer:
         step = self._run.step
         self._unchecked_save = self._run.rewinds, step
         if not (self.state.is_dirty or self.store.holds(step)):
+            began = time.monotonic()
             self._save(step)
+            self._seconds_for_a_save = time.monotonic() - began
         self._saved_at = time.monotonic()  # only now, or a save slower than the interval would follow every step
 
     def take_unchecked_save(self) -> bool:
@@ -92,7 +96,9 @@ class Checkpointer:
 
     def resume_from(self, saved: Saved) -> None:
         """Restore a checkpoint in a new process, with what earlier processes have learned about healing and memory."""
+        began = time.monotonic()
         self.restore(saved)
+        self._seconds_for_a_save = time.monotonic() - began  # a guess, until there has been one
         self.load_healing_state(otherwise=saved.state.healing)
         self.memory.flush()
         self.capacity.restore(saved.state.capacity.get(self._conditions, (0.0, 0.0)))
@@ -148,6 +154,13 @@ class Checkpointer:
         """What the memory of a token depends on, and a resumed run may change. Checkpoints hold this text."""
         training = self.settings.training
         return f"{self.memory.name}; fast paths {training.fast_paths}; recompute {training.gradient_checkpointing}"
+
+    def _best_interval(self) -> float:
+        """Return the seconds between saves that lose the least time at the recent rate of failures (Young, 1974)."""
+        if len(recent := self._run.failures[-_FAILURES_COUNTED:]) < 2:
+            return math.inf
+        between_failures = max(0.0, time.time() - recent[0]) / (len(recent) - 1)
+        return max(_SHORTEST_INTERVAL_SECONDS, math.sqrt(2 * self._seconds_for_a_save * between_failures))
 
     def _save(self, step: int) -> None:
         self.state.discard_gradients()

@@ -8,6 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from moro_core.checkpoints.identity import Identity
 from moro_core.data.survey import Survey
 from moro_core.distributed.leader import Leader, gather_the_workers
@@ -143,8 +145,9 @@ class _WithAShard(_InAGroup):
 
     def train(self) -> None:
         """Train with one group after another, each from the newest checkpoint."""
-        sizes = self.model.sizes
-        connector = self._connector(self._session.identity, sizes.parameters // sizes.layers)
+        # Only a worker that has started after the first checkpoint knows the adapter's options before it loads.
+        identity, sizes = msgspec.structs.replace(self._session.identity, lora=None), self.model.sizes
+        connector = self._connector(identity, sizes.parameters // sizes.layers)
         if not self._leads:
             self.member.wait_for_a_rank(self._waiter)
         while True:

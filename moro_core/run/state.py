@@ -66,6 +66,7 @@ class RunState:
     writer: tuple[str, int] = ("", 0)  # its host and process id
     workers: list[events.Worker] = field(default_factory=list)  # where there are several
     lost: list[events.WorkerLost] = field(default_factory=list)
+    failures: list[float] = field(default_factory=list)  # when it went back to a checkpoint for a lost process
     rewinds: int = 0  # how often the weights have come from a checkpoint
 
     began: float = 0.0  # the time of the first start
@@ -156,6 +157,8 @@ class RunState:
     def _on_ready(self, event: events.Ready) -> None:
         if self.ready and list(self.ready.fingerprints.values()) != list(event.fingerprints.values()):
             self.exclusions = {}  # it starts again on other data
+        if self.ready and self.story.open and not self.story.open.was_asked_for:
+            self.failures.append(event.time)
         self._go_back_to(event.step, event.lr_scale)
         self.state, self.ready, self.loading, self.clamp_length = "training", event, None, event.clamp_length
         self.checkpoints |= dict.fromkeys(event.certified, True)

@@ -5,6 +5,8 @@ import time
 import pytest
 import torch
 
+from moro_core.distributed import process_group
+from moro_core.distributed.transport import Transport
 from moro_core.errors import ExitCode
 from moro_core.healing.ladder import Ladder
 from moro_core.run.faults import Leaving
@@ -151,3 +153,20 @@ def test_a_validation_that_the_leader_does_not_finish_is_made_by_its_successor(t
     validated = threads.run.column("validation", "step")
     assert validated == list(range(0, 10 * len(validated), 10))
     assert threads.run.events("worker_lost")[0]["step"] in validated
+
+
+def test_a_connection_that_hangs_is_given_up_and_made_again(threads, monkeypatch):
+    monkeypatch.setattr(process_group, "_SECONDS_TO_FORM_A_GROUP", 0.5)
+    threads.configure({"cluster.collective_timeout": 4})
+    connect, hangs = Transport.connect, [True]
+
+    def hang_once(transport, *arguments):
+        if not transport._position and hangs and hangs.pop():
+            transport._wait(lambda: False)
+        connect(transport, *arguments)
+
+    monkeypatch.setattr(Transport, "connect", hang_once)
+    threads.launch(2)
+    threads.trains_with(2)
+    assert "no worker answered" not in threads.run.log
+    assert "The workers could not connect" in threads.run.log

@@ -1,5 +1,6 @@
 """Stopping, going on, and the checkpoints between."""
 
+import itertools
 import json
 import shutil
 import threading
@@ -11,6 +12,7 @@ import pytest
 from moro_core.checkpoints.folder import Checkpoint
 from moro_core.checkpoints.store import Store
 from moro_core.data.corpus import Corpus
+from moro_core.engine import checkpointer
 from moro_core.errors import AlreadyFinished, BadInput
 from moro_core.launch.session import run_job
 from moro_core.recipes import loading
@@ -167,6 +169,21 @@ def test_a_checkpoint_folder_serves_one_run_even_if_its_directory_is_lost(shop):
 def test_checkpoints_are_also_saved_by_time(shop):
     with shop.running({"training.save_steps": 10**6, "training.save_minutes": 0.002}) as run:
         assert wait_until(lambda: len(run.events("checkpoint", status="saved")) > 2)
+
+
+def test_saves_grow_more_frequent_when_the_trainer_keeps_dying(shop, monkeypatch):
+    seconds = itertools.count()  # a second for each look at the clock, and none between the failures
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: next(seconds), time=lambda: 0.0))
+    monkeypatch.setattr(checkpointer, "_SHORTEST_INTERVAL_SECONDS", 0)
+    run, saves = shop.record(), []
+    for stop_after in (4, 8, 12):
+        before = len(run.events("checkpoint", status="saved"))
+        shop.train(ENDLESS, stop_after=stop_after)
+        saves.append(len(run.events("checkpoint", status="saved")) - before)
+        *lines, _finished = run.run.events.read_text().splitlines(keepends=True)
+        run.run.events.write_text("".join(lines))  # as if it had been killed
+    assert len(run.state.failures) == 2
+    assert saves == [2, 1, 4]
 
 
 def test_a_save_that_outlasts_the_interval_is_not_followed_by_a_save_after_every_step(shop, monkeypatch):

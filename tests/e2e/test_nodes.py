@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.support import warm
 from tests.support.namespaces import ip, one_machine, two_machines
@@ -102,8 +103,11 @@ def test_the_self_test_names_a_link_that_does_not_work(cluster):
     assert all(part in cluster.run.finished["message"] for part in ("10.9.0.1)", "10.9.0.2)", "cannot reach"))
 
 
-def test_torchrun_trains_the_same_and_restarts(cluster, shop):
-    cluster.configure({"training.max_steps": 40, "training.save_steps": 10})
+@pytest.mark.parametrize(
+    "settings", [{}, {"cluster.sharding": "full", "adapter.type": "none"}], ids=["whole", "sharded"]
+)
+def test_torchrun_trains_the_same_and_restarts(cluster, shop, settings):
+    cluster.configure(settings | {"training.max_steps": 40, "training.save_steps": 10})
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     with one_machine() as machine:  # torchrun's own store listens on every interface
         command = [*torchrun, "--master-addr=127.0.0.1", "-m", "moro_core", "train"]

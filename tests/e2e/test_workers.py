@@ -105,6 +105,25 @@ def test_replace_keeps_the_survivors_and_every_finished_step(cluster):
     cluster.stop_and_compare()
 
 
+def test_the_survivors_of_a_sharded_run_go_back_to_the_newest_checkpoint_in_their_own_processes(cluster):
+    cluster.configure({"cluster.sharding": "full", "adapter.type": "none", "training.save_steps": 4})
+    cluster.launch("--nproc-per-node", 2, "--spares", 1)
+    cluster.begins_with(training=2, spares=1)
+    survivors = {each.pid for each in cluster.workers}
+    for starts, victim in enumerate((lambda: cluster.followers[0], lambda: cluster.leader), 2):
+        survivors.discard(lost := victim())
+        cluster.kill(lost)
+        cluster.until(lambda starts=starts: len(cluster.run.events("ready")) >= starts)
+        cluster.trains_with(2)
+        assert survivors <= set(cluster.pids.values())
+    assert all(step and not step % 4 for step in cluster.run.column("ready", "step")[1:3])
+    assert set(cluster.run.column("ready", "shards")) == {2}
+    cluster.nodes[0].terminate()
+    assert cluster.nodes[0].wait() == 75
+    assert cluster.run.checkpoints[-1] == cluster.run.state.step
+    cluster.compare()
+
+
 def test_restart_starts_all_again_from_the_newest_checkpoint(cluster):
     cluster.configure({"cluster.recovery": "restart"})
     cluster.launch("--nproc-per-node", 2, "--resume-from-checkpoint", "never")

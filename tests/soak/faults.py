@@ -34,6 +34,26 @@ _COMMANDS = (
     "drain 9",
     "dance",
 )
+_NO_RAM_IS_FREE = """
+import time
+from moro_core.device.budget import Reading
+ram, until = device.guard.memory._ram, time.monotonic() + {seconds}
+def read(*given):
+    real = type(ram).read(ram, *given)
+    return Reading(real.total_mb, real.total_mb - 1) if time.monotonic() < until else real
+ram.read = read
+"""
+_FAIL_BELOW_A_RUNG = """
+import time, torch
+memory, rungs, until = device.guard.memory, recipe.checkpointing, time.monotonic() + 8
+rungs._long_rows.fewest_tokens = 16  # so that short rows are cut into tiles and chunks too
+def check():
+    if time.monotonic() > until or rungs.mode == "{rung}" and rungs._model.training:
+        vars(memory).pop("check", None)
+    elif rungs._model.training and torch.is_grad_enabled():
+        torch.empty(2**50)
+memory.check = check
+"""
 
 
 def seconds(how_many):
@@ -175,14 +195,71 @@ def nan_in_the_weights(soak, chance):
     if worker.pid in soak.meddled_with:
         return False
     soak.meddled_with.add(worker.pid)
+    return (yield from _meddle(soak, worker, "next(iter(recipe.state.weights.values())).data.fill_(float('nan'))"))
+
+
+def hungry_neighbour(soak, chance):
+    """One worker is told for a while that other processes hold all RAM. A real one would starve the whole machine."""
+    worker, since, lasts = (yield from soak.a_worker(chance, at_work=True)), len(soak.heard), chance.uniform(2, 6)
+    yield from _meddle(soak, worker, _NO_RAM_IS_FREE.format(seconds=lasts))
+    yield from seconds(lasts + 1)
+    return any(getattr(event, "kind", None) == "neighbour" for event in soak.heard[since:])
+
+
+def exact_rung(soak, chance):
+    """One worker's allocator fails in every pass until it has climbed to a rung, on which the step then runs."""
+    worker, since = (yield from soak.a_worker(chance, at_work=True)), len(soak.heard)
+    rung = chance.choice(["offload", "tiles", "chunks"])
+    yield from _meddle(soak, worker, _FAIL_BELOW_A_RUNG.format(rung=rung))
+    for _ in seconds(_LONGEST_SQUEEZE_SECONDS * 2):
+        if any(isinstance(event, events.Heal) and event.rung == rung for event in soak.heard[since:]):
+            return True
+        yield
+    return False
+
+
+def _meddle(soak, worker, code):
     order = soak.shop.folder / f"meddle-{worker.pid}.py"
-    order.write_text("next(iter(recipe.state.weights.values())).data.fill_(float('nan'))")
+    while order.exists() and worker.status() != psutil.STATUS_ZOMBIE:  # another fault's
+        yield
+    order.write_text(code)
     worker.send_signal(signal.SIGRTMIN)
     while order.exists():
         if worker.status() == psutil.STATUS_ZOMBIE:
             return False
         yield
     return True
+
+
+def high_learning_rate(soak, chance):
+    """It is set during the run, and set back once the run has rolled back for it."""
+    since, usual = len(soak.heard), soak.settings["training.learning_rate"]
+    yield from _until_answered(soak, "set", f"training.learning_rate={chance.choice([0.3, 1, 10])}")
+    for _ in seconds(30):
+        if has_rolled_back := any(map(_is_a_real_rollback, soak.heard[since:])):
+            break
+        yield
+    yield from _until_answered(soak, "set", f"training.learning_rate={usual}")
+    return has_rolled_back
+
+
+def _is_a_real_rollback(event):
+    return isinstance(event, events.Rollback) and event.cause in {"spike", "nan"} and not event.injected
+
+
+def exclusion(soak, chance):
+    line = chance.choice(soak.lines_to_exclude)
+    yield from _until_answered(soak, "exclude", f"data.jsonl:{line}")
+    return True
+
+
+def _until_answered(soak, action, *arguments):
+    while True:
+        _send(soak, command := Command(action, list(arguments)))
+        for _ in seconds(5):
+            if command.id in soak.applied:
+                return
+            yield
 
 
 # How often each is drawn.
@@ -194,5 +271,7 @@ HARMLESS_TO_THE_RESULT = {
     full_disk: 2,
     viewer: 2,
     commands: 3,
+    hungry_neighbour: 1,
+    exact_rung: 2,
 }
-ALL = HARMLESS_TO_THE_RESULT | {nan_in_the_weights: 1}
+ALL = HARMLESS_TO_THE_RESULT | {nan_in_the_weights: 1, high_learning_rate: 1, exclusion: 1}

@@ -6,10 +6,11 @@ from pathlib import Path
 
 
 def meddle(_number, frame):
-    while not {"recipe", "device"} <= frame.f_locals.keys():
+    while frame and not {"recipe", "device"} <= frame.f_locals.keys():
         frame = frame.f_back
     order = Path(os.environ["MEDDLING"], f"meddle-{os.getpid()}.py")
-    exec(order.read_text(), dict(frame.f_locals))
+    if frame:  # a worker has no recipe between two shards
+        exec(order.read_text(), dict(frame.f_locals))
     order.unlink()
 
 
