@@ -76,9 +76,8 @@ def main() -> None:
     parser.add_argument("--model")
     parser.add_argument("--only", default="", help="a part of the name of the cases to run")
     options = parser.parse_args()
-    print(
-        "| | Kills | Goodput | Before the kills | Steps kept, against that pace | Seconds a step |\n|---|---|---|---|---|---|"
-    )
+    print("| | Kills | Goodput | Before the kills | Steps kept, against that pace | Seconds a step |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or write_model(
             Path(folder, "small"), hidden_size=128, intermediate_size=512, num_hidden_layers=4
