@@ -27,7 +27,7 @@ _LARGEST_START_MB = 1024
 
 
 class Store:
-    """One writer thread does all the changes, in the order in which they were asked for."""
+    """Changes a run's checkpoints in the order in which that was asked for, in one thread beside the training."""
 
     def __init__(self, folder: Callable[[], Path], settings: Settings, journal: Journal) -> None:
         """`folder` says where the checkpoints are now, since the run directory may move."""
@@ -99,7 +99,8 @@ class Store:
 
     def intact(self, step: int) -> Checkpoint | None:
         checkpoint = Checkpoint.at(self._folder, step)
-        return checkpoint if self.holds(step) and self.verified(checkpoint) else None
+        with self._journal.heartbeat.opaque():
+            return checkpoint if self.holds(step) and self.verified(checkpoint) else None
 
     def discard_after(self, step: int) -> None:
         """Remove the checkpoints after a step that the run has gone back to."""

@@ -52,9 +52,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         follow_the_umask(path)
 
 
-def write_shard(
-    folder: Path, pieces: Mapping[str, tuple[Tensor, Placement]], position: int, size: int
-) -> dict[str, str]:
+def write_shard(folder: Path, rows: Mapping[str, tuple[Tensor, Placement]], position: int, size: int) -> dict[str, str]:
     """Write one worker's part of a distributed checkpoint of PyTorch's, and return the checksums of its files.
 
     `dcp.save` would need the default process group, so its writer is driven from here.
@@ -63,8 +61,8 @@ def write_shard(
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-    items, tensors = [], {name: tensor for name, (tensor, _) in pieces.items()}
-    for name, (tensor, (first_row, whole_shape)) in pieces.items():
+    items, tensors = [], {name: tensor for name, (tensor, _) in rows.items()}
+    for name, (tensor, (first_row, whole_shape)) in rows.items():
         offsets = torch.Size([first_row, *[0] * tensor.ndim][: tensor.ndim])
         chunk, properties = ChunkStorageMetadata(offsets, tensor.shape), TensorProperties.create_from_tensor(tensor)
         content = TensorWriteData(chunk, properties, whole_shape)
@@ -86,15 +84,15 @@ def read_tensors(
     With `rows`, yield only the tensors that it names, and only those rows of them.
     """
     opened = lru_cache(maxsize=1)(partial(safe_open, framework="pt"))
-    pieces = defaultdict[str, list[tuple[Path, range]]](list)
+    places = defaultdict[str, list[tuple[Path, range]]](list)
     for path in checkpoint.tensor_files():
         placements = json.loads((opened(path).metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
         for name in opened(path).keys():  # noqa: SIM118 (not a dict)
             if name.startswith(prefix) and (rows is None or name in rows):
                 [length, *_] = opened(path).get_slice(name).get_shape() or [0]
                 first = placements[name]["saved_offsets"][0] if length and placements else 0
-                pieces[name].append((path, range(first, first + length)))
-    for name, homes in pieces.items():
+                places[name].append((path, range(first, first + length)))
+    for name, homes in places.items():
         (path, held), wanted = homes[0], rows[name] if rows else range(max(each.stop for _, each in homes))
         if held == wanted or not held:
             yield name, opened(path).get_tensor(name)

@@ -186,4 +186,5 @@ def guess_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     rest = sorted(
         [name for name in longest if name not in (prompt, answer)][: 2 - bool(prompt or answer)], key=content.index
     )
-    return {"prompt": prompt or rest.pop(0), "completion": answer or rest.pop(0)}
+    prompt = prompt or rest.pop(0)
+    return {} if plain_name(prompt) == "label" else {"prompt": prompt, "completion": answer or rest.pop(0)}

@@ -21,6 +21,7 @@ _SPELLINGS: tuple[tuple[ErrorClass, str], ...] = (
     ("oom", r"(CUDA|HIP|XPU|MPS backend) out of memory|Invalid buffer size"),
     ("host_oom", r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|could not create a primitive$"),
     ("host_oom", r"can't start new thread"),  # there is no room for its stack
+    ("host_oom", r"error return without exception set|returned NULL without setting"),  # Python has none for a frame
     (
         "maybe_oom",
         r"out of memory|OUT_OF_DEVICE_MEMORY|_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)"

@@ -70,7 +70,10 @@ class Leader:
                 if any(share.has_to_wait for share in shares):  # it does so when it is given the work again
                     self.checkpointer.save()
                 elif self._weights_agree(shares, group):
-                    self._watch_speed_and_wear(shares, training=work.training)
+                    for member, share in zip(self._members, shares, strict=True):
+                        self._drain_if_worn(member, share.complaint)
+                    if work.training:
+                        self._name_stragglers(shares)
                     return _combined(own, shares)
             except GroupBroken as why:
                 self._after_a_break(why)
@@ -272,12 +275,8 @@ class Leader:
             except BadInput as refusal:
                 self.journal.warn(f"Worker {member.rank} has gone wrong twice, but stays: {refusal}")
 
-    def _watch_speed_and_wear(self, shares: list[Share], *, training: bool) -> None:
-        workers = list(zip(self._members, shares, strict=True))
-        for member, share in workers:
-            self._drain_if_worn(member, share.complaint)
-        if not training:
-            return
+    def _name_stragglers(self, shares: list[Share]) -> None:
+        workers = zip(self._members, shares, strict=True)
         paces = {member.name: share.seconds / share.totals.tokens for member, share in workers if share.totals.tokens}
         slow = self._paces.stragglers(paces)
         for member in (each for each in self._members if each.name in slow):

@@ -187,7 +187,7 @@ class _FileBackend:
     name = "file"
 
     def __init__(self, path: Path, beat: Callable[[], None]) -> None:
-        self._path, self._beat, self._training_thread = path, beat, threading.current_thread()
+        self._path, self._beat = path, beat
         path.touch()
 
     def get_state(self) -> tuple[bytes, bytes] | None:
@@ -211,7 +211,7 @@ class _FileBackend:
         with self._path.open("r+b", buffering=0) as file:
             # If its holder is frozen, the supervisor must find that one silent, and not those who wait for it.
             while not try_lock(file.fileno(), fcntl.LOCK_EX):
-                if threading.current_thread() is self._training_thread:
+                if not threading.current_thread().name.startswith("RendezvousKeepAlive"):  # that outlives a hang
                     self._beat()
                 time.sleep(0.002)
             yield file

@@ -68,6 +68,11 @@ class Replica:
     health: HealthMonitor
     membership: Membership
 
+    @property
+    def has_to_stop(self) -> bool:
+        """Whether this worker has put off a stop. One that holds the whole state never does."""
+        return False
+
     def own_share(self, samples: Sequence[int], group: ProcessGroup) -> list[int]:
         lengths = [self.task.describe(sample).tokens for sample in samples]
         return [samples[index] for index in deal(lengths, len(group.members))[group.position]]
@@ -192,7 +197,8 @@ class Follower:
         if health.is_too_hot:
             had_complained = bool(health.complaint)  # a new complaint has to get to the leader
             health.wait_until_cool(
-                self.connector.waiter.poll, unless=lambda: bool(health.complaint) and not had_complained
+                self.connector.waiter.poll,
+                unless=lambda: replica.has_to_stop or (bool(health.complaint) and not had_complained),
             )
         if order.training and isinstance(replica.task, Prefetching):
             replica.task.prefetch(replica.own_share(replica.task.samples_at(order.step + 1), group))

@@ -1,9 +1,10 @@
 """The `Collective` of workers that share out the model itself. They cannot go on without any one of them.
 
-Such a group lasts as long as its model is loaded. Whoever comes or goes, `ShardLost` ends it, and `launch/member.py`
-has the workers form another and load their new shards from the newest checkpoint.
+Such a group lasts as long as its model is loaded. Whoever comes or goes, `ShardLost` ends it, and
+`launch/in_a_group.py` has the workers form another and load their new shards from the newest checkpoint.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -14,7 +15,7 @@ from moro_core.distributed.leader import Leader
 from moro_core.distributed.process_group import CalledOff, Copy, ProcessGroup
 from moro_core.distributed.replica import Replica, Share, total_of
 from moro_core.distributed.transport import GroupBroken
-from moro_core.distributed.voting import ShardedGroup, ShardLost
+from moro_core.distributed.voting import Disbanded, ShardedGroup, ShardLost
 from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.run.commands import StopFlag
 
@@ -25,6 +26,10 @@ class ShardedReplica(Replica):
 
     stop: StopFlag
 
+    @property
+    def has_to_stop(self) -> bool:
+        return bool(self.stop.reason)
+
     def compute_share(self, work: Work, group: ProcessGroup, compute: Compute) -> tuple[StepResult, Share]:
         assert isinstance(group, ShardedGroup)
         if work.training:
@@ -33,7 +38,7 @@ class ShardedReplica(Replica):
 
     def all_reduce(self, own: Share, group: ProcessGroup, *, training: bool) -> list[Share]:
         """Return all workers' shares. The gradient has been summed layer by layer, and only becomes a mean here."""
-        own = msgspec.structs.replace(own, has_to_stop=bool(self.stop.reason))
+        own = msgspec.structs.replace(own, has_to_stop=self.has_to_stop)
         shares = [
             msgspec.msgpack.decode(note, type=Share) for note in group.all_reduce([], msgspec.msgpack.encode(own))
         ]
@@ -57,20 +62,22 @@ class ShardLeader(Leader):
         self._is_asked_to_disband = False
         super().__post_init__()
 
-    def run(self, work: Work, compute: Compute) -> StepResult:
-        while True:
-            try:
-                return super().run(work, compute)
-            except CalledOff:  # by a save in the middle of the work
-                continue
-
     def between_steps(self) -> None:
         super().between_steps()
-        if self.group and (self._leaver or self._is_asked_to_disband or self.connector.has_newcomers):
+        is_changing = self._leaver or self._is_asked_to_disband or self.connector.has_newcomers
+        # In a pause, a follower has no share in which to say that it must stop.
+        if (is_changing or self._run.paused_by_command) and (not self.store.failures or self.checkpointer.is_due):
             self.checkpointer.save()
-            if self.store.holds(self._run.step):
-                self._disband(self.group)
-                raise ShardLost("a worker comes or goes")
+        if self.group and is_changing and self.store.holds(self._run.step):
+            self._disband(self.group)
+            raise Disbanded("a worker comes or goes")
+
+    def _share_out(self, work: Work, group: ProcessGroup, compute: Compute) -> tuple[StepResult, list[Share]]:
+        while True:
+            with suppress(CalledOff):  # by a save in the middle of the work
+                own, shares = super()._share_out(work, group, compute)
+                self._is_asked_to_disband |= any(share.has_to_stop for share in shares)
+                return own, shares
 
     def _has_to_regroup(self) -> bool:
         """Leave that to `between_steps`, where the state can be saved."""
@@ -86,7 +93,5 @@ class ShardLeader(Leader):
     def _after_a_failed_share(self, error: Exception, work: Work) -> None:
         """Keep the group, which a save needs. The others give up their shares at the next order."""
 
-    def _watch_speed_and_wear(self, shares: list[Share], *, training: bool) -> None:
-        """Name no straggler, since all workers take as long as the slowest."""
-        self._is_asked_to_disband |= any(share.has_to_stop for share in shares)
-        super()._watch_speed_and_wear(shares, training=False)
+    def _name_stragglers(self, shares: list[Share]) -> None:
+        """Name none, since all workers take as long as the slowest."""

@@ -112,7 +112,7 @@ class Transport:
             if into is not None:
                 into[:, done : done + sum(lengths)] = table
             done += sum(lengths)
-        self._finish_with_the_bucket()
+        self.wait_for_the_gpu()
 
     def reduce_scatter(self, own: Tensor | None, total: Tensor) -> None:
         """Add this worker's row of every worker's table to `total`. A worker may have no table to add."""
@@ -129,10 +129,10 @@ class Transport:
                 self._run(self._for_tensors.allreduce, [table])
             part.add_(table[self._position])
             done += len(part)
-        self._finish_with_the_bucket()
+        self.wait_for_the_gpu()
 
-    def _finish_with_the_bucket(self) -> None:
-        """Wait for the GPU, since FSDP makes its next call on another stream."""
+    def wait_for_the_gpu(self) -> None:
+        """Wait for the current stream, since FSDP makes its next call on another."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 

@@ -19,6 +19,7 @@ from moro_core.distributed.process_group import Call, CalledOff, Order, ProcessG
 from moro_core.distributed.transport import GroupBroken
 from moro_core.model.sharding import Unit
 from moro_core.run.faults import GradientAbandoned, Halt
+from moro_core.run.heartbeat import Heartbeat
 
 
 class ShardLost(GroupBroken, Halt):
@@ -28,8 +29,12 @@ class ShardLost(GroupBroken, Halt):
         super().__init__(f"The workers have lost each other: {why}.", weights_intact=True)
 
 
+class Disbanded(ShardLost):
+    """The leader has ended the group after a save, so that a worker can come or go."""
+
+
 class Need(IntEnum):
-    """What a worker votes for: a collective, or that all get as far as it has."""
+    """What a worker votes for: a collective, or that all get as far as it has. The latter are in a step's order."""
 
     WEIGHTS = 0
     STARTING_WEIGHTS = 1
@@ -37,6 +42,9 @@ class Need(IntEnum):
     END_OF_THE_GRADIENT = 3
     END_OF_THE_SHARE = 4
     NEXT_ORDER = 5
+
+
+_COLLECTIVES = {Need.WEIGHTS, Need.STARTING_WEIGHTS, Need.REDUCTION}
 
 
 class _Ballot(NamedTuple):
@@ -50,7 +58,7 @@ class _Ballot(NamedTuple):
 class ShardedGroup(ProcessGroup):
     """The `Exchange` of a sharded model. Whenever a worker waits for the others, it serves them."""
 
-    beat: Callable[[], None]
+    heartbeat: Heartbeat
     needs_every_worker: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -79,7 +87,7 @@ class ShardedGroup(ProcessGroup):
         with self._or_lost():
             return super().all_reduce(tensors, note)
 
-    def offer(self, *procedures: Callable[..., Any]) -> None:
+    def register_procedures(self, *procedures: Callable[..., Any]) -> None:
         """Name what the leader may call on this worker. Arguments and results have to fit in msgpack."""
         self._procedures |= {each.__name__: each for each in procedures}
 
@@ -103,7 +111,7 @@ class ShardedGroup(ProcessGroup):
     def is_accumulating(self) -> bool:
         return self._target_tokens is not None
 
-    def hold(self, unit: Unit) -> int:
+    def register_unit(self, unit: Unit) -> int:
         self._units.append(unit)
         return len(self._units) - 1
 
@@ -124,6 +132,7 @@ class ShardedGroup(ProcessGroup):
         for unit in self._units:
             if unit.gradient is not None:
                 unit.gradient.zero_()
+        self.transport.wait_for_the_gpu()
 
     def begin_gradient(self, target_tokens: int) -> None:
         """Add backward passes to the sum from now on. Their loss is a mean over `target_tokens`."""
@@ -143,7 +152,7 @@ class ShardedGroup(ProcessGroup):
 
     def _wait_for(self, need: Need, unit: int = 0, table: Tensor | None = None) -> None:
         """Vote, and serve whatever wins, until this worker's own need is met."""
-        if need >= Need.END_OF_THE_SHARE and self.is_accumulating:
+        if need in (Need.END_OF_THE_SHARE, Need.NEXT_ORDER) and self.is_accumulating:
             self.give_up_gradient()
         while True:
             with self._or_lost():
@@ -152,14 +161,15 @@ class ShardedGroup(ProcessGroup):
                 if any(each.starts_afresh for each in ballots):
                     is_met, is_abandoned = False, self._has_contributed
                     self.zero_the_gradient()
-                elif requests := [each for each in ballots if each.need <= Need.REDUCTION]:
+                elif requests := [each for each in ballots if each.need in _COLLECTIVES]:
                     winner = min(requests, key=lambda each: each.progress)
                     is_met = (winner.need, winner.unit) == (need, unit)
                     self._serve(winner, table if is_met else None)
                 else:
-                    is_met = min(needs) == need
+                    is_met = min(needs) == need  # no worker is further behind
             if Need.NEXT_ORDER in needs and (self.is_accumulating or need == Need.END_OF_THE_SHARE):
                 self.give_up_gradient()
+                self.transport.wait_for_the_gpu()  # FSDP frees the table unaware of the work on it
                 raise CalledOff
             if is_abandoned:
                 raise GradientAbandoned
@@ -168,7 +178,7 @@ class ShardedGroup(ProcessGroup):
                 return
 
     def _vote(self, own: _Ballot) -> list[_Ballot]:
-        self.beat()
+        self.heartbeat.beat()
         return [_Ballot(*each) for each in self.transport.share_numbers(own)]
 
     def _serve(self, winner: _Ballot, table: Tensor | None) -> None:
@@ -181,9 +191,9 @@ class ShardedGroup(ProcessGroup):
             self._has_contributed |= table is not None
 
     def _answer(self, order: Call) -> list[Any]:
-        with torch.no_grad():
-            result = self._procedures[order.procedure](*order.arguments)
         with self._or_lost():
+            with torch.no_grad(), self.heartbeat.opaque():
+                result = self._procedures[order.procedure](*order.arguments)
             return list(map(msgspec.msgpack.decode, self.transport.all_reduce([], msgspec.msgpack.encode(result))))
 
     @contextmanager

@@ -48,7 +48,7 @@ def rebuild(chosen: ChosenStep, folder: Path, progress: Progress, *, merge: bool
     if merge and quantization.stored_as(source.config):
         base = base.dequantize()
     module = with_an_untrained_adapter(chosen, source, base)
-    parts = None
+    parts: Parts | None = None
     try:
         if not isinstance(weights, Checkpoint):
             load_adapter(module, str(weights))

@@ -19,7 +19,7 @@ from moro_core.distributed.rendezvous import require_torchelastic
 from moro_core.distributed.replica import Follower, Replica
 from moro_core.distributed.shards import ShardedReplica, ShardLeader
 from moro_core.distributed.transport import GroupBroken
-from moro_core.distributed.voting import ShardedGroup
+from moro_core.distributed.voting import Disbanded, ShardedGroup
 from moro_core.engine.checkpointer import Checkpointer
 from moro_core.launch import startup
 from moro_core.launch.resume import Start
@@ -158,6 +158,8 @@ class _WithAShard(_InAGroup):
                     if self._leads:
                         return
                 why = None
+            except Disbanded:
+                why = None
             except GroupBroken as error:
                 why = str(error)
             group.close()
@@ -181,7 +183,7 @@ class _WithAShard(_InAGroup):
         else:
             group = connector.form_a_group(None, meanwhile=self._membership.read_the_journal)
         self._members = group.members
-        return ShardedGroup(group.members, group.position, group.transport, self._membership.beat)
+        return ShardedGroup(group.members, group.position, group.transport, self._journal.heartbeat)
 
     def _has_a_leader(self, group: ShardedGroup, connector: Connector) -> bool:
         if not group.position and not self._leads and connector.wins_the_lock(has_state=False):

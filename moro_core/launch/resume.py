@@ -125,7 +125,10 @@ def _saved_by_a_failing_gpu(checkpoints: list[Checkpoint], past: RunState) -> li
     """Return the checkpoints after the last certified one if the GPU has failed: its fault may be that old."""
     gpu, certified = past.budget.gpu if past.budget else None, [each.step for each in checkpoints if each.certified]
     faults = (each for each in past.findings if each.gpu == gpu and each.severity == "hardware" and each.kind != "heat")
-    if gpu in past.retired_gpus and any(faults) and certified:
+    has_failed = gpu in past.retired_gpus and any(faults)
+    if (ready := past.ready) and ready.shards > 1:  # every GPU has had a part in each weight
+        has_failed |= any(each.cause == "evicted" and each.time > ready.time for each in past.lost)
+    if has_failed and certified:
         return [each for each in checkpoints if each.step > certified[-1]]
     return []
 

@@ -147,7 +147,7 @@ class Session:
         job = self.job
         apply_changes(job.settings, self._given)  # a follower has taken on the live changes
         self._held.enter_context(claimed_checkpoint_folder(job))
-        start = plan_start(job, self.identity, past)
+        start = self._plan_start(past)
         with self._refusing_if_unwritable():
             archives = start.begin(job)
         self._open(RunState() if start.new_record else past)
@@ -158,7 +158,7 @@ class Session:
     def begin_again(self, first: Start) -> Start:
         """Return the start from the run's newest checkpoint, for a leader that has lost its state since `first`."""
         self.job = replace(self.job, resume="auto")
-        start = replace(plan_start(self.job, self.identity, self.journal.state), config=first.config)
+        start = replace(self._plan_start(self.journal.state), config=first.config)
         with self._refusing_if_unwritable():
             self._tell_of(start, start.begin(self.job))
         return start
@@ -213,6 +213,10 @@ class Session:
 
     def close(self) -> None:
         self._held.close()
+
+    def _plan_start(self, past: RunState) -> Start:
+        with self.journal.heartbeat.opaque():  # it verifies a whole checkpoint
+            return plan_start(self.job, self.identity, past)
 
     def _ask_for_a_new_process(self, reason: NeedsRestart) -> int:
         if self.job.supervised:

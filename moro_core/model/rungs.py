@@ -84,6 +84,12 @@ class ExactRungs:
             self._objections[mode] = why or objection_or_error(partial(self._probe, mode), self._memory.ran_out)
         return self._objections.get(mode)
 
+    def check_all(self) -> None:
+        """Check each rung now, and not when it is first needed."""
+        for mode in self.modes:
+            self.objection_to(mode)
+        self.switch("off", 0)
+
     def _patch_the_layers(self, rungs: Sequence[Mode]) -> None:
         sound, long_rows = [rung for rung in rungs if not self._objections.get(rung)], self._long_rows
         self._patches.enter_context(

@@ -49,7 +49,7 @@ class Exchange(Protocol):
     def is_accumulating(self) -> bool:
         """Whether a backward pass is for the step's gradient, and not for a check that this worker makes alone."""
 
-    def hold(self, unit: Unit) -> int:
+    def register_unit(self, unit: Unit) -> int:
         """Serve a unit to the others from now on, and return its number."""
 
     def begin_a_pass(self) -> None: ...
@@ -133,20 +133,23 @@ class ShardedModel:
             trim_heap()
         self._root.set_reduce_scatter_unused_params(True)  # so that all workers reduce the same weights
         self._root.register_forward_pre_hook(self._begin_a_pass, prepend=True)
-        self._has_run = False
+        self._has_run, self._ever_registered = False, set[nn.Parameter]()  # FSDP swaps shards and gathered weights
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """Free the weights that are gathered, and forget any pass that was cut short."""
         if not self._has_run:  # FSDP sets itself up in the first pass
             return
         if not self._adapter:
-            self._root.zero_grad()  # FSDP would keep those of the gathered weights, and add the next pass to them
+            # FSDP keeps the gradients of gathered weights, and would add the next pass to them, however much later.
+            self._ever_registered.update(self._root.parameters())
+            for weight in self._ever_registered:
+                weight.grad = None
         self._root.reset_iter_state()
 
     def trained_shards(self) -> dict[str, Shard]:
         """Allocate the gradients, and return the trained shards by name. A short weight may have no row here."""
-        self.rest()
-        self._root.zero_grad()  # of the shards this time
+        self.reset()
+        self._root.zero_grad()
         names, shards = {weight: name for name, weight in self._root.named_parameters()}, {}
         for unit, weights in self._units.values():
             trained = [weight for weight in weights if weight.requires_grad]
@@ -181,7 +184,7 @@ class ShardedModel:
 
     def whole_units(self) -> Iterator[dict[str, Tensor]]:
         """Yield the model's `state_dict` in parts, each gathered from all workers and freed before the next."""
-        self.rest()
+        self.reset()
         for owner, names in names_by_layer(self._root):
             owner.unshard()
             yield {name: self._root.get_parameter_or_buffer(name).detach() for name in names}
@@ -194,12 +197,12 @@ class ShardedModel:
         fully_shard(owner, mesh=self._mesh, ignored_params=self._adapter)
         weights = list(dict.fromkeys(each for each in _children_first(owner) if each not in sharded | self._adapter))
         unit = Unit([_padded(weight).view(torch.uint8) for weight in weights])
-        self._units[owner], number = (unit, weights), self._exchange.hold(unit)
+        self._units[owner], number = (unit, weights), self._exchange.register_unit(unit)
         owner.set_custom_all_gather(_AllGather(self, unit, number))
         owner.set_custom_reduce_scatter(_ReduceScatter(self._exchange, number))
 
     def _begin_a_pass(self, *_: Any) -> None:
-        self.rest()  # after an evaluation FSDP keeps the outer weights, which an update has since made stale
+        self.reset()  # after an evaluation FSDP keeps the outer weights, which an update has since made stale
         self._has_run = True
         self._exchange.begin_a_pass()
 

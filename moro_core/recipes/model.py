@@ -21,13 +21,13 @@ from moro_core.errors import BadInput
 from moro_core.model import fast
 from moro_core.model.language_model import LanguageModel
 from moro_core.model.layers import layers_of
-from moro_core.model.loading import load_model
+from moro_core.model.loading import Loaded, load_model
 from moro_core.model.offloading import Offloader
 from moro_core.model.quirks import find_quirks
 from moro_core.model.rungs import ExactRungs
 from moro_core.model.saving import Parts
 from moro_core.model.sharding import ShardedModel
-from moro_core.model.sizes import Sizes, count_sizes, streaming_within
+from moro_core.model.sizes import Sizes, Streaming, count_sizes, streaming_within
 from moro_core.model.source import ModelSource
 from moro_core.model.starting_weights import StartingWeights
 from moro_core.recipes.adamw import AdamW8bitState, AdamWState
@@ -96,56 +96,65 @@ def loaded(
     workers = sharding.group.size if sharding else 1
     streaming = streaming_within(memory, opened.sizes.on_each_of(workers), settings)
     offloader = Offloader(journal.warn_once, may_use_ram=memory.is_apart_from_ram)
-    try:
-        ready = load_model(
-            opened.source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora,
-            # Each of a machine's workers would pin all the weights of a sharded model.
-            offloader=Offloader(journal.warn_once, may_use_ram=False) if sharding else offloader,
-            streamed_layers=streaming.layers if streaming else 0, exchange=sharding.group if sharding else None,
-        )  # fmt: skip
-        always = training.gradient_checkpointing
-        quirks = find_quirks(ready.module, memory.device, dtype, settings.model.name)
-        if quirks.sees_later_tokens and not identity.is_of_the_first_release:
-            raise BadInput(
-                f"model.name: {settings.model.name} lets each token see the later ones, so it cannot learn to predict "
-                "them. Name a model that generates text."
-            )
-        model = LanguageModel(
-            ready.module, memory.device, dtype, guard.between_layers,
-            always_checkpoints=always, quirks=quirks, streaming=streaming, is_sharded=sharding is not None,
-        )  # fmt: skip
-        paths = fast.check(model, settings, memory.ran_out) if training.fast_paths else fast.Checked([], [], [])
-        state = _new_state(model, ready.sharded, sharding, settings)
-    except (RuntimeError, MemoryError) as error:
-        if not memory.ran_out(error):
-            raise
-        raise _does_not_fit("more", workers, memory, settings) from None
-    memory.flush()
-    guard.refresh()
-    _require_room(memory.used_mb(), workers, memory, settings)
-    for notice in ready.notices + paths.unavailable + paths.failed:
-        journal.inform(notice)
-    for warning in ready.warnings:
-        journal.warn(warning)
-    if always and model.checkpointing.modes == ["off"]:
-        journal.warn("This model has no activation checkpointing, so it trains without")
-    _tell_of_streaming(model, settings, journal)
-    stream = ready.stream if settings.model.offload else None
-    rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, guard.between_layers, stream)
-
-    def keep_the_starting_weights() -> Callable[[], AbstractContextManager[None]]:
-        if ready.sharded and state.shards > 1:
-            ready.sharded.keep_the_starting_weights(offloader)
-            return ready.sharded.with_the_starting_weights
-        return StartingWeights(model, offloader).in_place
-
-    gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
     with ExitStack() as undo:
+        with _refusing_what_does_not_fit(workers, memory, settings):
+            ready = load_model(
+                opened.source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora,
+                # Each of a machine's workers would pin all the weights of a sharded model.
+                offloader=Offloader(journal.warn_once, may_use_ram=False) if sharding else offloader,
+                streamed_layers=streaming.layers if streaming else 0, exchange=sharding.group if sharding else None,
+            )  # fmt: skip
+            model = _language_model(ready, dtype, streaming, identity, guard, settings)
+            paths = fast.check(model, settings, memory.ran_out) if training.fast_paths else fast.Checked([], [], [])
+            fast.switch_on(paths.sound, undo)
+            stream = ready.stream if settings.model.offload else None
+            rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, guard.between_layers, stream)
+            if sharding and settings.adapter.type != "lora" and settings.healing.exact_rungs:
+                rungs.check_all()  # later, the gradient of a check would lie beside the optimizer and the step's own
+            state = _new_state(model, ready.sharded, sharding, settings)
+        memory.flush()
+        guard.refresh()
+        _require_room(memory.used_mb(), workers, memory, settings)
+        for notice in ready.notices + paths.unavailable + paths.failed:
+            journal.inform(notice)
+        for warning in ready.warnings:
+            journal.warn(warning)
+        if training.gradient_checkpointing and model.checkpointing.modes == ["off"]:
+            journal.warn("This model has no activation checkpointing, so it trains without")
+        _tell_of_streaming(model, settings, journal)
+
+        def keep_the_starting_weights() -> Callable[[], AbstractContextManager[None]]:
+            if ready.sharded and state.shards > 1:
+                ready.sharded.keep_the_starting_weights(offloader)
+                return ready.sharded.with_the_starting_weights
+            return StartingWeights(model, offloader).in_place
+
+        gc.freeze()  # what is loaded stays, so the collection in each flush need not walk through it
         undo.callback(gc.unfreeze)
-        fast.switch_on(paths.sound, undo)
         identity = replace(identity, model=ready.fingerprint, lora=ready.lora)
         parts = ready.sharded.whole_units if ready.sharded else None
         yield ReadyToTrain(model, rungs, state, keep_the_starting_weights, parts, identity)
+
+
+def _language_model(
+    ready: Loaded,
+    dtype: torch.dtype,
+    streaming: Streaming | None,
+    identity: Identity,
+    guard: MemoryGuard,
+    settings: Settings,
+) -> LanguageModel:
+    device = guard.memory.device
+    quirks = find_quirks(ready.module, device, dtype, settings.model.name)
+    if quirks.sees_later_tokens and not identity.is_of_the_first_release:
+        raise BadInput(
+            f"model.name: {settings.model.name} lets each token see the later ones, so it cannot learn to predict "
+            "them. Name a model that generates text."
+        )
+    return LanguageModel(
+        ready.module, device, dtype, guard.between_layers, always_checkpoints=settings.training.gradient_checkpointing,
+        quirks=quirks, streaming=streaming, is_sharded=ready.sharded is not None,
+    )  # fmt: skip
 
 
 def _new_state(
@@ -153,9 +162,9 @@ def _new_state(
 ) -> TrainState:
     training, scales_loss = settings.training, model.dtype == torch.float16
     if sharded:
-        sharded.rest()
+        sharded.reset()
     if sharded and sharding and settings.adapter.type != "lora":
-        return ShardedState(sharded.trained_shards(), *sharding, training, scales_loss=scales_loss)
+        return ShardedState(sharded, *sharding, training, scales_loss=scales_loss)
     kind = AdamWState if training.optimizer == "adamw_torch" else AdamW8bitState
     return kind(model.trainable(), training, scales_loss=scales_loss)
 
@@ -171,6 +180,16 @@ def _tell_of_streaming(model: LanguageModel, settings: Settings, journal: Journa
         )
     elif settings.model.offload is True:
         journal.warn("model.offload has no effect. It needs Linux, LoRA, four layers or more, and no int8 or MPS")
+
+
+@contextmanager
+def _refusing_what_does_not_fit(workers: int, memory: Memory, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not memory.ran_out(error):
+            raise
+        raise _does_not_fit("more", workers, memory, settings) from None
 
 
 def _require_room(needed_mb: float, workers: int, memory: Memory, settings: Settings) -> None:

@@ -12,7 +12,7 @@ from moro_core.checkpoints.tensors import Placement, read_tensors, write_shard
 from moro_core.config.settings import TrainingSettings
 from moro_core.distributed.voting import ShardedGroup
 from moro_core.engine.state import NoRoomForACopy
-from moro_core.model.sharding import Shard
+from moro_core.model.sharding import ShardedModel
 from moro_core.recipes.adamw import AdamWState
 from moro_core.text import first_line
 
@@ -25,21 +25,22 @@ class ShardedState(AdamWState):
 
     def __init__(
         self,
-        shards: dict[str, Shard],
+        model: ShardedModel,
         group: ShardedGroup,
         checkpoint_folder: Path,
         settings: TrainingSettings,
         *,
         scales_loss: bool,
     ) -> None:
+        self._model, shards = model, model.trained_shards()
         self._shards = {name: shard for name, shard in shards.items() if shard.rows}
         weights = {name: nn.Parameter(shard.values) for name, shard in self._shards.items()}
         super().__init__(weights, settings, scales_loss=scales_loss)
         self._group, self._folder, self._set_aside = group, checkpoint_folder, ExitStack()
         self._trained_values = sum(shard.whole_shape.numel() for shard in shards.values())
         self.has_unsaved_steps = False
-        group.offer(self._own_norm, self._own_is_finite, self._own_largest_change, self._move_own_towards)
-        group.offer(self._write_own, self._restore_own, self._set_own_aside, self._put_own_back)
+        group.register_procedures(self._own_norm, self._own_is_finite, self._own_largest_change, self._move_own_towards)
+        group.register_procedures(self._write_own, self._restore_own, self._set_own_aside, self._put_own_back)
 
     @property
     def shards(self) -> int:
@@ -67,6 +68,7 @@ class ShardedState(AdamWState):
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self._group.give_up_gradient()
+        self._model.reset()
 
     def gradient_norm(self) -> float:
         """Return the norm of the whole gradient. A follower, which is told that, only unscales its own shard."""
@@ -149,15 +151,15 @@ class ShardedState(AdamWState):
 
     def _write_own(self, folder: str, with_moments: bool) -> dict[str, str] | str:
         """Return the checksums of the files, or else why they could not be written."""
-        position, pieces = self._group.position, {}
+        position, rows = self._group.position, {}
         for key, tensor in self.tensors(with_moments=with_moments).items():
             shard = self._shards[key.partition("/")[2]]
             if tensor.ndim:
-                pieces[key] = tensor, Placement(shard.rows.start, shard.whole_shape)
+                rows[key] = tensor, Placement(shard.rows.start, shard.whole_shape)
             elif not position:  # a count of steps, which all have alike
-                pieces[key] = tensor, Placement(0, tensor.shape)
+                rows[key] = tensor, Placement(0, tensor.shape)
         try:
-            return write_shard(self._folder / folder, pieces, position, self.shards)
+            return write_shard(self._folder / folder, rows, position, self.shards)
         except (OSError, Damaged, MemoryError, RuntimeError) as error:
             return first_line(error)
 

@@ -1,5 +1,6 @@
 """Events in words: the lines of train.log, of the terminal and of the monitor's heal log."""
 
+from itertools import takewhile
 from pathlib import PurePath
 
 from moro_core.run import events
@@ -110,9 +111,16 @@ def _checkpoint(event: events.Checkpoint) -> str | None:
     return f"[INFO] Checkpoint {event.step} {event.status}" if event.step and event.status != "removed" else None
 
 
+def _remedy_of(heal: events.Heal) -> object:
+    return heal.rank, heal.level, heal.rung, heal.micro_batch and heal.micro_batch[1]
+
+
 def _repeats_the_last_step(event: events.Heal, state: RunState) -> bool:
     if not (last := state.last_step):
         return False
+    if last.world_size > 1:  # a step's event tells only of the leader's share
+        recent = takewhile(lambda each: each.step >= last.step, reversed(state.heals))
+        return any(each.step == last.step and _remedy_of(each) == _remedy_of(event) for each in recent)
     if event.level == 2 and event.micro_batch:
         return last.micro_batch == event.micro_batch[1]
     return event.step > 0 and last.recompute != "off" and last.rung == event.rung

@@ -144,6 +144,7 @@ def test_unknown_columns_are_listed_with_a_line_that_works(tmp_path):
     [
         ({"chosen": "Human: a Assistant: b", "rejected": "Human: a Assistant: c"}, {"text": "chosen"}),
         ({"role": "user", "content": "a"}, {}),
+        ({"completion": "a", "label": "true"}, {}),
         ({"ask": "a", "answers": {"text": ["b"]}}, {}),
     ],
 )

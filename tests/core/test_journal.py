@@ -52,6 +52,19 @@ def test_control_codes_never_reach_a_terminal():
     assert line == r"[INFO] a\x1b[2Jb"
 
 
+def test_a_remedy_that_a_follower_starts_each_step_with_is_logged_once():
+    state, lines = RunState(), []
+    figures = {"loss": 1.0, "lr": 0.1, "grad_norm": 1.0, "tokens": 9, "target_tokens": 9, "seconds": 1, "memory_mb": 1}
+    for step, ranks in enumerate([[1], [1], [1, 2], [], [1]], start=1):
+        for rank in ranks:
+            state.apply(
+                heal := events.Heal(step=step, rank=rank, level=2, message="", foreseen=True, micro_batch=(4, 2))
+            )
+            lines += [(step, rank)] if log_line(heal, state) else []
+        state.apply(events.Step(step=step, world_size=3, ema=1.0, micro_batch=4, recompute="off", **figures))
+    assert lines == [(1, 1), (3, 2), (5, 1)]
+
+
 def test_logging_steps_thins_the_log_but_not_the_record(shop):
     run = shop.train({"training.logging_steps": 4})
     assert re.findall(r"Step (\d+)/", run.log) == ["4", "8", "10"]

@@ -286,7 +286,9 @@ def test_a_clamped_validation_sample_is_in_the_ledger_once(shop):
     assert run.finished["samples_clamped"] == 10
 
 
-@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("can't start new thread"), SystemError("error return without exception set")]
+)
 def test_memory_that_runs_out_between_passes_calls_for_a_new_process_and_is_no_bug(shop, monkeypatch, error):
     def run_out(*_):
         raise error

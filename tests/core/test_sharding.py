@@ -17,6 +17,7 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.errors import ExitCode
 from moro_core.healing.climb import Climb, TryAgain
 from moro_core.model import sharding
+from moro_core.model.rungs import ExactRungs
 from moro_core.recipes.sharded_state import ShardedState
 from tests.support.models import build_model, write_model
 from tests.support.preferences import ROWS
@@ -94,6 +95,29 @@ def test_an_oom_anywhere_on_any_worker_heals_in_place(sharded, monkeypatch):
     assert set(run.column("oom", "phase")) == {"forward", "backward"}
     assert_same_gradients(run, alone)
     assert_same_weights(run, alone, tolerance=1e-5)
+
+
+def test_no_gradient_of_a_failed_backward_pass_outlives_the_check_of_a_rung(sharded, monkeypatch):
+    monkeypatch.setattr(ExactRungs, "check_all", lambda _: None)  # as when the rungs are switched on during the run
+    sharded.configure(ALL_WEIGHTS | {"training.max_steps": 2, "training.batch_size": 1})
+    sharded.configure({"training.gradient_checkpointing": True})
+    alone, run, passes = sharded.shop.train(sharded.settings, "alone"), sharded.run, [True]
+    backward = ShardedState.backward
+
+    def fail_once_below_the_last_layer(state, loss):
+        if state._group.position and passes and passes.pop():
+            state._model._root.model.norm.weight.register_post_accumulate_grad_hook(fail_once)
+        backward(state, loss)
+
+    def fail_once(_weight, failures=[True]):  # noqa: B006
+        if failures and failures.pop():
+            torch.empty(2**50)
+
+    monkeypatch.setattr(ShardedState, "backward", fail_once_below_the_last_layer)
+    sharded.launch(2)
+    assert sharded.exit_codes() == {ExitCode.DONE}, run.log
+    assert (run.column("oom", "phase"), run.column("heal", "rung")[-1]) == (["backward"], "offload")
+    assert_same_gradients(run, alone)
 
 
 @pytest.mark.parametrize(("objective", "adapter"), [("dpo", "none"), ("kto", "lora")])
@@ -199,9 +223,12 @@ def test_workers_that_come_and_go_cost_no_step_and_leave_no_model_behind(sharded
     sharded.stop_and_compare()
 
 
-def test_a_stop_saves_every_shard(sharded):
+def test_a_pause_and_a_stop_save_every_shard(sharded):
     sharded.configure(ALL_WEIGHTS | {"training.save_steps": 1000})
     sharded.launch(2)
+    sharded.trains_with(2)
+    with sharded.paused():
+        sharded.until(lambda: sharded.run.state.step in sharded.run.checkpoints)
     sharded.trains_with(2)
     sharded.end()
     assert sharded.run.column("finished", "status") == ["stopped"]
