@@ -1,11 +1,12 @@
 """Runs that earlier releases have stored open whole, and resume. These files are never written again.
 
-Each was stopped after step 6 of 10, and has met an OOM, a NaN and a clamp. `ending.json` holds what its own release
-made of it: its status, and the losses with which it went on.
+Each was stopped after step 6 of 10, and has met an OOM and a NaN, and most a clamp. `ending.json` holds what its own
+release made of it: its status, and the losses with which it went on. Its config has its name, or else is moro.yaml.
 """
 
 import json
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def test_every_event_is_understood_and_the_status_is_what_it_was(run, moro):
 
 
 def test_it_resumes_with_the_losses_that_its_release_gave(run, moro):
-    assert moro(f"train --config moro.yaml --run-dir {run.path}").code == 0
+    config = own if Path(own := f"{run.path.name}.yaml").exists() else "moro.yaml"
+    assert moro(f"train --config {config} --run-dir {run.path}").code == 0
     assert run.column("ready", "step")[-1] == 6 and "differently" not in run.log
     assert list(run.state.curve.losses) == pytest.approx(ending_of(run)["losses"], abs=1e-5)
     assert (run.state.lr_scale, run.finished["samples_clamped"]) == (0.8, ending_of(run)["samples_clamped"])
@@ -48,14 +50,19 @@ def test_it_resumes_with_the_losses_that_its_release_gave(run, moro):
 
 def test_its_weights_can_be_exported(run, moro):
     assert moro(f"export {run.path} exported --model model").code == 0
-    saved = load_file(run.run.checkpoints / "step-000006" / "tensors-001.safetensors")
-    weights = [tensor.tolist() for name, tensor in saved.items() if name.startswith("weight/")]
-    assert sorted(each.tolist() for each in load_file("exported/adapter_model.safetensors").values()) == sorted(weights)
+    saved = defaultdict(list)
+    for file in sorted((run.run.checkpoints / "step-000006").glob("*.safetensors")):  # shards are runs of rows
+        for name, tensor in load_file(file).items():
+            saved[name] += tensor.flatten().tolist()
+    weights = [values for name, values in saved.items() if name.startswith("weight/")]
+    exported = [each for file in Path("exported").glob("*.safetensors") for each in load_file(file).values()]
+    assert sorted(each.flatten().tolist() for each in exported) == sorted(weights)
 
 
 def test_its_weights_can_be_evaluated(run, moro):
     Path("rows.jsonl").write_text('{"text": "A plum and a pear."}\n')
-    flags = "--model model --step last --data rows.jsonl --general rows.jsonl --max-new-tokens 2 --json"
+    data = "pairs.jsonl --limit 2" if "preference" in run.path.name else "rows.jsonl"
+    flags = f"--model model --step last --data {data} --general rows.jsonl --max-new-tokens 2 --json"
     result = json.loads(moro(f"eval {run.path} {flags}").out)
     assert result["step"] == 6 and result["base"]["loss"] != result["tuned"]["loss"]
 
