@@ -26,9 +26,10 @@ from moro_core.launch.resume import Start
 from moro_core.model.sharding import least_shards
 from moro_core.model.sizes import room_for_a_model_mb
 from moro_core.recipes import Recipe
-from moro_core.recipes.model import OpenedModel, Sharding
+from moro_core.recipes.model import NoRoomToLoad, OpenedModel, Sharding
 from moro_core.recipes.sharded_state import ShardedState
 from moro_core.run.faults import AllRestart, NeedsRestart, StopRequested
+from moro_core.run.state import RunState
 
 if TYPE_CHECKING:
     from moro_core.launch.member import Member
@@ -136,6 +137,7 @@ class _WithAShard(_InAGroup):
         super().__post_init__()
         self._state: ShardedState | None = None
         self._members: list[Hello] = []  # of the last group
+        self._has_loaded = False
         self._has_begun = False  # as the leader, so that the run has gone on from `start`
         self._groups_in_vain, self._newest_checkpoint = 0, -1
 
@@ -162,6 +164,10 @@ class _WithAShard(_InAGroup):
                 why = None
             except GroupBroken as error:
                 why = str(error)
+            except NoRoomToLoad as error:
+                if self._has_loaded or self._run().lost:  # it has fitted before, so the shortage may pass
+                    raise NeedsRestart(str(error)) from None
+                raise
             group.close()
             self._state = None
             if why:  # only now is the model free, which the error held
@@ -202,6 +208,7 @@ class _WithAShard(_InAGroup):
         memory_kills = None if self._leads else self.member.memory_kills()
         sharding = Sharding(group, session.job.checkpoint_folder) if group.size > 1 else None
         with startup.load_recipe(session, device, self.model, self.survey, self.start, sharding) as recipe:
+            self._has_loaded = True
             connector.refuse_another_identity(recipe.identity, group)
             replica, worker = self._replica(recipe), startup.Worker(session, device, recipe, memory_kills)
             self._state = recipe.state if isinstance(recipe.state, ShardedState) else None
@@ -223,6 +230,9 @@ class _WithAShard(_InAGroup):
         stop = self._session.inbox.stop
         return ShardedReplica(task=task, state=state, health=health, membership=membership, stop=stop)
 
+    def _run(self) -> RunState:
+        return self._journal.state if self._leads else self._membership.read_the_journal()
+
     def _after_a_break(self, connector: Connector, why: str) -> None:
         self._poll()  # the others may have been told to stop a moment sooner
         if not self._leads:
@@ -230,8 +240,7 @@ class _WithAShard(_InAGroup):
         elif connector.restarts_all:
             self._membership.report_the_dead()
             raise AllRestart
-        run = self._journal.state if self._leads else self._membership.read_the_journal()
-        if (newest := max(run.checkpoints, default=-1)) != self._newest_checkpoint:
+        if (newest := max(self._run().checkpoints, default=-1)) != self._newest_checkpoint:
             self._groups_in_vain, self._newest_checkpoint = 0, newest
         self._groups_in_vain += 1
         if self._groups_in_vain > self._settings.cluster.max_restarts + self._membership.layout.most_workers:

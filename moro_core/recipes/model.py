@@ -38,6 +38,10 @@ from moro_core.run.progress import Progress
 from moro_core.text import size
 
 
+class NoRoomToLoad(BadInput):
+    """The model does not fit in the budget even before its first step."""
+
+
 class OpenedModel(NamedTuple):
     """All that is known of a model before its weights are fetched."""
 
@@ -197,10 +201,10 @@ def _require_room(needed_mb: float, workers: int, memory: Memory, settings: Sett
         raise _does_not_fit(f"at least {size(needed_mb)}", workers, memory, settings)
 
 
-def _does_not_fit(need: str, workers: int, memory: Memory, settings: Settings) -> BadInput:
+def _does_not_fit(need: str, workers: int, memory: Memory, settings: Settings) -> NoRoomToLoad:
     has = f"{memory.name} has {memory.budget.explain()}"
     if not memory.budget.usable_mb:
-        return BadInput(f"{has}. Raise --vram, or lower --vram-safety-margin.")
+        return NoRoomToLoad(f"{has}. Raise --vram, or lower --vram-safety-margin.")
     fixes = ["Raise --vram", "lower --vram-safety-margin"]
     if workers > 1:
         need += f" on each of {workers:,} workers"
@@ -211,7 +215,7 @@ def _does_not_fit(need: str, workers: int, memory: Memory, settings: Settings) -
         fixes.append("set adapter.type to lora")
     elif settings.model.quantization != "nf4":
         fixes.append("set model.quantization to nf4")
-    return BadInput(
+    return NoRoomToLoad(
         f"{has}, and {settings.model.name} needs {need} before its first step. "
         f"{', '.join(fixes)}, or choose a smaller model. `moro plan` shows what fits."
     )

@@ -223,6 +223,15 @@ def test_workers_that_come_and_go_cost_no_step_and_leave_no_model_behind(sharded
     sharded.stop_and_compare()
 
 
+def test_a_shortage_of_memory_at_a_later_load_calls_for_a_new_process_and_ends_no_run(sharded, monkeypatch):
+    sharded.launch(2)
+    sharded.begins_with(training=2)
+    monkeypatch.setattr("moro_core.recipes.model.find_quirks", lambda *_: torch.empty(2**50))
+    sharded.run.command("drain", "1")
+    assert sharded.exit_codes() == {ExitCode.RETIRED, ExitCode.RESTART}
+    assert not sharded.run.events("finished")
+
+
 def test_a_pause_and_a_stop_save_every_shard(sharded):
     sharded.configure(ALL_WEIGHTS | {"training.save_steps": 1000})
     sharded.launch(2)
