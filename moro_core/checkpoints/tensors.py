@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,10 +52,12 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         follow_the_umask(path)
 
 
-def write_shard(folder: Path, rows: Mapping[str, tuple[Tensor, Placement]], position: int, size: int) -> dict[str, str]:
+def write_shard(
+    folder: Path, rows: Mapping[str, tuple[Tensor, Placement]], position: int, size: int, beat: Callable[[], None]
+) -> dict[str, str]:
     """Write one worker's part of a distributed checkpoint of PyTorch's, and return the checksums of its files.
 
-    `dcp.save` would need the default process group, so its writer is driven from here.
+    `dcp.save` would need the default process group, so its writer is driven from here. `beat` is a sign of life.
     """
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter  # slow, and only for a sharded run
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -67,13 +69,23 @@ def write_shard(folder: Path, rows: Mapping[str, tuple[Tensor, Placement]], posi
         chunk, properties = ChunkStorageMetadata(offsets, tensor.shape), TensorProperties.create_from_tensor(tensor)
         content = TensorWriteData(chunk, properties, whole_shape)
         items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=content))
-    files = enumerate(_in_files(tensors, _FILE_BYTES_OF_A_SHARD), start=1)
-    numbers = {name: number for number, names in files for name in names}
+    files = list(_in_files(tensors, _FILE_BYTES_OF_A_SHARD))
+    # safetensors hangs or aborts if it runs out of memory, so that has to show here.
+    torch.empty(3 * max(sum(tensors[name].nbytes for name in names) for names in files), dtype=torch.uint8)
+
+    def resolve_data(item: WriteItem) -> Tensor:
+        beat()
+        return _checked(item.index.fqn, tensors[item.index.fqn])
+
+    numbers = {name: number for number, names in enumerate(files, start=1) for name in names}
     writer = HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
     plan = writer.prepare_global_plan([SavePlan(items)] * size)[position]
-    planner: Any = SimpleNamespace(resolve_data=lambda item: _checked(item.index.fqn, tensors[item.index.fqn]))
-    written = {each.storage_data.relative_path for each in writer.write_data(plan, planner).wait()}
-    return {name: sha256(folder / name) for name in sorted(written)}
+    planner: Any = SimpleNamespace(resolve_data=resolve_data)
+    checksums = {}
+    for name in sorted({each.storage_data.relative_path for each in writer.write_data(plan, planner).wait()}):
+        beat()
+        checksums[name] = sha256(folder / name)
+    return checksums
 
 
 def read_tensors(

@@ -192,7 +192,7 @@ class ShardedGroup(ProcessGroup):
 
     def _answer(self, order: Call) -> list[Any]:
         with self._or_lost():
-            with torch.no_grad(), self.heartbeat.opaque():
+            with torch.no_grad():
                 result = self._procedures[order.procedure](*order.arguments)
             return list(map(msgspec.msgpack.decode, self.transport.all_reduce([], msgspec.msgpack.encode(result))))
 

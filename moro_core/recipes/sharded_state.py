@@ -159,7 +159,7 @@ class ShardedState(AdamWState):
             elif not position:  # a count of steps, which all have alike
                 rows[key] = tensor, Placement(0, tensor.shape)
         try:
-            return write_shard(self._folder / folder, rows, position, self.shards)
+            return write_shard(self._folder / folder, rows, position, self.shards, self._group.heartbeat.beat)
         except (OSError, Damaged, MemoryError, RuntimeError) as error:
             return first_line(error)
 
@@ -168,4 +168,6 @@ class ShardedState(AdamWState):
 
     def _read(self, checkpoint: Checkpoint, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         rows = {key: self._shards[key.partition("/")[2]].rows for key in self.tensors()}
-        return read_tensors(checkpoint, prefix, rows)
+        for name_and_tensor in read_tensors(checkpoint, prefix, rows):
+            self._group.heartbeat.beat()
+            yield name_and_tensor

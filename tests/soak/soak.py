@@ -21,7 +21,7 @@ from tests.soak import faults
 from tests.support import warm
 from tests.support.cluster import Cluster
 from tests.support.disk import small_disk
-from tests.support.models import build_model, byte_tokenizer, write_model
+from tests.support.models import byte_tokenizer, trained_model, write_model
 from tests.support.preferences import pairs
 from tests.support.workshop import Record, Workshop, text_of
 
@@ -208,7 +208,9 @@ def _target_tokens(record):
 
 def _write_model(folder, *, is_poisoned):
     """Wide enough that a step needs megabytes. With poison, one character makes a row's loss NaN."""
-    model = build_model(intermediate_size=1024, num_hidden_layers=3)
-    if is_poisoned:
-        model.get_input_embeddings().weight.data[byte_tokenizer().encode(_POISON)] = torch.nan
+    shape = {"intermediate_size": 1024, "num_hidden_layers": 3}
+    if not is_poisoned:
+        return write_model(folder, **shape)
+    model = trained_model([text_of(60, row) for row in range(200)], **shape)  # so that a high learning rate does harm
+    model.get_input_embeddings().weight.data[byte_tokenizer().encode(_POISON)] = torch.nan
     return write_model(folder, model)

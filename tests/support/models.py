@@ -59,9 +59,9 @@ def loaded_as_its_card_says(folder):
     return names["model"]
 
 
-def trained_model(texts):
+def trained_model(texts, **shape):
     """A model that has learned `texts`, and so has something to lose."""
-    model, tokenizer = build_model(), byte_tokenizer()
+    model, tokenizer = build_model(**shape), byte_tokenizer()
     ids = torch.tensor(tokenizer.encode("<|im_end|>".join(texts)))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for starts in torch.randint(len(ids) - 32, (120, 8)):
