@@ -102,6 +102,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("State", state.state + (f": {state.loading.message}" if state.loading and not state.ended else "")),
         ("Step", f"{state.step}/{state.total_steps}" + (f", about {duration(eta)} left" if eta else "")),
         ("Loss", state.loss is not None and f"{state.loss:.4f}"),
+        ("Gradient", step and step.no_grad_norm and f"its norm is {step.no_grad_norm}"),
         ("Validation", _validation(state)),
         ("Rewards", state.validations and rewards_in_words(state.validations[-1])),
         ("Verdict", final_verdict(state)),

@@ -6,12 +6,18 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from moro_core.checkpoints.identity import Identity
 from moro_core.checkpoints.tensors import are_finite
 from moro_core.device.memory import Memory
 from moro_core.healing.damage import NOT_FINITE_WEIGHTS
 from moro_core.healing.spikes import LossHistory
+from moro_core.integrations.batches import ScriptBatch, TextBatch
 from moro_core.integrations.options import Options
 from moro_core.integrations.run import opened
 from moro_core.integrations.script import Script
@@ -25,7 +31,7 @@ _WINDOW = 15  # steps
 
 @contextmanager
 def monitored(script: Script, options: Options, obstacle: str) -> Iterator["Monitor"]:
-    """Open a run that is only recorded, in one of its processes. It calls no collective, so it holds up no other."""
+    """Open a run that is only recorded, in one of its processes."""
     with opened(script, Identity({}, [], script.model_name), options, resumes=False) as (session, _, device):
         journal, memory = session.journal, device.guard.memory
         journal.warn(f"moro cannot heal {obstacle}. It only monitors this run, which takes no commands")
@@ -55,6 +61,31 @@ def monitored(script: Script, options: Options, obstacle: str) -> Iterator["Moni
             monitor.note_any_damage()
 
 
+@dataclass
+class StepTotals:
+    """The loss and the token counts of a step that is only monitored."""
+
+    loss: float = 0.0
+    tokens: int = 0
+    target_tokens: int = 0
+
+    def count(self, batch: Any, *, is_text: bool) -> None:
+        """Add the tokens of a batch, counted as in a healed run."""
+        samples = (TextBatch(batch) if is_text and TextBatch.can_read(batch) else ScriptBatch(batch)).samples
+        self.tokens += sum(sample.end for sample in samples)
+        self.target_tokens += sum(sample.target_tokens for sample in samples)
+
+    def of_all_ranks(self, device: torch.device, ranks_per_batch: int = 1) -> "StepTotals":
+        """Return the mean loss and the summed counts of all ranks, each of which has to call this."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return self
+        loss = torch.tensor(self.loss, device=device)
+        counts = torch.tensor([self.tokens, self.target_tokens], device=device)
+        dist.all_reduce(loss)
+        dist.all_reduce(counts)
+        return StepTotals(float(loss) / dist.get_world_size(), *(counts // ranks_per_batch).tolist())
+
+
 class Monitor:
     """Records the steps that a script takes by itself."""
 
@@ -75,8 +106,11 @@ class Monitor:
         self._began = time.monotonic()
         self._memory.reset_peak()
 
-    def report(self, step: int, loss: float, lr: float, grad_norm: float, tokens: int, world_size: int) -> None:
-        """Record a step. Its loss and its tokens are those of this process alone."""
+    def report(self, step: int, totals: StepTotals, lr: float, grad_norm: float | None, world_size: int) -> None:
+        """Record a step. `grad_norm` is None where the script has not measured it."""
+        loss, no_grad_norm = totals.loss, None
+        if grad_norm is None or not math.isfinite(grad_norm):
+            grad_norm, no_grad_norm = 0.0, "unknown" if grad_norm is None else "not finite"
         self._losses.append(loss if math.isfinite(loss) else math.inf)
         if math.isfinite(loss):
             self._history = self._history.after(loss)
@@ -87,9 +121,10 @@ class Monitor:
                 step=step,
                 loss=loss if math.isfinite(loss) else None,
                 lr=lr,
-                grad_norm=grad_norm if math.isfinite(grad_norm) else 0.0,
-                tokens=tokens,
-                target_tokens=tokens,
+                grad_norm=grad_norm,
+                no_grad_norm=no_grad_norm,
+                tokens=totals.tokens,
+                target_tokens=totals.target_tokens,
                 seconds=round(time.monotonic() - self._began, 6),
                 memory_mb=round(self._memory.peak_mb(), 1),
                 world_size=world_size,

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from moro_core.engine.task import Backward
 from moro_core.errors import BadInput
-from moro_core.integrations.batches import ScriptBatch
-from moro_core.integrations.model import is_compiled
-from moro_core.integrations.monitoring import monitored
+from moro_core.integrations.model import is_a_language_model, is_compiled
+from moro_core.integrations.monitoring import StepTotals, monitored
 from moro_core.integrations.options import HealingOptions, Options
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.run import READ_ONCE, script_run
@@ -111,17 +110,21 @@ def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -
     with ExitStack() as held:
         is_first, randomness = torch.distributed.get_rank() == 0, Randomness(script.device)
         monitor = held.enter_context(monitored(script, options, "a loop with several processes")) if is_first else None
-        state = ScriptState(script, {}, held)
+        state, is_text = ScriptState(script, {}, held), is_a_language_model(script.model)
+        steps_of_all = torch.tensor(script.total_steps, device=script.device)  # a rank's loader may end early
+        torch.distributed.all_reduce(steps_of_all, torch.distributed.ReduceOp.MIN)
         for step in range(1, script.total_steps + 1):
-            batch = feed.next(randomness)
+            batch, totals = feed.next(randomness), StepTotals()
             if monitor:
                 monitor.begin_step()
+            totals.count(batch, is_text=is_text)
             state.discard_gradients()
-            loss = float(loss_of.run(batch, state.backward).detach())
-            state.update(state.learning_rate, norm := state.gradient_norm())
+            totals.loss = loss = float(loss_of.run(batch, state.backward).detach())
+            state.update(state.learning_rate, norm := state.unscaled_norm())
+            if step <= steps_of_all:
+                totals = totals.of_all_ranks(script.device)
             if monitor:
-                tokens = sum(sample.end for sample in ScriptBatch(batch).samples)
-                monitor.report(step, loss, state.learning_rate, norm, tokens, torch.distributed.get_world_size())
+                monitor.report(step, totals, state.learning_rate, norm, torch.distributed.get_world_size())
             yield TrainedStep(step, feed.epoch, loss, feed.ends_epoch)
 
 

@@ -67,12 +67,18 @@ class ScriptState(TrainState):
             self._thaw(name)
 
     def gradient_norm(self) -> float:
+        """Return the norm, and lower the loss scale after an overflow, since no update follows that would do so."""
+        norm = self.unscaled_norm()
+        if not math.isfinite(norm) and self._scaler.is_enabled():
+            self._scaler.update(self._scaler.get_scale() * self._scaler.get_backoff_factor())
+        return norm
+
+    def unscaled_norm(self) -> float:
         """Return the norm without the loss scale. The gradient keeps that, since the script's update removes it."""
         gradients = [each.coalesce().values() if each.is_sparse else each for each in self.gradients()]
-        norm = float(nn.utils.get_total_norm(gradients)) / (scale := self._scaler.get_scale())
-        if not math.isfinite(norm) and self._scaler.is_enabled():
-            self._scaler.update(scale * self._scaler.get_backoff_factor())
-        return norm
+        norm: Any = nn.utils.get_total_norm(gradients)
+        whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # of a sharded gradient
+        return float(whole) / self._scaler.get_scale()
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:
         """Step the optimizer, at the learning rate that the script has given it."""

@@ -17,20 +17,16 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
-from moro_core.integrations.batches import ScriptBatch
 from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.model import is_compiled
-from moro_core.integrations.monitoring import Monitor, monitored
+from moro_core.integrations.monitored_trainer import MonitoredTraining
 from moro_core.integrations.options import HealingOptions, Options, settings_of
 from moro_core.integrations.run import show
 from moro_core.integrations.script import Loss, Undo
 from moro_core.integrations.task import ScriptTask
 from moro_core.integrations.trainer_internals import (
-    TrainerProgress,
     TrainerRun,
     private_obstacle_in,
-    script_of,
-    validation_of,
 )
 from moro_core.launch.startup import ADVICE_FOR_SCRIPTS
 from moro_core.model.layers import replaced
@@ -57,7 +53,7 @@ class _Healing:
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         train = super().train  # type: ignore[misc]
         if obstacle := obstacle_in(self, trial=keywords.get("trial", next(iter(arguments), None))):
-            with _MonitoredTraining(self, self._moro_options, obstacle).in_place():
+            with MonitoredTraining(self, self._moro_options, obstacle).in_place():
                 return train(resume_from_checkpoint, *arguments, **keywords)
         training = TrainerRun(self, self._moro_options, resume_from_checkpoint)
         with replaced(self, _moro_training=training), training.in_place():
@@ -190,53 +186,3 @@ def _evaluation_without_a_run(trainer: Any, options: Options) -> Iterator[_Heale
         guard.refresh()
         memory.lift()
         yield _HealedEvaluation(trainer, guard, settings, journal)
-
-
-class _MonitoredTraining:
-    """One call of `train` on a Trainer that moro cannot heal safely. It uses only the Trainer's public methods."""
-
-    def __init__(self, trainer: Any, options: Options, obstacle: str) -> None:
-        self._trainer, self._options, self._obstacle, self._held = trainer, options, obstacle, ExitStack()
-        handler = trainer.callback_handler
-        self._plain_step, self._plain_evaluate = trainer.training_step, handler.on_evaluate
-        self._plain_begin, self._plain_end = handler.on_train_begin, handler.on_step_end
-        self._monitor: Monitor | None = None
-        self._losses: list[Tensor] = []
-        self._tokens, self._learning_rate = 0, 0.0
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        with self._held:
-            if self._trainer.args.process_index == 0:
-                self._held.enter_context(replaced(self._trainer, training_step=self.training_step))
-                hooks = {name: getattr(self, name) for name in ("on_train_begin", "on_step_end", "on_evaluate")}
-                self._held.enter_context(replaced(self._trainer.callback_handler, **hooks))
-            yield
-
-    def on_train_begin(self, *arguments: Any) -> Any:
-        if not self._monitor:
-            script = script_of(self._trainer, TrainerProgress(self._trainer))
-            self._monitor = self._held.enter_context(monitored(script, self._options, self._obstacle))
-        return self._plain_begin(*arguments)
-
-    def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Tensor:
-        if self._monitor and not self._losses:
-            self._monitor.begin_step()
-            self._learning_rate = float(self._trainer.optimizer.param_groups[0].get("lr") or 0)
-        self._tokens += sum(sample.end for sample in ScriptBatch(inputs).samples)
-        self._losses.append(self._plain_step(model, inputs, *arguments, **keywords))
-        return self._losses[-1]
-
-    def on_step_end(self, args: Any, state: Any, control: Any) -> Any:
-        """Record the step, with the last gradient norm that the Trainer has logged."""
-        if self._monitor:
-            norm = next((each["grad_norm"] for each in reversed(state.log_history) if "grad_norm" in each), 0.0)
-            loss, lr = float(sum(self._losses)), self._learning_rate
-            self._monitor.report(state.global_step, loss, lr, float(norm), self._tokens, args.world_size)
-        self._losses, self._tokens = [], 0
-        return self._plain_end(args, state, control)
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
-        if self._monitor and (validation := validation_of(self._trainer, state.global_step, metrics)):
-            self._monitor.journal.emit(validation)
-        return self._plain_evaluate(args, state, control, metrics, **more)

@@ -27,7 +27,7 @@ class Curve:
         self.emas.frombytes(real(*[nan if each.ema is None else each.ema for each in steps]))
         self.seconds.frombytes(real(*(seconds := [each.seconds for each in steps])))
         self.lrs.frombytes(real(*[each.lr for each in steps]))
-        self.grad_norms.frombytes(real(*[each.grad_norm for each in steps]))
+        self.grad_norms.frombytes(real(*[nan if each.no_grad_norm else each.grad_norm for each in steps]))
         self.memory_mb.frombytes(real(*(memory_mb := [each.memory_mb for each in steps])))
         if self.reward_accuracies or steps[-1].reward_accuracy is not None:
             self._fill(self.reward_accuracies, [each.reward_accuracy for each in steps])

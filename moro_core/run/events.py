@@ -125,6 +125,8 @@ class Step(Event, kw_only=True, tag="step", gc=False):
     reward_accuracy: float | None = None  # these three in a preference run; see rewards.py
     reward_margin: float | None = None
     chosen_likelihood: float | None = None  # of a token of the chosen answers, over that at the start
+    # In a script that is only monitored: "not finite" or "unknown". `grad_norm` has to be a number, and is 0 then.
+    no_grad_norm: str | None = None
 
 
 class Validation(Event, kw_only=True, tag="validation"):

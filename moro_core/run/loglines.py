@@ -95,6 +95,10 @@ def _step(event: events.Step, state: RunState) -> str | None:
     if not due and not state.just_healed:
         return None
     loss = "no target tokens" if event.loss is None else f"{event.loss:.2f}"
+    if event.loss is None and event.target_tokens:  # only a script that is not healed applies such a step
+        loss = "not finite"
+    if event.no_grad_norm:
+        loss += f" | Gradient norm: {event.no_grad_norm}"
     if rewards := rewards_in_words(event):
         loss += f" | {rewards.capitalize()}"
     memory = f"{state.memory_label}: {event.memory_mb / 1024:.1f}GB"

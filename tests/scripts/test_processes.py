@@ -35,13 +35,6 @@ WithTrainer(Path("warm-up")).train()
 healed = train("out", vram_gb=(resident_mb() + 400) / 1024, safety_margin_mb=0)
 assert_same(healed, train("unwrapped", heals=False), 1e-5)
 """
-ON_TWO_RANKS = """
-from pathlib import Path
-from tests.support.scripts import *
-script = WithTrainer(Path("out"))
-script.train(args={"ddp_backend": "gloo"}, body=once_at(2, lambda script: script.send("pause")))
-Classifier(Path("plain")).train()
-"""
 
 
 def run(*command):
@@ -117,12 +110,12 @@ def test_a_real_budget_is_kept(shop):
     assert 2 in record.levels and max(record.column("step", "memory_mb")) <= record.state.budget.usable_mb
 
 
-def test_several_ranks_are_monitored_and_never_held_up(shop):
-    Path("train.py").write_text(ON_TWO_RANKS)
+def test_several_ranks_are_monitored(shop):
+    scenarios = [
+        "a_monitored_trainer_reports_all_tokens_and_each_norm",
+        "a_monitored_overflow_halves_the_scale_once_and_is_shown",
+    ]
     with one_machine() as machine:  # torchrun's store listens on every interface
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        result = run(*machine, *torchrun, "train.py")
+        result = run(*machine, *torchrun, "-m", "tests.support.ranks", *scenarios)
     assert result.returncode == 0, result.stderr
-    for record in map(Record, (Path("out"), Path("plain"))):
-        assert (record.column("step", "world_size"), record.log.count("only monitors this run")) == ([2] * 12, 1)
-    assert set(Record(Path("out")).column("command", "status")) == {"refused"}

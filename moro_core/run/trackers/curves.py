@@ -12,7 +12,7 @@ def points_of(event: events.Event) -> tuple[int, dict[str, float]] | None:
             values = {
                 "train/loss": event.loss,
                 "train/learning_rate": event.lr,
-                "train/grad_norm": event.grad_norm,
+                "train/grad_norm": None if event.no_grad_norm else event.grad_norm,
                 "train/tokens_per_second": event.tokens / event.seconds if event.seconds else None,
                 "train/memory_mb": event.memory_mb,
                 **_rewards("train", event),
