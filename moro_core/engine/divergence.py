@@ -306,6 +306,8 @@ class Recovery:
             losses = {sample: self.checks.evaluate([sample]).loss or 0.0 for sample in samples}
         except DoesNotFit:
             return
+        if not any(losses.values()):  # none of them could be measured
+            return
         by_loss = sorted(losses, key=losses.__getitem__, reverse=True)
         limit = self.state.history.spike_limit(self.settings.healing)
         hard = [sample for sample in by_loss if losses[sample] > limit] or by_loss[:1]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from heapq import nlargest
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from moro_core.config.settings import Settings
 from moro_core.device.memory import Memory
@@ -29,6 +29,14 @@ from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
 
 _SAMPLES_OF_A_FAULT = 16
+
+
+@runtime_checkable
+class OwningSamples(Protocol):
+    """A `Collective` in which each sample can run on one worker only, as when each has a loader of its own."""
+
+    def owner_of(self, sample: int) -> int:
+        """Return the rank of the worker that holds a sample."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ class HealedStep:
             if computed := self._confirmed_gradient(step, samples):
                 outcome = self._judge(step, *computed)
         except Exception as error:
-            outcome = self.as_oom(error)
+            outcome = as_oom(error, self.memory)
         finally:
             if not isinstance(outcome, Proposal):
                 self.state.discard_gradients()
@@ -114,14 +122,7 @@ class HealedStep:
 
     def update(self, proposal: Proposal, learning_rate: float) -> OutOfMemory | None:
         """Apply a proposal to the weights. After an OOM, the state is dirty if the update was half done."""
-        try:
-            if proposal.result.totals.loss is not None:
-                self.state.update(learning_rate, proposal.grad_norm)
-        except Exception as error:
-            return self.as_oom(error)
-        finally:
-            self.state.discard_gradients()
-        return None
+        return update(self.state, proposal, learning_rate, self.memory)
 
     def accept(self, proposal: Proposal, learning_rate: float) -> events.Step:
         """Add a step that has been applied to the history of the loss, and return the event that reports it."""
@@ -170,15 +171,11 @@ class HealedStep:
         work = Work(step, samples, training=False)
         # The other workers lack weights that are being tried out, and one that joined now would lack the gradient.
         is_alone = self.state.is_dirty or bool(self.state.gradients())
+        if isinstance(self.collective, OwningSamples):  # it knows where they can run
+            is_alone = False
         compute = partial(self.retry.run, poll=self.poll) if is_alone else self._on_all_workers
         with self.state.gradients_set_aside():
             return Evaluation([self._run(work, compute)])
-
-    def as_oom(self, error: Exception) -> OutOfMemory:
-        """Return the fault for an OOM after the backward pass, and raise any other error again."""
-        if isinstance(error, Halt) or not self.memory.ran_out(error):
-            raise error
-        return OutOfMemory("optimizer", first_line(error))
 
     def _run(self, work: Work, compute: Compute) -> StepResult:
         """Do some work, after measuring its step mean if the task has one."""
@@ -244,6 +241,25 @@ class HealedStep:
             if self.drills.fire(kind, step) and (fault := history.judge(false_loss, 0.0, healing)):
                 return replace(fault, injected=True)
         return None
+
+
+def update(state: TrainState, proposal: Proposal, learning_rate: float, memory: Memory) -> OutOfMemory | None:
+    """Apply a proposal to one worker's weights, and return the fault if that runs out of memory."""
+    try:
+        if proposal.result.totals.loss is not None:
+            state.update(learning_rate, proposal.grad_norm)
+    except Exception as error:
+        return as_oom(error, memory)
+    finally:
+        state.discard_gradients()
+    return None
+
+
+def as_oom(error: Exception, memory: Memory) -> OutOfMemory:
+    """Return the fault for an OOM after the backward pass, and raise any other error again."""
+    if isinstance(error, Halt) or not memory.ran_out(error):
+        raise error
+    return OutOfMemory("optimizer", first_line(error))
 
 
 def replay_update(report: events.Step, state: TrainState) -> None:

@@ -18,8 +18,8 @@ from moro_core.device.memory import Memory
 from moro_core.healing.damage import NOT_FINITE_WEIGHTS
 from moro_core.healing.spikes import LossHistory
 from moro_core.integrations.batches import ScriptBatch, TextBatch
+from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
-from moro_core.integrations.run import opened
 from moro_core.integrations.script import Script
 from moro_core.run import events
 from moro_core.run.commands import Inbox

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from moro_core.engine.task import Backward
 from moro_core.errors import BadInput
+from moro_core.integrations.ddp.model import obstacle_in_a_loop, without_communication, world_size, wrapper_in
+from moro_core.integrations.ddp.startup import rank_run
 from moro_core.integrations.model import is_a_language_model, is_compiled
 from moro_core.integrations.monitoring import StepTotals, monitored
 from moro_core.integrations.options import HealingOptions, Options
 from moro_core.integrations.randomness import Randomness
-from moro_core.integrations.run import READ_ONCE, script_run
+from moro_core.integrations.run import READ_ONCE
 from moro_core.integrations.script import Loss, Script, Stateful
+from moro_core.integrations.startup import script_run
 from moro_core.integrations.state import ScriptState
 
 B = TypeVar("B")
@@ -62,15 +65,19 @@ def healed_steps(
     if odd := [each for each in also if not hasattr(each, "load_state_dict")]:
         raise TypeError(f"healed_steps(): {type(odd[0]).__name__} in `also` has no state_dict and load_state_dict.")
 
+    obstacle = obstacle_in_a_loop(model, optimizer, total_steps) if world_size() > 1 else ""
+    ddp = None if obstacle else wrapper_in(model)
+
     def run(batch: B, backward: Backward) -> Tensor:
-        backward(loss := loss_of(batch))
+        with without_communication(ddp):
+            backward(loss := loss_of(batch))
         return loss
 
     makes_batches = getattr(loader, "batch_sampler", None) is not None
     generators = (getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None)))
     script = Script(
         Path(run_dir),
-        model,
+        ddp.module if ddp and model is ddp else model,
         optimizer,
         total_steps,
         feed.length,
@@ -84,17 +91,17 @@ def healed_steps(
         autocast="fp16" if scaler and scaler.is_enabled() else "",
         mathematics={"the batches of an epoch": feed.length},
         is_compiled=is_compiled(model),
+        ddp=ddp,
         parts={"data": feed, **{f"{type(each).__name__} {place}": each for place, each in enumerate(also)}},
         generators=list(filter(None, generators)),
     )
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_distributed and torch.distributed.get_world_size() > 1:
-        return _monitored(script, checked, feed, Loss(run))
+    if obstacle:
+        return _monitored(script, checked, feed, Loss(run), obstacle)
     return _healed(script, checked, feed, Loss(run), resume)
 
 
 def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume: bool | None) -> Iterator[TrainedStep]:
-    with script_run(script, options, resume) as run:
+    with (rank_run if script.ddp else script_run)(script, options, resume) as run:
         while True:
             run.between_steps()
             run.state.take_was_restored()  # the feed has gone back with it
@@ -106,10 +113,10 @@ def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume:
                 return
 
 
-def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -> Iterator[TrainedStep]:
+def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss, obstacle: str) -> Iterator[TrainedStep]:
     with ExitStack() as held:
         is_first, randomness = torch.distributed.get_rank() == 0, Randomness(script.device)
-        monitor = held.enter_context(monitored(script, options, "a loop with several processes")) if is_first else None
+        monitor = held.enter_context(monitored(script, options, obstacle)) if is_first else None
         state, is_text = ScriptState(script, {}, held), is_a_language_model(script.model)
         steps_of_all = torch.tensor(script.total_steps, device=script.device)  # a rank's loader may end early
         torch.distributed.all_reduce(steps_of_all, torch.distributed.ReduceOp.MIN)
@@ -124,7 +131,7 @@ def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -
             if step <= steps_of_all:
                 totals = totals.of_all_ranks(script.device)
             if monitor:
-                monitor.report(step, totals, state.learning_rate, norm, torch.distributed.get_world_size())
+                monitor.report(step, totals, state.learning_rate, norm, world_size())
             yield TrainedStep(step, feed.epoch, loss, feed.ends_epoch)
 
 

@@ -1,93 +1,58 @@
-"""A script's run: opening it, the parts of the engine's loop for the script's own loop to call, and its end."""
+"""The parts of the engine's loop, for a script's own loop to call."""
 
-import atexit
-import signal
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar
 
-from msgspec.structs import replace
 from torch.utils.data import IterableDataset
-from tqdm import tqdm
 
-from moro_core.checkpoints.identity import Identity
 from moro_core.checkpoints.tensors import are_finite
-from moro_core.device.choice import open_memory
+from moro_core.config.settings import Settings
 from moro_core.engine.hardware import MemoryGuard
-from moro_core.engine.step import Proposal
+from moro_core.engine.step import Proposal, as_oom, update
 from moro_core.engine.trainer import Trainer
-from moro_core.errors import BadInput, ExitCode
+from moro_core.errors import BadInput
 from moro_core.integrations.first_batches import FirstBatches
 from moro_core.integrations.generation import HealedGeneration, cannot_sample
-from moro_core.integrations.options import Options, job_of, runs_ended, with_its_start
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.script import Loss, Script, bytes_of
 from moro_core.integrations.state import ScriptState
 from moro_core.integrations.task import ScriptTask
-from moro_core.launch.job import Job
-from moro_core.launch.resume import Start
-from moro_core.launch.session import Session, holding
-from moro_core.launch.startup import Device, Worker, watching
-from moro_core.recipes import DataSummary, Recipe
 from moro_core.run import events
-from moro_core.run.directory import RunDirectory
-from moro_core.run.faults import Diverged, Halt, StopRequested
-from moro_core.run.heartbeat import stacks_on_request
-from moro_core.run.journal import Journal, open_journal
+from moro_core.run.faults import Diverged, OutOfMemory
+from moro_core.run.journal import Journal
 from moro_core.run.ledger import Origin
-from moro_core.run.reader import recorded_state
-from moro_core.run.supervision import Supervision
-from moro_core.text import printable
 
 READ_ONCE = (
     "A rollback and each epoch read the dataset again, so one that can be read only once will not do. "
     "Use a list, or an IterableDataset whose __iter__ starts from the beginning each time."
 )
 _NONE_LEFT = object()
+T = TypeVar("T")
+Fault = OutOfMemory | Diverged
+"""What has spoilt the update of a step, after its gradient was found sound."""
 
 
-@contextmanager
-def script_run(script: Script, options: Options, resumes: bool | None) -> Iterator["ScriptRun"]:
-    """Open a script's run, with the script as its recipe."""
-    with opened(script, script.identity(), options, resumes) as (session, start, device), ExitStack() as held:
-        held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
-        held.callback(device.store.wait)  # while a signal still cannot cut the last save short
-        randomness, settings = Randomness(script.device, script.generators), session.job.settings
-        task = ScriptTask(
-            script.model,
-            device.guard,
-            settings,
-            session.journal,
-            precision=script.precision,
-            is_compiled=script.is_compiled,
-            training=True,
-        )
-        state = ScriptState(script, {**script.parts, "random": randomness}, held)
-        first_batches = FirstBatches(task, script)
-        recipe = Recipe(
-            task=task,
-            state=state,
-            checkpointing=task.checkpointing,
-            reference_rows=first_batches,
-            data=DataSummary(script.samples, script.steps_per_epoch),
-            identity=session.identity,
-            precision=script.precision,
-            first_step=script.first_step,
-        )
-        trainer = Worker(session, device, recipe).lead(start)
-        with trainer.saving_on_error():
-            run = held.enter_context(
-                closing(ScriptRun(script, trainer, task, first_batches, state, randomness, device.guard))
-            )
-            try:
-                yield run
-            except GeneratorExit:  # the script has left its loop, perhaps for an error that has broken the model
-                with suppress(Exception):
-                    trainer.recovery.note_any_damage()
-                raise
+class Decide(Protocol):
+    """Has the engine's trainer decide something. With several ranks only the first has one, and all get its result."""
+
+    def __call__(self, decision: Callable[[Trainer], T], fault: Fault | None = None, /) -> T | None:
+        """Return the result of `decision`, or None if a fault on any rank has rolled the run back instead."""
+
+
+def decide_unless(fault: Fault | None, trainer: Trainer, decision: Callable[[Trainer], T]) -> T | None:
+    """Return the result of a decision, or recover from a fault in its place."""
+    step = trainer.journal.state.step + 1
+    match fault:
+        case None:
+            return decision(trainer)
+        case OutOfMemory():
+            trainer.recovery.after_failed_update(step, fault)
+        case Diverged():
+            trainer.recovery.roll_back_from(step, fault)
+    return None
 
 
 class ScriptRun:
@@ -95,24 +60,24 @@ class ScriptRun:
 
     def __init__(
         self,
+        *,
         script: Script,
-        trainer: Trainer,
+        decide: Decide,
         task: ScriptTask,
         first_batches: FirstBatches,
         state: ScriptState,
         randomness: Randomness,
         guard: MemoryGuard,
+        settings: Settings,
+        journal: Journal,
     ) -> None:
-        self._trainer = trainer
+        self._decide = decide
         self._task = task
         self._first_batches = first_batches
         self._given_lr = script.learning_rate
         self.state, self.randomness, self.guard = state, randomness, guard
-        self.settings = trainer.settings
-        self.journal = trainer.journal
-        self.recovery = trainer.recovery
-        self.generation = HealedGeneration(task, guard, self.settings, self.journal)
-        self.as_oom = trainer.step.as_oom
+        self.settings, self.journal = settings, journal
+        self.generation = HealedGeneration(task, guard, settings, journal)
         is_a_stream = isinstance(script.dataset, IterableDataset)
         self.stream = Stream(script.dataset, self.journal, randomness) if is_a_stream else None
         self._scripts_turn = ExitStack()  # it cannot report its progress, so a silence is put up with for longer
@@ -133,7 +98,7 @@ class ScriptRun:
     def between_steps(self) -> None:
         self.randomness.mark()
         self._count_the_scripts_time()
-        self._trainer.between_steps()
+        self._decide(Trainer.between_steps)
         self._handed_back_at = time.monotonic()
         self.guard.memory.lift()
 
@@ -144,7 +109,7 @@ class ScriptRun:
 
         With `generate`, the batches are prompts. What it makes of each is kept for all attempts at the step.
         """
-        step, proposal = self.step + 1, None
+        step = self.step + 1
         self.state.note_thawed_weights()
         if self.stream:
             self.stream.note_batches(step, batches)
@@ -154,14 +119,12 @@ class ScriptRun:
         with self._task.given(step, batches, loss), self._moros_turn():
             self._first_batches.collect(step)
             try:
-                while not self.state.was_restored and not (proposal := self._trainer.propose()):
-                    pass
+                proposal, lr_scale = self._decide(self._propose) or (None, self.state.lr_scale)
             except BaseException:
                 if not self.state.was_restored:
                     self._task.begin_attempt(step)  # what is saved now must not hold half a step
                 raise
-        changed_live = self.settings.learning_rate / self._given_lr
-        self.state.scale_learning_rate(changed_live * self._trainer.lr_scale)
+        self.state.scale_learning_rate(lr_scale)
         seconds, self._scripts_seconds = self._scripts_seconds, 0.0
         if not proposal:
             return None
@@ -170,28 +133,53 @@ class ScriptRun:
 
     def apply(self, proposal: Proposal) -> events.Step | None:
         """Make the update and commit the step. None means a rollback."""
-        return self._hand_back(self._trainer.apply(proposal, self.state.learning_rate))
+        learning_rate = self.state.learning_rate
+        return self.commit(proposal, learning_rate, update(self.state, proposal, learning_rate, self.guard.memory))
 
-    def commit(self, proposal: Proposal, learning_rate: float) -> None:
-        """Commit a step whose update the script has made."""
-        self._hand_back(self._trainer.commit(proposal, learning_rate))
+    def commit(self, proposal: Proposal, learning_rate: float, fault: Fault | None = None) -> events.Step | None:
+        """Commit a step whose update has been made. None means a rollback, for a fault of the update on any rank."""
+        return self._hand_back(self._decide(lambda trainer: trainer.commit(proposal, learning_rate), fault))
+
+    def as_oom(self, error: Exception) -> OutOfMemory:
+        """Return the fault for an OOM in the script's update, and raise any other error again."""
+        return as_oom(error, self.guard.memory)
+
+    def roll_back_from(self, fault: Fault | None) -> None:
+        """Roll back if this rank or another has a fault."""
+        self._decide(lambda _: None, fault)
 
     def reject_a_spoilt_gradient(self) -> None:
         """Roll back if the script has made a proposal's gradient infinite or NaN."""
+        fault = None
         if not are_finite(self.state.gradients()):
             self.state.discard_gradients()
-            self.recovery.roll_back_from(
-                self.step + 1, Diverged("nan", "a callback left a gradient that is not finite")
-            )
+            fault = Diverged("nan", "a callback left a gradient that is not finite")
+        self.roll_back_from(fault)
+
+    def weights_are_finite(self) -> bool:
+        """Return whether every trained value is a number, and roll back if not. All ranks have the same weights."""
+        return self.state.is_finite or bool(self._decide(lambda trainer: trainer.recovery.weights_are_finite()))
+
+    def last_update_holds(self) -> bool:
+        """Check the weights that the run is about to end with. False means a rollback."""
+        return bool(self._decide(lambda trainer: trainer.recovery.last_update_holds()))
 
     def finish(self) -> bool:
         """Check and save the last step. Return False if the run has rolled back instead."""
-        if holds := self.recovery.last_update_holds():
-            self.recovery.save_the_last_step()
+        if holds := self.last_update_holds():
+            self._decide(lambda trainer: trainer.recovery.save_the_last_step())
         return holds
 
     def close(self) -> None:
         self._scripts_turn.close()
+
+    def _propose(self, trainer: Trainer) -> tuple[Proposal | None, float]:
+        """Return the next step, or None after a rollback, and the factor for the script's learning rate."""
+        proposal = None
+        while not self.state.was_restored and not (proposal := trainer.propose()):
+            pass
+        changed_live = self.settings.learning_rate / self._given_lr
+        return proposal, changed_live * trainer.lr_scale
 
     def _generated_from(self, prompts: Sequence[Any], generate: Callable[[Any], Any]) -> list[Any]:
         """Return the batches to train on, or none after a rollback."""
@@ -200,10 +188,8 @@ class ScriptRun:
         except RuntimeError as error:
             if not cannot_sample(error) or not self._task.has_batches:
                 raise
-        if self.recovery.last_update_holds():
-            self.recovery.roll_back_from(
-                self.step + 1, Diverged("nan", "the probabilities to sample from are not finite")
-            )
+        if self.last_update_holds():
+            self.roll_back_from(Diverged("nan", "the probabilities to sample from are not finite"))
         return []
 
     def _hand_back(self, report: events.Step | None) -> events.Step | None:
@@ -256,83 +242,3 @@ class Stream:
             self._randomness.return_to(before)
             if first is _NONE_LEFT:
                 raise BadInput(f"The dataset gives no more samples. {READ_ONCE}") from None
-
-
-@contextmanager
-def opened(
-    script: Script, identity: Identity, options: Options, resumes: bool | None
-) -> Iterator[tuple[Session, Start, Device]]:
-    """Take a script's run, and record how it ends. A stop, or a failure that moro can explain, exits the script."""
-    supervision = Supervision.of_this_process()
-    with ExitStack() as held:
-        try:
-            session, start = _begin(job_of(script, options, supervision), identity, resumes, supervision, held)
-        except BadInput as problem:
-            print(f"[ERROR] {printable(str(problem))}", file=sys.stderr)
-            raise SystemExit(ExitCode.BAD_INPUT.value) from None
-        job, journal = session.job, session.journal
-        try:
-            with closing(session.inbox), watching(open_memory(script.device, job.settings.memory), session) as device:
-                device.guard.memory.lift()
-                yield session, start, device
-        except GeneratorExit:
-            journal.finish("stopped", ExitCode.STOPPED, f"The script left its loop after step {journal.state.step}.")
-            runs_ended[job.run.path] += 1
-            atexit.register(_finish_unless_the_script_failed, job, journal.state.finished)
-            raise
-        except (StopRequested, Halt, BadInput) as error:
-            code = session.finish(error)
-            is_ctrl_c = isinstance(error, StopRequested) and session.inbox.stop.signal == signal.SIGINT
-            raise (KeyboardInterrupt if is_ctrl_c else SystemExit(int(code))) from None
-        except BaseException as error:
-            session.finish(error if isinstance(error, Exception) else StopRequested("by the script"))
-            raise
-        journal.finish("done", ExitCode.DONE)
-        runs_ended[job.run.path] += 1
-
-
-def show(event: events.Event, line: str | None) -> None:
-    """Print a run's log lines, except the routine ones, for which the script has its own."""
-    is_routine = isinstance(event, events.Step) or getattr(event, "status", "") in {"saved", "certified"}
-    if line and not is_routine:
-        tqdm.write(line, file=sys.stderr)
-
-
-def _begin(
-    job: Job, identity: Identity, resumes: bool | None, supervision: Supervision | None, held: ExitStack
-) -> tuple[Session, Start]:
-    run = job.run
-    if run.config.exists() and not run.events.exists():
-        raise BadInput(f"{run.path} is not a run, and its {run.config.name} would be replaced. Choose another folder.")
-    held.enter_context(holding(run, for_a_supervisor=_is_held_by_a_supervisor(run)))
-    past = recorded_state(run)
-    identity = replace(identity, reading={"run of its process": runs_ended[run.path] + 1})
-    session = held.enter_context(closing(Session(with_its_start(job, identity, past, resumes), identity, show)))
-    start = session.begin(past)
-    if supervision:
-        held.enter_context(stacks_on_request(run, and_on_a_crash=False))
-        session.journal.heartbeat.beat(at_once=True)
-        supervision.announce(run)
-        held.callback(supervision.withdraw)
-
-        def announce_a_move(event: events.Event, _line: str | None) -> None:
-            if isinstance(event, events.Notice) and (known := supervision.run) and known.path != run.path:
-                supervision.announce(run)
-
-        session.journal.subscribe(announce_a_move)
-    return session, start
-
-
-def _is_held_by_a_supervisor(run: RunDirectory) -> bool:
-    supervision = Supervision.of_this_process()
-    return supervision is not None and supervision.held == str(run.path)
-
-
-def _finish_unless_the_script_failed(job: Job, left: events.Finished | None) -> None:
-    """Record a run as done that its script has left by `break`. Only the process's end tells that from an error."""
-    if hasattr(sys, "last_value") or not job.run.events.exists():
-        return
-    with suppress(BadInput, OSError), holding(job.run, for_a_supervisor=_is_held_by_a_supervisor(job.run)):
-        if (state := recorded_state(job.run)).finished == left:
-            with open_journal(job.run, state, job.settings, None) as journal:
-                journal.finish("done", ExitCode.DONE)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 from moro_core.checkpoints.identity import Identity
@@ -65,6 +66,7 @@ class Script:
     max_grad_norm: float = 0.0  # for an update that moro makes
     autocast: str = ""  # "bf16" or "fp16", if it is known
     is_compiled: bool = False
+    ddp: DistributedDataParallel | None = None  # the wrapper around the model, if several ranks train it
     trains_on_rewards: bool = False  # so its loss hovers around zero
     parts: Mapping[str, Stateful] = field(default_factory=dict)
     generators: Sequence[torch.Generator] = ()
@@ -114,6 +116,8 @@ class Script:
             "the saved state": ", ".join(self.parts),
             "the kind of device": self.device.type,
         }
+        if self.ddp:
+            facts["the number of ranks"] = self.ddp.process_group.size()
         settings = {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}
         samples = _fingerprint_of(self.dataset, self.device)
         return Identity(

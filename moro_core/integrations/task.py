@@ -35,7 +35,7 @@ from moro_core.run.faults import Halt, StopRequested
 from moro_core.run.journal import Journal
 from moro_core.run.ledger import Origin
 
-_SAMPLES_OF_A_STEP = 2**24  # a sample's number is its step's times this, plus its position in the step
+SAMPLES_OF_A_STEP = 2**24  # a sample's number is its step's times this, plus its position in the step
 _STEPS_KEPT, _LENGTHS_KEPT, _TOKENS_QUOTED = 4, 4096, 16
 
 
@@ -103,7 +103,7 @@ class ScriptTask:
         )
         sources = [kind(each) if kind and kind.can_read(each) else ScriptBatch(each) for each in batches]
         spans = ((source, span) for source in sources for span in source.samples)
-        self._current = [Row(step * _SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
+        self._current = [Row(step * SAMPLES_OF_A_STEP + position, loss, *each) for position, each in enumerate(spans)]
         oldest = step - _STEPS_KEPT if self._training else step
         self._steps = {kept: rows for kept, rows in self._steps.items() if oldest <= kept < step or kept < 0}
         self._steps[step] = self._current
@@ -132,7 +132,7 @@ class ScriptTask:
         return [row.index for row in self._steps.get(step, ())]
 
     def describe(self, sample: int) -> SampleInfo:
-        step, position = divmod(sample, _SAMPLES_OF_A_STEP)
+        step, position = divmod(sample, SAMPLES_OF_A_STEP)
         file = f"step {abs(step)}" if self._training else f"evaluation batch {step}"
         return SampleInfo(Origin(file, position + 1, position + 1), len(self._row(sample)))
 
@@ -223,7 +223,7 @@ class ScriptTask:
         """Keep the current step's rows for good, and return them. A step that is pinned already gives none."""
         if -step in self._steps:
             return []
-        self._steps[-step] = [replace(row, index=row.index - 2 * step * _SAMPLES_OF_A_STEP) for row in self._current]
+        self._steps[-step] = [replace(row, index=row.index - 2 * step * SAMPLES_OF_A_STEP) for row in self._current]
         return self._steps[-step]
 
     def unpin_all(self) -> None:
@@ -273,11 +273,11 @@ class ScriptTask:
             return self._forward(rows)
 
     def _row(self, sample: int) -> Row:
-        step, position = divmod(sample, _SAMPLES_OF_A_STEP)
+        step, position = divmod(sample, SAMPLES_OF_A_STEP)
         return self._steps[step][position]
 
     def _whole_step_of(self, row: Row) -> list[Row]:
-        return self._steps[row.index // _SAMPLES_OF_A_STEP]
+        return self._steps[row.index // SAMPLES_OF_A_STEP]
 
     def _can_apply(self, level: int) -> bool:
         """Return whether a level from 2 to 4 is exact for this step, and say so once if it is not."""

@@ -1,8 +1,9 @@
 """`with_healing`, for transformers' Trainer and its subclasses: healed training, healed evaluation, or monitoring."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import reduce
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, ClassVar, TypeVar, Unpack, cast
 
 import torch
@@ -12,20 +13,23 @@ from transformers.trainer_pt_utils import nested_concat
 
 from moro_core.config.settings import Settings
 from moro_core.device.choice import open_memory
-from moro_core.engine.collective import Work
+from moro_core.engine.collective import StepResult, Work
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
+from moro_core.integrations.ddp.model import obstacle_in_the_weights
+from moro_core.integrations.ddp.task import RankTask
 from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.monitored_trainer import MonitoredTraining
+from moro_core.integrations.opening import show
 from moro_core.integrations.options import HealingOptions, Options, settings_of
-from moro_core.integrations.run import show
 from moro_core.integrations.script import Loss, Undo
 from moro_core.integrations.task import ScriptTask
 from moro_core.integrations.trainer_internals import (
     TrainerRun,
+    counting_once,
     private_obstacle_in,
 )
 from moro_core.launch.startup import ADVICE_FOR_SCRIPTS
@@ -65,7 +69,7 @@ class _Healing:
             return evaluate(*arguments, **keywords)
         with ExitStack() as held:
             if run := self._moro_training and self._moro_training.run:
-                evaluation = _HealedEvaluation(self, run.guard, run.settings, run.journal)
+                evaluation = _HealedEvaluation(self, run.guard, run.settings, run.journal, is_within_a_run=True)
             else:
                 evaluation = held.enter_context(_evaluation_without_a_run(self, self._moro_options))
             return evaluation.run(lambda: evaluate(*arguments, **keywords))
@@ -77,20 +81,36 @@ def obstacle_in(trainer: Any, trial: Any) -> str:
     obstacles = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP": trainer.is_fsdp_enabled,
-        "a Trainer in several processes (DDP)": args.world_size > 1,
+        "a Trainer whose processes are parallel in another way than DDP": args.world_size > 1
+        and not _uses_ddp(trainer),
         "DataParallel (set CUDA_VISIBLE_DEVICES to one GPU)": args.n_gpu > 1,
         f"a Trainer on {args.device.type}": args.device.type not in {"cpu", "cuda", "mps"},
         f"{optimizer}, which updates in the backward pass": "lomo" in optimizer or "layerwise" in optimizer,
         "a search for hyperparameters": trial is not None,
     }
-    return next((name for name, applies in obstacles.items() if applies), private_obstacle_in(trainer))
+    obstacle = next((name for name, applies in obstacles.items() if applies), private_obstacle_in(trainer))
+    return obstacle or (obstacle_in_the_weights(trainer.model) if args.world_size > 1 else "")
+
+
+def _uses_ddp(trainer: Any) -> bool:
+    accelerator = trainer.accelerator
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    return (
+        accelerator.distributed_type in ("MULTI_CPU", "MULTI_GPU")
+        and (parallelism is None or parallelism.dp_replicate_size == trainer.args.world_size)
+        and not getattr(trainer, "is_distributed_loading_by_transformers", False)
+    )
 
 
 class _HealedEvaluation:
     """A Trainer's evaluation or prediction, in which each batch is retried until it fits in memory."""
 
-    def __init__(self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal) -> None:
+    def __init__(
+        self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal, *, is_within_a_run: bool
+    ) -> None:
         self._trainer = trainer
+        self._is_within_a_run = is_within_a_run
+        self._has_other_ranks = trainer.args.world_size > 1
         self._memory = guard.memory
         self._journal = journal
         self._plain = trainer.prediction_step
@@ -103,7 +123,7 @@ class _HealedEvaluation:
         )
         compiled = trainer.args.torch_compile or is_compiled(trainer.model)
         precision = "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32"
-        self._task = task = ScriptTask(
+        self._task = task = (RankTask if self._has_other_ranks else ScriptTask)(
             trainer.model, guard, settings, journal, precision=precision, is_compiled=compiled, training=False
         )
         self._retry = RetryOnOom(
@@ -130,7 +150,8 @@ class _HealedEvaluation:
             try:
                 return evaluate()
             except Exception as error:
-                if isinstance(error, Halt) or not self._memory.ran_out(error) or args.eval_accumulation_steps == 1:
+                may_start_again = args.eval_accumulation_steps != 1 and not self._has_other_ranks  # they would not
+                if isinstance(error, Halt) or not self._memory.ran_out(error) or not may_start_again:
                     raise
             self._journal.warn("The predictions do not fit on the device, so they are gathered in RAM from now on")
             self._memory.flush()
@@ -141,30 +162,56 @@ class _HealedEvaluation:
         self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **keywords: Any
     ) -> Prediction:
         self._predict = lambda batch: self._plain(model, batch, prediction_loss_only, *more, **keywords)
-        self._predictions, self._batches, journal = [], self._batches + 1, self._journal
-        with self._task.given(self._batches, [inputs], self._loss, keeps_shapes=not prediction_loss_only):
-            work = Work(self._trainer.state.global_step, self._task.samples_at(self._batches), training=False)
-            try:
-                # This poll ignores a stop, or the evaluation and the save after it would be lost.
-                result = self._retry.run(work, poll=journal.pulse)
-            except GaveUp:
-                if not journal.is_writing:
-                    raise
-                journal.warn(f"Evaluation batch {self._batches} does not fit in memory, and is left out of the metrics")
-                return None, None, None
+        self._predictions, self._batches = [], self._batches + 1
+        with counting_once(self._trainer, inputs) as twice, trl_internals.metrics_of_all_ranks(self._trainer):
+            loss = replace(self._loss, run_with_twice_the_count=twice and partial(self._predict_with, twice))
+            with self._task.given(self._batches, [inputs], loss, keeps_shapes=not prediction_loss_only):
+                result = self._attempts()
+            if result and not self._predictions and not result.touched:  # with no target, nothing has run
+                self._predict_a_micro_batch(inputs, lambda _: None)
+        if self._is_left_out_anywhere(result is None) or not result:
+            return None, None, None
         for entry in result.touched:
-            journal.warn_once(f"Row {entry.line} of {entry.file} is evaluated {entry.clamp_length} tokens at a time")
+            self._journal.warn_once(
+                f"Row {entry.line} of {entry.file} is evaluated {entry.clamp_length} tokens at a time"
+            )
         predictions, self._predictions = self._predictions, []
-        if len(predictions) < 2 and not result.touched:
-            return predictions[0] if predictions else self._predict(inputs)  # with no target, nothing has run
+        if len(predictions) == 1 and not result.touched:
+            return predictions[0]
         losses, *others = zip(*predictions, strict=True)
         logits, labels = (None if each[0] is None else reduce(nested_concat, each) for each in others)
         return None if losses[0] is None else torch.full_like(losses[0], result.totals.loss or 0.0), logits, labels
 
+    def _attempts(self) -> StepResult | None:
+        """Run the current batch until it fits. None means that it never does, and is to be left out."""
+        work = Work(self._trainer.state.global_step, self._task.samples_at(self._batches), training=False)
+        try:
+            # This poll ignores a stop, or the evaluation and the save after it would be lost.
+            return self._retry.run(work, poll=self._journal.pulse)
+        except GaveUp:
+            if not self._is_within_a_run or (isinstance(self._task, RankTask) and self._task.communicates):
+                raise
+        self._journal.warn(f"Evaluation batch {self._batches} does not fit in memory, and is left out of the metrics")
+        return None
+
+    def _is_left_out_anywhere(self, is_left_out: bool) -> bool:
+        """Return whether any rank leaves the batch out. Then all have to, since the Trainer gathers the results."""
+        if not self._has_other_ranks:
+            return is_left_out
+        own = torch.tensor([int(is_left_out)], device=self._trainer.args.device)
+        return bool(self._trainer.accelerator.gather(own).any())
+
     def _predict_a_micro_batch(self, batch: Any, backward: Backward) -> Tensor:
-        self._predictions.append(prediction := self._predict(batch))
+        with trl_internals.with_this_ranks_metrics(self._trainer):
+            self._predictions.append(prediction := self._predict(batch))
         backward(loss := torch.zeros(()) if prediction[0] is None else prediction[0])
         return loss
+
+    def _predict_with(
+        self, context: Callable[[], AbstractContextManager[None]], batch: Any, backward: Backward
+    ) -> Tensor:
+        with context():
+            return self._predict_a_micro_batch(batch, backward)
 
     def _remember(self) -> Undo:
         undo_metrics = trl_internals.remember_metrics(self._trainer)
@@ -185,4 +232,4 @@ def _evaluation_without_a_run(trainer: Any, options: Options) -> Iterator[_Heale
         guard = MemoryGuard(memory, settings, journal, ADVICE_FOR_SCRIPTS, finish_saves=lambda: None)
         guard.refresh()
         memory.lift()
-        yield _HealedEvaluation(trainer, guard, settings, journal)
+        yield _HealedEvaluation(trainer, guard, settings, journal, is_within_a_run=False)

@@ -45,10 +45,13 @@ class TrainersSaves:
     the best checkpoints that the Trainer may rotate away although a rollback would make them the best again.
     """
 
-    def __init__(self, output_dir: Path) -> None:
-        self._output_dir, self._notes = output_dir, output_dir / ".moro-saves"
+    def __init__(self, output_dir: Path, *, writes: bool) -> None:
+        """Of several ranks, only one that `writes` the Trainer's checkpoints does anything here."""
+        self._output_dir, self._notes, self._writes = output_dir, output_dir / ".moro-saves", writes
 
     def note_a_save(self, step: int, best: str | None, last_certified: int) -> None:
+        if not self._writes:
+            return
         with suppress(OSError):  # without its notes, a rollback only tidies up less
             self._notes.mkdir(exist_ok=True)
             (self._notes / f"saved-{step}").touch()
@@ -61,6 +64,8 @@ class TrainersSaves:
 
     def go_back_to(self, step: int, state: dict[str, Any]) -> None:
         """Remove the saves after `step`, and bring back the best one that the Trainer's `state` of that step names."""
+        if not self._writes:
+            return
         for note in self._notes.glob("saved-*"):
             if (saved := int(note.name.removeprefix("saved-"))) > step:
                 for home in (self._output_dir, self._notes):
@@ -73,7 +78,8 @@ class TrainersSaves:
                 state |= dict.fromkeys(state.keys() & {"best_model_checkpoint", "best_metric", "best_global_step"})
 
     def forget(self) -> None:
-        shutil.rmtree(self._notes, ignore_errors=True)
+        if self._writes:
+            shutil.rmtree(self._notes, ignore_errors=True)
 
 
 def _newest_intact(folder: Path, up_to: float = math.inf) -> Path | None:

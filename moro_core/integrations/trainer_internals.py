@@ -9,8 +9,8 @@ the update. For a rollback its loop is left, and entered again as if it resumed.
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,16 +19,20 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_callback import ExportableState
 
 from moro_core.engine.step import Proposal
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
+from moro_core.integrations.ddp.model import without_communication, wrapper_in
+from moro_core.integrations.ddp.startup import rank_run
 from moro_core.integrations.generation import prompt_loss
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.options import Options
-from moro_core.integrations.run import ScriptRun, script_run
+from moro_core.integrations.run import ScriptRun
 from moro_core.integrations.script import Loss, Script
+from moro_core.integrations.startup import script_run
 from moro_core.integrations.trainer_checkpoints import TrainersSaves, where_to_start
 from moro_core.model.layers import replaced
 from moro_core.run import events
@@ -71,9 +75,10 @@ class TrainerRun:
         self.run: ScriptRun | None = None  # from the Trainer's `on_train_begin` on
         self._has_begun = self._is_finished = self._epoch_goes_on = False
         self._batches: list[Any] = []
-        self._saves = TrainersSaves(Path(trainer.args.output_dir))
+        self._saves = TrainersSaves(Path(trainer.args.output_dir), writes=trainer.args.should_save)
         self._calls_left, self._items, self._learning_rate = 0, None, 0.0
         self._proposal: Proposal | None = None
+        self._ddp: DistributedDataParallel | None = None
 
     @property
     def _run(self) -> ScriptRun:
@@ -105,7 +110,7 @@ class TrainerRun:
                         raise
                     oom = self._run.as_oom(error)
                 if oom:
-                    self._run.recovery.after_failed_update(self._run.step + 1, oom)
+                    self._run.roll_back_from(oom)
                 keywords["resume_from_checkpoint"] = self._prepare_to_resume()
 
     def _init_training_state(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
@@ -129,7 +134,8 @@ class TrainerRun:
         """Open the run. The callbacks hear of the beginning once, with the state that the run goes on from."""
         if not self.run:
             script = script_of(self._trainer, self._progress)
-            self.run = self._held.enter_context(script_run(script, self._options, self._resumes))
+            self._ddp, open_a_run = script.ddp, rank_run if script.ddp else script_run
+            self.run = self._held.enter_context(open_a_run(script, self._options, self._resumes))
             self._roll_back_if_due()
             self._saves.forget()  # those of an earlier run are not this one's to remove
         has_begun, self._has_begun, self._progress.restored = self._has_begun, True, None
@@ -158,8 +164,9 @@ class TrainerRun:
             generate = None
             if trl_internals.generates(self._trainer):
                 generate = partial(trl_internals.next_generated_batch, self._trainer, self._run.generation)
-            self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model), generate)
-            self._roll_back_if_due()
+            with trl_internals.metrics_of_all_ranks(self._trainer):
+                self._proposal = self._run.propose(self._batches, self._loss_of_this_step(model), generate)
+                self._roll_back_if_due()
             loss = self._proposal and self._proposal.result.totals.loss
             self._learning_rate = self._run.state.learning_rate
             if loss is None:  # the Trainer updates all the same
@@ -178,8 +185,9 @@ class TrainerRun:
             self._proposal = None
             self._progress.batches_taken += len(self._batches)
             self._run.commit(proposal, self._learning_rate)
+            self._roll_back_if_due()
         control = self._plain["on_step_end"](args, state, control)
-        if control.should_training_stop and not self._run.recovery.last_update_holds():
+        if control.should_training_stop and not self._run.last_update_holds():
             raise _RollBack
         return control
 
@@ -189,7 +197,7 @@ class TrainerRun:
         return self._plain["on_evaluate"](args, state, control, metrics, **more)
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        if not self._run.recovery.weights_are_finite():
+        if not self._run.weights_are_finite():
             raise _RollBack
         last_certified = max(self._run.journal.state.certified, default=0)
         self._saves.note_a_save(self._run.step, self._trainer.state.best_model_checkpoint, last_certified)
@@ -224,6 +232,8 @@ class TrainerRun:
                 replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)),
                 replaced(trainer, current_gradient_accumulation_steps=accumulation),
                 trl_internals.on_generated_batches(trainer),
+                without_communication(self._ddp),
+                trl_internals.with_this_ranks_metrics(trainer),
                 # A `compute_loss` that logs would have the callbacks hear of a check of the weights.
                 replaced(trainer, log=trainer.log if torch.is_grad_enabled() else lambda *_, **__: None),
             ):
@@ -250,6 +260,7 @@ class TrainerRun:
         self._run.state.take_was_restored()
         self._proposal, trainer.control, trainer.current_flos = None, type(trainer.control)(), 0
         self._saves.go_back_to(self._run.step, self._progress.restored or {})
+        trainer.accelerator.wait_for_everyone()  # each rank is about to look for the best checkpoint
         patches.close()
         folder = patches.enter_context(TemporaryDirectory(prefix="moro-"))
         Path(folder, "trainer_state.json").write_text(json.dumps(self._progress.restored))
@@ -311,6 +322,7 @@ def script_of(trainer: Any, progress: TrainerProgress) -> Script:
         scaler=trainer.accelerator.scaler,
         autocast="bf16" if args.bf16 else "fp16" if args.fp16 else "",
         is_compiled=is_compiled(trainer.model_wrapped),
+        ddp=wrapper_in(trainer.model_wrapped),
         trains_on_rewards=trl_internals.generates(trainer),
         parts={"scheduler": trainer.lr_scheduler, "trainer": progress},
         settings={
@@ -327,6 +339,20 @@ def script_of(trainer: Any, progress: TrainerProgress) -> Script:
             "lr_scheduler_type": str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)),
         },
     )
+
+
+@contextmanager
+def counting_once(trainer: Any, batch: Any) -> Iterator[Callable[[], AbstractContextManager[None]] | None]:
+    """Count an evaluation batch's tokens on all ranks now. `prediction_step` would do so in each of its attempts.
+
+    Yield a context in which that count is doubled, or None if there is no count.
+    """
+    if trainer.args.world_size == 1 or not hasattr(trainer, "_get_num_items_in_batch"):
+        yield None
+        return
+    count = trainer._get_num_items_in_batch([batch], trainer.args.device)
+    with replaced(trainer, _get_num_items_in_batch=lambda *_: count):
+        yield None if count is None else partial(replaced, trainer, _get_num_items_in_batch=lambda *_: 2 * count)
 
 
 def validation_of(trainer: Any, step: int, metrics: dict[str, float]) -> events.Validation | None:

@@ -1,8 +1,13 @@
 """What moro has to know of TRL's trainers. This is the only module that uses their private names."""
 
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from moro_core.integrations.generation import HealedGeneration
@@ -11,6 +16,8 @@ from moro_core.model.layers import replaced
 
 _GENERATES = "_generate_and_score_completions"
 _OF_ONE_ON_REWARDS = ("reward_funcs", "_buffered_inputs", "_step", "generation_config")
+# Their losses gather from all ranks, but only to log. KTO's also gathers its KL term.
+_GATHER_ONLY_METRICS = {f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward")}
 
 
 def couples_samples(trainer: Any) -> bool:
@@ -39,6 +46,7 @@ def obstacle_in_its_generation(trainer: Any) -> str:
         "an adaptive entropy bonus, which each pass changes": getattr(trainer, "use_adaptive_entropy", False),
         "a reference model that is updated (sync_ref_model)": getattr(trainer.args, "sync_ref_model", False),
         "a Trainer that generates its own inputs": not generates(trainer),
+        "a Trainer that generates on several ranks": trainer.args.world_size > 1,
     }
     return next((name for name, applies in obstacles.items() if applies), "") if hasattr(trainer, _GENERATES) else ""
 
@@ -91,6 +99,52 @@ def remember_metrics(trainer: Any) -> Undo:
             metrics.update({name: list(values) for name, values in kept.items()})
 
     return undo
+
+
+def with_this_ranks_metrics(trainer: Any) -> AbstractContextManager[object]:
+    """Keep TRL's loss from gathering its metrics, so that one rank can repeat it. A subclass's own gathers stay."""
+    if not _gathers_only_metrics(trainer):
+        return nullcontext()
+
+    def gather(from_all_ranks: Callable[..., Any], value: Any, *arguments: Any, **keywords: Any) -> Any:
+        caller = (frame := inspect.currentframe()) and frame.f_back
+        if caller and caller.f_globals["__name__"] in _GATHER_ONLY_METRICS:
+            return torch.atleast_1d(value)
+        return from_all_ranks(value, *arguments, **keywords)
+
+    accelerator, names = trainer.accelerator, ("gather", "gather_for_metrics")
+    return replaced(accelerator, **{name: partial(gather, getattr(accelerator, name)) for name in names})
+
+
+@contextmanager
+def metrics_of_all_ranks(trainer: Any) -> Iterator[None]:
+    """Afterwards, give every rank the metrics that all have measured meanwhile, so that they log and stop alike."""
+    if not _gathers_only_metrics(trainer):
+        yield
+        return
+    tokens, by_mode = counted_tokens(trainer) or 0, _metrics_of(trainer)
+    known = [{name: len(values) for name, values in metrics.items()} for metrics in by_mode]
+    yield
+    new = [
+        (mode, name, values[known[mode].get(name, 0) :])
+        for mode, metrics in enumerate(by_mode)
+        for name, values in metrics.items()
+    ]
+    of_all = [own := (new, (counted_tokens(trainer) or 0) - tokens)] * dist.get_world_size()
+    dist.all_gather_object(of_all, own)
+    trainer._total_train_tokens = tokens + sum(more for _, more in of_all)
+    for mode, name, _ in new:
+        del by_mode[mode][name][known[mode].get(name, 0) :]
+    for mode, name, values in (entry for entries, _ in of_all for entry in entries):
+        by_mode[mode].setdefault(name, []).extend(values)
+    for metrics in by_mode:
+        if "num_tokens" in metrics:  # a total, and not a list to average
+            metrics["num_tokens"] = [trainer._total_train_tokens]
+
+
+def _gathers_only_metrics(trainer: Any) -> bool:
+    modules = {kind.__module__ for kind in type(trainer).__mro__}
+    return trainer.args.world_size > 1 and not modules.isdisjoint(_GATHER_ONLY_METRICS)
 
 
 def _metrics_of(trainer: Any) -> list[dict[str, list[Any]]]:

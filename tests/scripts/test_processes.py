@@ -110,12 +110,10 @@ def test_a_real_budget_is_kept(shop):
     assert 2 in record.levels and max(record.column("step", "memory_mb")) <= record.state.budget.usable_mb
 
 
-def test_several_ranks_are_monitored(shop):
-    scenarios = [
-        "a_monitored_trainer_reports_all_tokens_and_each_norm",
-        "a_monitored_overflow_halves_the_scale_once_and_is_shown",
-    ]
+def test_several_ranks(shop):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with one_machine() as machine:  # torchrun's store listens on every interface
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        result = run(*machine, *torchrun, "-m", "tests.support.ranks", *scenarios)
+        killed = run(*machine, *torchrun, "-m", "tests.support.ranks", "killed_at_step_7")
+        assert "SIGKILL" in killed.stderr, killed.stderr
+        result = run(*machine, *torchrun, "-m", "tests.support.ranks")
     assert result.returncode == 0, result.stderr

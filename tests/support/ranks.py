@@ -1,7 +1,9 @@
-"""Scripts that run on two ranks. Each scenario asserts for itself, and one launch goes through many."""
+"""Scripts that run on several ranks. Each scenario asserts for itself, and one launch goes through many."""
 
 import os
+import signal
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,14 +11,33 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from moro_core import healed_steps
 from moro_core.integrations import trainer
-from tests.support.scripts import WithTrainer, assert_same, once_at
+from tests.support.models import build_model
+from tests.support.preferences import pairs
+from tests.support.scripts import (
+    UsersScript,
+    WithSFTTrainer,
+    WithTrainer,
+    assert_same,
+    not_finite_once,
+    once_at,
+    out_of_memory,
+    too_large,
+)
 from tests.support.workshop import Record
 
 RANK = int(os.environ.get("RANK", "0"))
 ON_GLOO = {"ddp_backend": "gloo"}
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function.__name__)
+    return function
 
 
 def record_of(name):
@@ -24,6 +45,238 @@ def record_of(name):
     return Record(Path(name))
 
 
+def on_rank(rank, function):
+    return function if rank == RANK else None
+
+
+class Loop(UsersScript):
+    """A plain loop with DDP, whose data is jittered by each rank's own random numbers."""
+
+    def __init__(self, name, **options):
+        super().__init__(Path(name), **options)
+
+    def train(self, *, middle=nn.Identity, body=None, poisoned=None, lr=0.02, loss=None, wrap=None, **keywords):
+        torch.manual_seed(0)
+        points = torch.randn(96, 6)
+        labels = points[:, :3].argmax(1)
+        self.model = nn.Sequential(nn.Linear(6, 16), middle(), nn.ReLU(), nn.Linear(16, 3))
+        self.watch(self.model[0], len)
+        model = DistributedDataParallel(self.model, **wrap or {})
+        self.optimizer = optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 9], 0.5)
+        data = TensorDataset(points, labels)
+        sampler = DistributedSampler(data)
+        if poisoned is not None:
+            points[list(sampler)[poisoned]] = torch.nan
+        torch.manual_seed(RANK)
+
+        def collate(rows):
+            x, y = torch.utils.data.default_collate(rows)
+            return x + torch.randn_like(x) / 10, y
+
+        def loss_of(batch):
+            return (loss or nn.functional.cross_entropy)(model(batch[0]), batch[1])
+
+        loader = DataLoader(data, 8, sampler=sampler, collate_fn=collate)
+        if self.heals:
+            keywords |= {"epochs": 2, "run_dir": self.run.path, "also": [scheduler]} | self.options
+            for done in healed_steps(model, optimizer, loader, loss_of, **keywords):
+                scheduler.step()
+                self.step = done.step
+                if body:
+                    body(self)
+            return self
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                optimizer.zero_grad()
+                loss_of(batch).backward()
+                optimizer.step()
+                scheduler.step()
+                if body:
+                    body(self)
+        return self
+
+
+def unwrapped_loop(**choices):
+    return Loop("unwrapped", heals=False).train(**choices)
+
+
+def exit_code_of(train):
+    with pytest.raises(SystemExit) as ending:
+        train()
+    return ending.value.code
+
+
+@scenario
+def a_loop_heals_an_oom_on_the_rank_that_has_it():
+    healed = Loop("oom", fault=on_rank(1, too_large(2, phase="backward"))).train()
+    assert_same(healed, unwrapped_loop(), 1e-6)
+    run = record_of("oom")
+    assert (run.levels, set(run.column("heal", "rank")), set(run.column("step", "tokens"))) == ({1, 2}, {1}, {16})
+    assert "Worker 1: Level 2" in run.log and run.finished["status"] == "done"
+
+
+@scenario
+def all_ranks_roll_back_with_their_own_random_state_and_buffers():
+    def middle():
+        return nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.2))
+
+    for name, wrap in (("shared", {}), ("own", {"broadcast_buffers": False})):
+        script = Loop(name, fault=on_rank(1, not_finite_once(9)), save_steps=4, certify_after=1, lr_backoff=1.0)
+        healed, unwrapped = script.train(middle=middle, wrap=wrap), unwrapped_loop(middle=middle, wrap=wrap)
+        for buffer in () if wrap else unwrapped.model.buffers():  # as DDP's next forward would
+            dist.broadcast(buffer, 0)
+        assert_same(healed, unwrapped, 1e-6)
+        assert record_of(name).column("rollback", "to_step") == [4]
+
+
+@scenario
+def a_sample_that_is_not_finite_is_skipped_on_its_rank():
+    Loop("poisoned").train(poisoned=on_rank(1, 18), max_steps=6)
+    [entry] = record_of("poisoned").ledger
+    assert (entry["action"], entry["file"], entry["line"]) == ("skip", "step 3 of rank 1", 3)
+
+
+@scenario
+def a_ruinous_learning_rate_is_cut_for_all():
+    weight = Loop("ruinous").train(lr=300.0).model[0].weight.detach()
+    dist.broadcast(of_rank_0 := weight.clone(), 0)
+    state = record_of("ruinous").state
+    assert torch.equal(weight, of_rank_0) and state.lr_scale < 0.1 and state.loss < 1.5
+
+
+@scenario
+def an_update_that_fails_on_one_rank_is_undone_on_all():
+    def fail_once(script):
+        hook = script.optimizer.register_step_post_hook(lambda *_: (hook.remove(), out_of_memory()))
+
+    assert_same(Loop("update").train(body=on_rank(1, once_at(3, fail_once))), unwrapped_loop(), 1e-6)
+    assert record_of("update").column("rollback", "cause") == ["oom"]
+
+
+@scenario
+def an_overflow_on_one_rank_lowers_the_scale_of_all():
+    def overflow(script, _, output):
+        if script.step == 2 and scaler.get_scale() == 1024 and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.inf)
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    assert_same(Loop("fp16", fault=on_rank(1, overflow)).train(scaler=scaler), unwrapped_loop(), 1e-6)
+    assert scaler.get_scale() == 512
+
+
+@scenario
+def commands_and_signals_reach_all_ranks_at_one_step():
+    def steer(script):
+        if RANK == 0 and script.step == 3 and not script.run.events("rollback"):
+            script.send("rollback")
+        if RANK == 0 and script.step == 5:
+            script.send("pause")
+        if RANK == 1 and script.step == 5:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    script = Loop("steered")
+    assert (exit_code_of(lambda: script.train(body=steer)), script.step) == (75, 5)
+    stop = on_rank(0, once_at(8, lambda script: script.send("stop")))
+    assert (exit_code_of(lambda: script.train(body=stop)), script.step) == (75, 8)
+    assert_same(script.train(), unwrapped_loop(), 1e-6)
+    run = record_of("steered")
+    assert (run.column("ready", "step"), run.column("rollback", "cause")) == ([0, 5, 8], ["command"])
+
+
+@scenario
+def an_error_on_one_rank_ends_the_others():
+    def fail(script, *_):
+        if script.step == 3:
+            raise ValueError("a bug")
+
+    for rank in (0, 1):
+        for name, in_the_loss, in_the_body in (("loss", fail, None), ("body", None, fail)):
+            with pytest.raises(ValueError if rank == RANK else SystemExit):
+                Loop(f"{name}{rank}", fault=on_rank(rank, in_the_loss)).train(body=on_rank(rank, in_the_body))
+    assert "Rank 1: ValueError: a bug" in record_of("loss1").log and record_of("loss1").checkpoints == [0, 3]
+    assert "Another rank has died or left" in record_of("body1").log
+    assert exit_code_of(Loop("unfit", fault=on_rank(1, too_large(0))).train) == 3
+
+
+@scenario
+def a_loss_that_communicates_is_never_run_by_one_rank():
+    def loss(logits, labels):
+        dist.all_reduce(scale := logits.detach().abs().mean())
+        return nn.functional.cross_entropy(logits / scale, labels)
+
+    healed = Loop("coupled", fault=on_rank(1, not_finite_once(5)), lr_backoff=1.0).train(loss=loss)
+    assert_same(healed, unwrapped_loop(loss=loss), 1e-6)
+    run = record_of("coupled")
+    assert (len(run.events("rollback")), run.log.count("calls a collective")) == (1, 1)
+
+
+@scenario
+def a_trainer_heals_and_rolls_back_with_unequal_token_counts():
+    def fault(script, size, output):
+        return (too_large(50) if RANK else not_finite_once(7))(script, size, output)
+
+    for averages in (True, False):
+        args = ON_GLOO | {"average_tokens_across_devices": averages, "max_steps": 8, "eval_strategy": "steps"}
+        args |= {"eval_steps": 4, "save_strategy": "steps", "save_steps": 4, "load_best_model_at_end": True}
+        unwrapped = WithTrainer(Path(f"unwrapped{averages}"), heals=False).train(args=args)
+        healed = WithTrainer(Path(f"trainer{averages}"), fault=fault, certify_after=1, lr_backoff=1.0).train(args=args)
+        assert_same(healed, unwrapped, 1e-5)
+        for key in ("loss", "eval_loss", "grad_norm"):
+            assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-3), key
+        run = record_of(f"trainer{averages}")
+        assert (run.levels, run.column("rollback", "to_step")) == ({1, 2, 5}, [4])
+        assert "Worker 1: Level 2: Micro-batch 8 -> 4" in run.log and "(evaluation only)" in run.log
+
+
+@scenario
+def an_evaluation_batch_that_one_rank_cannot_fit_is_left_out_by_all():
+    def fault(script, *_):
+        if script.step == 2:
+            out_of_memory()
+
+    args = ON_GLOO | {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "remove_unused_columns": False}
+    script = WithTrainer(Path("left-out"), fault=on_rank(1, fault), exact_rungs=False)
+    with patch("moro_core.engine.oom.RetryOnOom._wait_for_memory"):
+        script.train(args=args)
+    assert "Worker 1: Evaluation batch 1 does not fit" in record_of("left-out").log
+
+
+@scenario
+def trl_trains_and_logs_as_without_moro():
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    def sft(name, **options):
+        return WithSFTTrainer(Path(name), **options).train(args=ON_GLOO | {"max_steps": 4})
+
+    def dpo(name, **options):
+        script, rows = WithTrainer(Path(name), **options), datasets.Dataset.from_list(pairs(32))
+        script.arguments, script.data = trl.DPOConfig, lambda _: {"train_dataset": rows, "eval_dataset": rows.take(8)}
+        args = {"max_steps": 4, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
+        args |= {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 4}
+        return script.train(kind=trl.DPOTrainer, args=ON_GLOO | args, ref_model=build_model())
+
+    for train in (sft, dpo):
+        healed = train(train.__name__, fault=on_rank(1, too_large(50)))
+        unwrapped = train("unwrapped", heals=False)
+        assert_same(healed, unwrapped, 1e-5)
+        for key in ("loss", "num_tokens", "rewards/margins", "eval_loss", "eval_rewards/margins"):
+            assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-4), key
+        assert record_of(train.__name__).levels == {1, 2}
+
+
+def killed_at_step_7():
+    Loop("killed", save_steps=3).train(body=on_rank(1, once_at(7, lambda _: os.kill(os.getpid(), signal.SIGKILL))))
+
+
+@scenario
+def a_killed_job_resumes():
+    assert_same(Loop("killed", save_steps=3).train(), unwrapped_loop(), 1e-6)
+    assert record_of("killed").column("ready", "step") == [0, 6]
+
+
+@scenario
 def a_monitored_trainer_reports_all_tokens_and_each_norm():
     unwrapped = WithTrainer(Path("unwrapped"), heals=False).train(
         args=ON_GLOO | {"include_num_input_tokens_seen": "non_padding"}
@@ -39,6 +292,7 @@ def a_monitored_trainer_reports_all_tokens_and_each_norm():
     assert (run.column("command", "status"), run.log.count("only monitors this run")) == (["refused"], 1)
 
 
+@scenario
 def a_monitored_overflow_halves_the_scale_once_and_is_shown():
     model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", init_scale=1024)
     optimizer, batches = torch.optim.SGD(model.parameters(), lr=0.01), torch.ones(3, 4 + RANK, 2)
@@ -54,6 +308,6 @@ def a_monitored_overflow_halves_the_scale_once_and_is_shown():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for name in sys.argv[1:]:
+    for name in sys.argv[1:] or SCENARIOS:
+        print(f"Rank {RANK} begins: {name}", file=sys.stderr, flush=True)
         globals()[name]()
-        print(f"passed on rank {RANK}: {name}", flush=True)

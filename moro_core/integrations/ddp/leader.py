@@ -1,0 +1,123 @@
+"""Rank 0 of a script: the `Collective` of all ranks, and the one that decides for them."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import msgspec
+
+from moro_core.engine.collective import Compute, StepResult, Work
+from moro_core.engine.trainer import Trainer
+from moro_core.errors import BadInput
+from moro_core.integrations.ddp.channel import Channel, Decided, Report, RunShare, SendReport
+from moro_core.integrations.ddp.shares import Shares, combined
+from moro_core.integrations.ddp.task import rank_of, samples_of
+from moro_core.integrations.run import Fault, decide_unless
+from moro_core.run import events
+from moro_core.run.commands import StopFlag
+from moro_core.run.faults import Halt
+from moro_core.run.journal import Journal
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_REPORTS = 1.0
+_PROGRESS = (events.Ready, events.Step, events.Rollback)
+
+
+@dataclass(kw_only=True)
+class Leader:
+    """The `Collective` of a script's ranks, each of which has its samples from its own loader."""
+
+    channel: Channel
+    shares: Shares
+    stop: StopFlag
+    journal: Journal
+
+    def __post_init__(self) -> None:
+        self._task, self._state = self.shares.task, self.shares.state
+        self._progress: list[events.Event] = []  # that the followers have yet to hear of
+        self._heard_at = time.monotonic()
+        self.journal.subscribe(self._keep_for_the_followers)
+
+    # Meeting the followers
+
+    def decide(self, trainer: Trainer, decision: Callable[[Trainer], T], fault: Fault | None = None) -> T | None:
+        """Wait for all ranks, and give them the result of a decision. If one has a fault, all roll back instead."""
+        reports = self._hear_reports()
+        fault = fault or next((report.fault for report in reports if report.fault), None)
+        astray = [rank for rank, report in enumerate(reports, 1) if report.place != decision.__qualname__]
+        if astray and not fault:
+            raise Halt(
+                f"After step {self.journal.state.step}, rank {astray[0]} is at another place in the training loop than "
+                "rank 0. Every rank has to take the same steps, and to stop at the same one."
+            )
+        result = decide_unless(fault, trainer, decision)
+        self.release(result)
+        return result
+
+    def release(self, result: object = None) -> None:
+        """End a meeting."""
+        self.channel.followers_listen = False
+        progress, self._progress = self._progress, []
+        self.channel.tell(Decided(result, self._state.scaler_state(), progress))
+
+    # The Collective
+
+    @property
+    def world_size(self) -> int:
+        return self.channel.size
+
+    def owner_of(self, sample: int) -> int:
+        return rank_of(sample)
+
+    def own_share(self, samples: Sequence[int]) -> Sequence[int]:
+        return samples_of(0, samples)
+
+    def run(self, work: Work, compute: Compute) -> StepResult:
+        if not work.training and self._task.communicates is not False:
+            return compute(replace(work, samples=[]))  # no sample can be measured by itself
+        if not work.training and not any(map(rank_of, work.samples)):
+            return compute(work)
+        self.channel.followers_listen = False
+        self.channel.tell(RunShare(work, self._state.scaler_state(), self.journal.state.steered))
+        shares, own_error = self.shares.run(work, compute)
+        self.channel.followers_listen = True
+        self._write([event for share in shares for event in share.news])
+        if error := own_error or next((share.failure for share in shares if share.failure), None):
+            raise error
+        return combined([share.result for share in shares if share.result], training=work.training)
+
+    def poll(self) -> None:
+        """Do nothing: a lost rank shows when the shares are exchanged."""
+
+    def commit(self, record: Sequence[events.Event]) -> None:
+        """Do nothing, since every rank has made the update in its own loop."""
+
+    def between_steps(self) -> None:
+        """Hear from the followers now and then, so that a signal to one of them ends a pause."""
+        if time.monotonic() - self._heard_at >= _SECONDS_BETWEEN_REPORTS:
+            self.channel.tell(SendReport())
+            self._hear_reports()
+
+    def drain(self, rank: int) -> str:
+        raise BadInput("a script cannot go on without one of its ranks. Stop it instead")
+
+    def _hear_reports(self) -> list[Report]:
+        with self.journal.heartbeat.opaque():
+            reports: list[Report] = self.channel.from_the_followers()
+        self.channel.followers_listen, self._heard_at = True, time.monotonic()
+        self._task.note_the_followers_samples([report.lengths for report in reports])
+        for report in reports:
+            self._write(report.news)
+            if (number := report.stop_signal) and not self.stop.reason:
+                self.stop.request(f"by {signal.Signals(number).name}", signal=number)
+        return reports
+
+    def _write(self, news: list[events.Event]) -> None:
+        for event in news:
+            self.journal.emit(msgspec.structs.replace(event, time=time.time()))
+
+    def _keep_for_the_followers(self, event: events.Event, _line: str | None) -> None:
+        if isinstance(event, _PROGRESS):
+            self._progress.append(event)

@@ -1,0 +1,99 @@
+"""The part of a step that all ranks do alike: run their own samples, agree that all have, and average the gradients."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from moro_core.engine.collective import Compute, StepResult, Totals, Work
+from moro_core.engine.oom import RetryOnOom
+from moro_core.integrations.ddp.channel import Channel
+from moro_core.integrations.ddp.model import average, copy_from_rank_0
+from moro_core.integrations.ddp.state import RankState
+from moro_core.integrations.ddp.task import RankTask, known_to_the_leader, samples_of
+from moro_core.run import events
+from moro_core.run.faults import GaveUp, Halt, StopRequested
+from moro_core.text import first_line
+
+
+@dataclass(frozen=True)
+class Share:
+    """What came of some work on one rank."""
+
+    result: StepResult | None = None
+    trained: frozenset[str] = frozenset()  # the weights that have a gradient
+    failure: Halt | StopRequested | None = None  # as the leader is to raise it
+    news: list[events.Event] = field(default_factory=list)  # for the leader to write
+
+
+@dataclass(kw_only=True)
+class Shares:
+    """Runs this rank's share of some work, in step with the other ranks."""
+
+    channel: Channel
+    task: RankTask
+    state: RankState
+    retry: RetryOnOom[Any]
+    take_news: Callable[[], list[events.Event]] = list
+
+    def run(self, work: Work, compute: Compute) -> tuple[list[Share], Exception | None]:
+        """Return every rank's share, and this rank's error if it had one. Without any, the gradients are averaged."""
+        own, error = self._own_share(replace(work, samples=samples_of(self.channel.rank, work.samples)), compute)
+        self.retry.guard.memory.lift()  # an OOM from here on could not be healed by one rank
+        with self.retry.journal.heartbeat.opaque():
+            shares = self.channel.exchange(replace(own, news=self.take_news()))
+            if work.training and not any(share.failure for share in shares):
+                self._average_the_gradients(shares)
+                copy_from_rank_0(self.state.shared_buffers())
+                self.task.note_a_whole_step()
+        return shares, error
+
+    def _own_share(self, work: Work, compute: Compute) -> tuple[Share, Exception | None]:
+        try:
+            if self.task.communicates is False:
+                result = compute(work)
+            else:  # a stop has to wait, or the others might be left in a collective of the loss
+                result = self.retry.run(work, poll=self.retry.journal.pulse)
+        except Exception as error:
+            may_be_awaited = self.task.communicates is None and not isinstance(error, Halt)
+            if self.task.communicates or may_be_awaited:
+                raise  # they cannot come to hear of it, and only the end of this process frees them
+            return Share(failure=self._for_the_leader(error)), error
+        trained = frozenset(name for name, weight in self.state.weights.items() if weight.grad is not None)
+        return Share(result, trained), None
+
+    def _for_the_leader(self, error: Exception) -> Halt | StopRequested:
+        if isinstance(error, StopRequested):
+            return error
+        why = str(error) if isinstance(error, Halt) else f"{type(error).__name__}: {first_line(error)}"
+        kind = GaveUp if isinstance(error, GaveUp) else Halt
+        return kind(f"Rank {self.channel.rank}: {why}", weights_intact=True)
+
+    def _average_the_gradients(self, shares: list[Share]) -> None:
+        """A weight that no rank has used keeps no gradient, so the optimizer passes it over, as under DDP."""
+        trained = frozenset[str]().union(*(share.trained for share in shares))
+        for name, weight in self.state.weights.items():
+            if name in trained and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        average(self.state.gradients())
+
+
+def combined(results: list[StepResult], *, training: bool) -> StepResult:
+    """Return one result for those of all ranks. A step's loss is the mean of theirs, as its gradient is."""
+    totals = [result.totals for result in results]
+    target_tokens, summed_loss = sum(each.target_tokens for each in totals), sum(each.summed_loss for each in totals)
+    if training:
+        summed_loss = target_tokens * sum(each.loss or 0.0 for each in totals) / len(totals)
+    by_row = [
+        (known_to_the_leader(rank, sample), loss, count)
+        for rank, each in enumerate(totals)
+        for sample, loss, count in each.by_row
+    ]
+    return replace(
+        results[0],
+        totals=Totals(summed_loss, sum(each.tokens for each in totals), target_tokens, by_row),
+        touched=[entry for result in results for entry in result.touched],
+        other_plans=tuple(zlib.crc32(repr(result.plan).encode()) for result in results[1:]),
+    )

@@ -1,0 +1,113 @@
+"""Opening and ending a script's run on each of several ranks."""
+
+import math
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import torch.distributed as dist
+
+from moro_core.checkpoints.identity import Identity
+from moro_core.device.choice import open_memory
+from moro_core.errors import BadInput, ExitCode
+from moro_core.integrations.ddp.channel import Channel, End, RankLost
+from moro_core.integrations.ddp.follower import Follower, News
+from moro_core.integrations.ddp.leader import Leader
+from moro_core.integrations.ddp.shares import Shares
+from moro_core.integrations.ddp.state import RankState
+from moro_core.integrations.ddp.task import LeadersFirstBatches, RankTask
+from moro_core.integrations.monitoring import damage_in
+from moro_core.integrations.opening import opened
+from moro_core.integrations.options import Options, job_of, settings_of
+from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.run import ScriptRun
+from moro_core.integrations.script import Script
+from moro_core.integrations.startup import ScriptParts, leading, task_of
+from moro_core.launch.session import Session
+from moro_core.launch.startup import Device, Worker, poller, watching
+from moro_core.run import events
+from moro_core.run.faults import GaveUp, Halt
+from moro_core.run.heartbeat import WorkerStatus
+from moro_core.run.supervision import Supervision
+from moro_core.text import printable
+
+
+@contextmanager
+def rank_run(script: Script, options: Options, resumes: bool | None) -> Iterator[ScriptRun]:
+    """Open a script's run on one of its ranks. Every rank has to call this."""
+    with closing(Channel(settings_of(*options.given).healing.max_wait_minutes)) as channel:
+        if dist.get_rank():
+            with _as_a_follower(script, options, channel) as run:
+                yield run
+        else:
+            with _ending_the_followers(channel), _as_the_leader(script, options, resumes, channel) as run:
+                yield run
+
+
+@contextmanager
+def _as_the_leader(script: Script, options: Options, resumes: bool | None, channel: Channel) -> Iterator[ScriptRun]:
+    channel.followers_listen = True  # from their start
+    status = WorkerStatus(events.Worker(rank=0, host=socket.gethostname(), pid=os.getpid()))  # so its heals name it
+    with opened(script, script.identity(), options, resumes, status) as (session, start, device), ExitStack() as held:
+        held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
+        held.callback(device.store.wait)  # while a signal still cannot cut the last save short
+        parts, task, state = _parts_of(script, session, device, channel, held)
+        worker, journal = Worker(session, device, parts.recipe(session.identity)), session.journal
+        shares = Shares(channel=channel, task=task, state=state, retry=worker.retry)
+        leader = Leader(channel=channel, shares=shares, stop=session.inbox.stop, journal=journal)
+        trainer = worker.lead(start, lambda _: leader)
+        leader.release()
+        with leading(trainer, parts.run(worker.retry, partial(leader.decide, trainer))) as run:
+            yield run
+        losses = [loss for loss in journal.state.curve.losses if not math.isnan(loss)]
+        if task.communicates and (fault := damage_in(losses)):  # no check could measure the weights
+            journal.emit(fault.at(journal.state.step))
+
+
+@contextmanager
+def _ending_the_followers(channel: Channel) -> Iterator[None]:
+    """Let the followers go only once the run is saved: a launcher kills all ranks as soon as one has ended."""
+    try:
+        yield
+    except BaseException as error:
+        if channel.followers_listen:
+            code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else ExitCode.CRASH
+            with suppress(RankLost):
+                channel.tell(End(int(code), is_ctrl_c=isinstance(error, KeyboardInterrupt)))
+        raise
+
+
+@contextmanager
+def _as_a_follower(script: Script, options: Options, channel: Channel) -> Iterator[ScriptRun]:
+    """Set up a rank whose session never begins, so that it writes nothing."""
+    try:
+        job = replace(job_of(script, options, Supervision.of_this_process()), drills=())
+        session = Session(job, Identity({}, [], script.model_name), None)
+        news = News(session.journal, channel.rank)
+        with watching(open_memory(script.device, job.settings.memory), session) as device, ExitStack() as held:
+            device.guard.memory.lift()
+            held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
+            parts, task, state = _parts_of(script, session, device, channel, held)
+            retry = Worker(session, device, parts.recipe(session.identity)).retry
+            shares = Shares(channel=channel, task=task, state=state, retry=retry, take_news=news.take)
+            poll = poller(session, device.health)
+            follower = Follower(shares, parts.first_batches, device.health, session.inbox.stop, poll)
+            follower.obey()  # while the leader opens the run, and perhaps resumes it
+            yield held.enter_context(closing(parts.run(retry, follower.decide)))
+    except (Halt, BadInput) as error:  # that the leader has not heard of
+        print(f"[ERROR] Rank {channel.rank}: {printable(str(error))}", file=sys.stderr)
+        codes = {BadInput: ExitCode.BAD_INPUT, GaveUp: ExitCode.GAVE_UP}
+        code = next((code for kind, code in codes.items() if isinstance(error, kind)), ExitCode.CRASH)
+        raise SystemExit(code.value) from None
+
+
+def _parts_of(
+    script: Script, session: Session, device: Device, channel: Channel, held: ExitStack
+) -> tuple[ScriptParts, RankTask, RankState]:
+    task, randomness = task_of(script, RankTask, session, device), Randomness(script.device, script.generators)
+    state = RankState(script, {**script.parts, "random": randomness}, held, channel)
+    return ScriptParts(script, task, state, LeadersFirstBatches(task, script), randomness), task, state

@@ -1,0 +1,128 @@
+"""One rank's batches as a `Task`, and the numbers by which the leader knows the samples of the others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from moro_core.engine.task import Backward, SampleInfo
+from moro_core.integrations.first_batches import FirstBatches
+from moro_core.integrations.script import Loss, RunLoss, Script
+from moro_core.integrations.task import SAMPLES_OF_A_STEP, ScriptTask
+from moro_core.run import events
+from moro_core.run.faults import GaveUp
+from moro_core.run.ledger import Origin
+
+_SAMPLES_OF_A_RANK = 2**52  # the leader adds a sample's rank times this to the number that it has on that rank
+_COMMUNICATES = "the model or the loss calls a collective, so no rank can repeat a pass by itself"
+
+
+def rank_of(sample: int) -> int:
+    return max(0, sample) // _SAMPLES_OF_A_RANK
+
+
+def samples_of(rank: int, samples: Sequence[int]) -> list[int]:
+    """Return those of the leader's samples that a rank holds, by their numbers on that rank."""
+    return [sample - rank * _SAMPLES_OF_A_RANK for sample in samples if rank_of(sample) == rank]
+
+
+def known_to_the_leader(rank: int, sample: int) -> int:
+    return sample + rank * _SAMPLES_OF_A_RANK
+
+
+class RankTask(ScriptTask):
+    """The `Task` of one of several ranks. It notices if the loss talks to the others, as SyncBatchNorm does."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.communicates: bool | None = None  # None: no step has shown it yet
+        self._rank, self._step = dist.get_rank(), 0
+        self._lengths_on_followers: list[list[int]] = []
+        self._has_run_out = False
+        self._journal.subscribe(self._note_an_oom)
+
+    @contextmanager
+    def given(self, step: int, batches: Sequence[Any], loss: Loss, *, keeps_shapes: bool = False) -> Iterator[None]:
+        self._step, self._has_run_out = step, False
+        twice = loss.run_with_twice_the_count and partial(self._watched_run, loss.run_with_twice_the_count)
+        watched = replace(loss, run=partial(self._watched_run, loss.run), run_with_twice_the_count=twice)
+        with super().given(step, batches, watched, keeps_shapes=keeps_shapes):
+            yield
+
+    @property
+    def lengths(self) -> list[int]:
+        """The lengths of this rank's samples in the current step."""
+        return [len(row) for row in self._current]
+
+    def note_the_followers_samples(self, lengths: list[list[int]]) -> None:
+        self._lengths_on_followers = lengths
+
+    def note_a_whole_step(self) -> None:
+        """Conclude from a step that has run on all ranks whether the loss communicates."""
+        if self.communicates:
+            self._journal.warn_once(f"Levels 1 to 4 and the checks of the weights are skipped: {_COMMUNICATES}")
+        self.communicates = bool(self.communicates)
+
+    def undo_an_open_step(self) -> None:
+        if self._is_in_a_step:
+            self.begin_attempt(self._step)
+
+    def samples_at(self, step: int) -> list[int]:
+        """Return this rank's samples. On the leader, those of the current step include all the other ranks'."""
+        of_others = (
+            known_to_the_leader(rank, step * SAMPLES_OF_A_STEP + position)
+            for rank, lengths in enumerate(self._lengths_on_followers, 1)
+            for position in range(len(lengths))
+        )
+        return [*super().samples_at(step), *(of_others if step == self._step else ())]
+
+    def describe(self, sample: int) -> SampleInfo:
+        if rank := rank_of(sample):
+            step, position = divmod(sample % _SAMPLES_OF_A_RANK, SAMPLES_OF_A_STEP)
+            origin = Origin(f"step {step} of rank {rank}", position + 1, position + 1)
+            return SampleInfo(origin, self._lengths_on_followers[rank - 1][position])
+        origin, tokens, _ = super().describe(sample)
+        return SampleInfo(Origin(f"{origin.file} of rank {self._rank}", origin.line, origin.row), tokens)
+
+    def with_quote(self, reason: str, sample: int) -> str:
+        return reason if rank_of(sample) else super().with_quote(reason, sample)
+
+    def _can_apply(self, level: int) -> bool:
+        return not self.communicates and super()._can_apply(level)
+
+    def _watched_run(self, run: RunLoss, batch: Any, backward: Backward) -> Tensor:
+        if self.communicates and self._has_run_out:
+            raise GaveUp(f"Rank {self._rank} ran out of memory, and {_COMMUNICATES}. Lower the batch size.")
+        before = _collectives_so_far()
+        try:
+            return run(batch, backward)
+        finally:
+            if _collectives_so_far() != before:
+                self.communicates = True
+
+    def _note_an_oom(self, event: events.Event, _line: str | None) -> None:
+        self._has_run_out |= isinstance(event, events.Oom)
+
+
+class LeadersFirstBatches(FirstBatches):
+    """The reference rows of several ranks. They are the leader's, which measures them while the others wait."""
+
+    def __init__(self, task: RankTask, script: Script) -> None:
+        super().__init__(task, script)
+        self._rank_task = task
+
+    def stand_ins_for(self, samples: Sequence[int]) -> list[int]:
+        return samples_of(0, samples)
+
+    def batches(self) -> list[list[int]]:
+        """Return no batch until a step has shown that one rank can run the loss alone."""
+        return super().batches() if self._rank_task.communicates is False else []
+
+
+def _collectives_so_far() -> int:
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group())
