@@ -18,6 +18,7 @@ import threading
 import traceback
 from contextlib import ExitStack
 from itertools import pairwise
+from multiprocessing import resource_tracker
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 
@@ -127,6 +128,7 @@ def _become(command, environment, kept_descriptors):
     edges = [2, *sorted(kept_descriptors), os.sysconf("SC_OPEN_MAX")]
     for below, above in pairwise(edges):
         os.closerange(below + 1, above)
+    resource_tracker._resource_tracker.__init__()  # or it would close its old descriptor, which is by then another's
     os.environ.clear()
     os.environ.update(environment)
     replaced = sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__  # noqa: F841 (kept open)
