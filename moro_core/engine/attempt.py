@@ -18,7 +18,7 @@ from moro_core.engine.task import ActivationCheckpointing, ComputedPrefix, Evalu
 from moro_core.healing.ladder import MicroBatch, Plan
 from moro_core.healing.prefixes import Prefix
 from moro_core.run import events
-from moro_core.run.faults import Halt, OutOfMemory
+from moro_core.run.faults import GradientAbandoned, Halt, OutOfMemory
 from moro_core.run.heartbeat import Heartbeat
 from moro_core.run.rungs import recompute_of, rung_of
 from moro_core.text import first_line
@@ -45,7 +45,8 @@ class Attempt(Generic[R]):
     _running: tuple[int, list[R]] | None = field(default=None, init=False)  # a position in the plan, and its rows
     _prefixes: dict[Prefix, ComputedPrefix[R]] = field(default_factory=dict, init=False)  # the shortest first
 
-    def run(self, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory | Mismatch:
+    def run(self, rows: Sequence[R], plan: Plan) -> Totals | OutOfMemory | Mismatch | None:
+        """Return the rows' totals, or what has failed. None means that another worker has, and that all start again."""
         groups = [[rows[row] for row in micro_batch.rows] for micro_batch in plan.micro_batches]
         tokens, target_tokens = sum(map(len, rows)), sum(row.target_tokens for row in rows)
         if groups and self.drills and self.drills.fire("oom", self.step):
@@ -58,9 +59,13 @@ class Attempt(Generic[R]):
                 return losses
             by_row = _by_row(groups, losses)
             summed = [float(each.summed) for each in losses] if self.state else [loss for _, loss, _ in by_row]
+            if self.state:
+                self.state.end_gradient()
             return Totals(
                 sum(summed), tokens, target_tokens, by_row, [each for part in losses for each in part.rewards]
             )
+        except GradientAbandoned:
+            return None
         except Exception as error:
             if isinstance(error, Halt) or not self._running or not self.memory.ran_out(error):
                 raise
@@ -77,7 +82,7 @@ class Attempt(Generic[R]):
             return self._run_micro_batch(plan, position, rows, target_tokens)
 
         def alone(position: int, rows: list[R]) -> float:
-            self._start_afresh()
+            self._start_afresh(target_tokens)
             return float(run(position, rows).summed)
 
         if groups:  # before the peak is reset, since a mode may send weights away
@@ -85,7 +90,7 @@ class Attempt(Generic[R]):
         if groups and self.auditor and not self.auditor.is_calibrated:
             with_the_shortest = min(range(len(groups)), key=lambda position: len(groups[position][-1]))
             self.auditor.calibrate(partial(alone, with_the_shortest, groups[with_the_shortest][-1:]))
-        self._start_afresh()
+        self._start_afresh(target_tokens)
         losses, began = [], time.monotonic()
         for position, rows in enumerate(groups):
             losses.append(run(position, rows))
@@ -96,9 +101,9 @@ class Attempt(Generic[R]):
             self._finish_prefixes(but=plan[position + 1].prefixes if position + 1 < len(plan) else ())
         return losses
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, target_tokens: int) -> None:
         if self.state:
-            self.state.discard_gradients()
+            self.state.begin_gradient(target_tokens)
         self._prefixes.clear()
         self.task.begin_attempt(self.step, self.worker)
         self.memory.reset_peak()

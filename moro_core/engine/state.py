@@ -36,6 +36,13 @@ class TrainState(ABC):
 
     # The gradient and the update
 
+    def begin_gradient(self, target_tokens: int) -> None:
+        """Start on the gradient of a mean over so many target tokens."""
+        self.discard_gradients()
+
+    def end_gradient(self) -> None:  # noqa: B027 (most states have nothing to do)
+        """Note that the last backward pass has run. A sharded state may raise `GradientAbandoned` up to here."""
+
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of `loss`, times the loss scale."""
         self._scaler.scale(loss).backward()

@@ -32,11 +32,11 @@ _SAMPLES_OF_A_FAULT = 16
 
 
 @runtime_checkable
-class OwningSamples(Protocol):
-    """A `Collective` in which each sample can run on one worker only, as when each has a loader of its own."""
+class RunningAside(Protocol):
+    """A `Collective` whose leader cannot run every sample alone, as when each worker has a loader of its own."""
 
-    def owner_of(self, sample: int) -> int:
-        """Return the rank of the worker that holds a sample."""
+    def run_aside(self, work: Work, compute: Compute) -> StepResult:
+        """Evaluate some samples at any point of a step, with the weights that the leader is trying out."""
 
 
 @dataclass(frozen=True)
@@ -171,9 +171,10 @@ class HealedStep:
         work = Work(step, samples, training=False)
         # The other workers lack weights that are being tried out, and one that joined now would lack the gradient.
         is_alone = self.state.is_dirty or bool(self.state.gradients())
-        if isinstance(self.collective, OwningSamples):  # it knows where they can run
-            is_alone = False
-        compute = partial(self.retry.run, poll=self.poll) if is_alone else self._on_all_workers
+        alone = partial(self.retry.run, poll=self.poll)
+        compute: Compute = alone if is_alone else self._on_all_workers
+        if isinstance(self.collective, RunningAside):
+            compute = partial(self.collective.run_aside, compute=alone)
         with self.state.gradients_set_aside():
             return Evaluation([self._run(work, compute)])
 

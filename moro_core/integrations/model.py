@@ -58,6 +58,8 @@ def checkpointing_for(
     A causal language model from transformers gets the exact rungs too.
     """
     inner: Any = from_transformers(model)
+    if is_sharded(model):
+        return _checkpointing_within_units(model)
     if inner is None:
         containers = list(_containers(model))
         return BlockCheckpointing(containers, ["off", "on"] if containers else ["off"])
@@ -108,6 +110,27 @@ def is_compiled(model: nn.Module) -> bool:
     return any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in model.modules())
 
 
+def sharded_modules(model: nn.Module) -> list[Any]:
+    """Return the modules that FSDP2's `fully_shard` was applied to, the outermost first."""
+    return [each for each in model.modules() if hasattr(type(each), "set_reshard_after_backward")]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return bool(sharded_modules(model))
+
+
+def is_a_shard(tensor: Tensor) -> bool:
+    """Return whether a tensor is a DTensor, of which this process holds only a part."""
+    return hasattr(tensor, "to_local")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Return the values of a tensor that this process holds, without a copy and without their graph."""
+    with torch.no_grad():
+        values: Tensor = tensor.to_local() if is_a_shard(tensor) else tensor
+    return values.detach()
+
+
 def layers_to_watch(model: nn.Module) -> list[nn.Module]:
     """Return the layers after which memory is checked."""
     if (inner := from_transformers(model)) and (layers := list(layers_of(inner))):
@@ -140,6 +163,22 @@ def not_training(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for module in modules:
             module.training = True
+
+
+def _checkpointing_within_units(model: nn.Module) -> ActivationCheckpointing:
+    """Return level 3 under FSDP2. A block with a sharded module inside would gather that again, unlike other ranks."""
+
+    def has_none_inside(block: nn.Module) -> bool:
+        return sharded_modules(block) in ([], [block])
+
+    if inner := from_transformers(model):
+        if any(getattr(each, "gradient_checkpointing", False) for each in inner.modules()):
+            return BlockCheckpointing([], ["on"])
+        if all(map(has_none_inside, layers_of(inner))):
+            return LayerCheckpointing(inner)
+        return BlockCheckpointing([], ["off"])
+    blocks = nn.ModuleList(each for each in sharded_modules(model) if each is not model and has_none_inside(each))
+    return BlockCheckpointing([blocks], ["off", "on"] if blocks else ["off"])
 
 
 def _containers(module: nn.Module) -> Iterator[nn.Module]:

@@ -18,6 +18,7 @@ from moro_core.device.memory import Memory
 from moro_core.healing.damage import NOT_FINITE_WEIGHTS
 from moro_core.healing.spikes import LossHistory
 from moro_core.integrations.batches import ScriptBatch, TextBatch
+from moro_core.integrations.model import local_part
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
 from moro_core.integrations.script import Script
@@ -98,7 +99,7 @@ class Monitor:
     def note_any_damage(self) -> None:
         """Judge the weights at the end. No row can be measured twice here, so only gross damage shows."""
         # Of a sharded weight, only this process's part can be read without a collective.
-        parts = (getattr(each, "to_local", each.detach)() for each in self._model.parameters() if each.requires_grad)
+        parts = (local_part(each) for each in self._model.parameters() if each.requires_grad)
         if fault := damage_in(self._losses) if are_finite(parts) else NOT_FINITE_WEIGHTS:
             self.journal.emit(fault.at(self.journal.state.step))
 

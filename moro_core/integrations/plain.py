@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from moro_core.engine.task import Backward
 from moro_core.errors import BadInput
-from moro_core.integrations.ddp.model import obstacle_in_a_loop, without_communication, world_size, wrapper_in
-from moro_core.integrations.ddp.startup import rank_run
-from moro_core.integrations.model import is_a_language_model, is_compiled
+from moro_core.integrations.model import is_a_language_model, is_compiled, is_sharded
 from moro_core.integrations.monitoring import StepTotals, monitored
 from moro_core.integrations.options import HealingOptions, Options
 from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.ranks.ddp import without_communication, world_size, wrapper_in
+from moro_core.integrations.ranks.fsdp_internals import reshard
+from moro_core.integrations.ranks.obstacles import obstacle_in_a_loop
+from moro_core.integrations.ranks.startup import rank_run
 from moro_core.integrations.run import READ_ONCE
 from moro_core.integrations.script import Loss, Script, Stateful
 from moro_core.integrations.startup import script_run
@@ -65,7 +67,10 @@ def healed_steps(
     if odd := [each for each in also if not hasattr(each, "load_state_dict")]:
         raise TypeError(f"healed_steps(): {type(odd[0]).__name__} in `also` has no state_dict and load_state_dict.")
 
-    obstacle = obstacle_in_a_loop(model, optimizer, total_steps) if world_size() > 1 else ""
+    if type(optimizer).__name__ == "AcceleratedOptimizer":  # moro steps the optimizer and the scaler itself
+        optimizer, scaler = vars(optimizer)["optimizer"], scaler or vars(optimizer)["scaler"]
+    reshard(model)
+    obstacle = obstacle_in_a_loop(model, optimizer, total_steps) if world_size() > 1 or is_sharded(model) else ""
     ddp = None if obstacle else wrapper_in(model)
 
     def run(batch: B, backward: Backward) -> Tensor:
@@ -74,10 +79,11 @@ def healed_steps(
         return loss
 
     makes_batches = getattr(loader, "batch_sampler", None) is not None
-    generators = (getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None)))
+    generators = [getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None))]
+    generators.append(getattr(loader, "synchronized_generator", None))  # accelerate's
     script = Script(
         Path(run_dir),
-        ddp.module if ddp and model is ddp else model,
+        ddp.module if ddp and model is ddp and world_size() > 1 else model,
         optimizer,
         total_steps,
         feed.length,
@@ -92,6 +98,8 @@ def healed_steps(
         mathematics={"the batches of an epoch": feed.length},
         is_compiled=is_compiled(model),
         ddp=ddp,
+        ranks=world_size(),
+        other_models=[each for each in also if isinstance(each, nn.Module)],
         parts={"data": feed, **{f"{type(each).__name__} {place}": each for place, each in enumerate(also)}},
         generators=list(filter(None, generators)),
     )
@@ -101,7 +109,7 @@ def healed_steps(
 
 
 def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume: bool | None) -> Iterator[TrainedStep]:
-    with (rank_run if script.ddp else script_run)(script, options, resume) as run:
+    with (rank_run if script.is_distributed else script_run)(script, options, resume) as run:
         while True:
             run.between_steps()
             run.state.take_was_restored()  # the feed has gone back with it
@@ -179,7 +187,9 @@ class _Feed:
         self._batches = None
 
     def _open(self) -> Iterator[Any]:
-        if set_epoch := getattr(getattr(self._loader, "sampler", None), "set_epoch", None):
+        is_prepared = hasattr(self._loader, "gradient_state")  # by accelerate, whose loader counts the epochs itself
+        owner = self._loader if is_prepared else getattr(self._loader, "sampler", None)
+        if set_epoch := getattr(owner, "set_epoch", None):
             set_epoch(self.epoch)
         return iter(self._loader)
 

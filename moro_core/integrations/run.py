@@ -16,6 +16,7 @@ from moro_core.engine.trainer import Trainer
 from moro_core.errors import BadInput
 from moro_core.integrations.first_batches import FirstBatches
 from moro_core.integrations.generation import HealedGeneration, cannot_sample
+from moro_core.integrations.model import local_part
 from moro_core.integrations.randomness import Randomness
 from moro_core.integrations.script import Loss, Script, bytes_of
 from moro_core.integrations.state import ScriptState
@@ -151,14 +152,14 @@ class ScriptRun:
     def reject_a_spoilt_gradient(self) -> None:
         """Roll back if the script has made a proposal's gradient infinite or NaN."""
         fault = None
-        if not are_finite(self.state.gradients()):
+        if not are_finite(map(local_part, self.state.gradients())):
             self.state.discard_gradients()
             fault = Diverged("nan", "a callback left a gradient that is not finite")
         self.roll_back_from(fault)
 
     def weights_are_finite(self) -> bool:
-        """Return whether every trained value is a number, and roll back if not. All ranks have the same weights."""
-        return self.state.is_finite or bool(self._decide(lambda trainer: trainer.recovery.weights_are_finite()))
+        """Return whether every trained value is a number, and roll back if not."""
+        return bool(self._decide(lambda trainer: trainer.recovery.weights_are_finite()))
 
     def last_update_holds(self) -> bool:
         """Check the weights that the run is about to end with. False means a rollback."""

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from moro_core.checkpoints.identity import Identity
 from moro_core.config.changes import IMPLIED_BY_OLDER_CHECKPOINTS
 from moro_core.engine.task import Backward
-from moro_core.integrations.model import from_transformers
+from moro_core.integrations.model import from_transformers, is_sharded, local_part
 from moro_core.integrations.randomness import OwnGenerators, Randomness
 
 RunLoss = Callable[[Any, Backward], Tensor]  # on a batch: hands the loss to `Backward`, and returns it
@@ -66,7 +66,9 @@ class Script:
     max_grad_norm: float = 0.0  # for an update that moro makes
     autocast: str = ""  # "bf16" or "fp16", if it is known
     is_compiled: bool = False
-    ddp: DistributedDataParallel | None = None  # the wrapper around the model, if several ranks train it
+    ddp: DistributedDataParallel | None = None  # the wrapper around the model, if it has one
+    ranks: int = 1  # the processes that train it
+    other_models: Sequence[nn.Module] = ()  # that the loss may call
     trains_on_rewards: bool = False  # so its loss hovers around zero
     parts: Mapping[str, Stateful] = field(default_factory=dict)
     generators: Sequence[torch.Generator] = ()
@@ -76,6 +78,10 @@ class Script:
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.ranks > 1 or is_sharded(self.model)
 
     @property
     def model_name(self) -> str:
@@ -99,7 +105,7 @@ class Script:
         for name, weight in self.model.named_parameters():
             digest.update(f"{name} {tuple(weight.shape)}".encode())
             if not weight.requires_grad and not weight.is_meta and weight.is_floating_point():
-                values = weight.detach().flatten()
+                values = local_part(weight).flatten()
                 digest.update(values[:: max(1, len(values) // _SIGNS_PER_TENSOR)].signbit().cpu().numpy().tobytes())
         facts = {
             "the model": self.model_name,
@@ -116,8 +122,8 @@ class Script:
             "the saved state": ", ".join(self.parts),
             "the kind of device": self.device.type,
         }
-        if self.ddp:
-            facts["the number of ranks"] = self.ddp.process_group.size()
+        if self.is_distributed:
+            facts["the ranks"] = f"{self.ranks} under {'DDP' if self.ddp else 'FSDP2'}"
         settings = {**IMPLIED_BY_OLDER_CHECKPOINTS, **facts, **self.mathematics}
         samples = _fingerprint_of(self.dataset, self.device)
         return Identity(

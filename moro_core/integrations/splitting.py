@@ -22,7 +22,14 @@ from moro_core.gradients import distance, sketch
 from moro_core.healing.climb import half_of
 from moro_core.integrations.batches import ScriptBatch, Span
 from moro_core.integrations.gradient_caching import GradientCaching
-from moro_core.integrations.model import balancing_loss_times, normalises_by_batch, not_training
+from moro_core.integrations.model import (
+    balancing_loss_times,
+    is_a_shard,
+    is_sharded,
+    local_part,
+    normalises_by_batch,
+    not_training,
+)
 from moro_core.integrations.script import Loss, RunLoss, Undo
 from moro_core.model.layers import dropout_rates, replaced
 from moro_core.run.faults import Halt, StopRequested
@@ -32,6 +39,7 @@ from moro_core.text import first_line
 _IN_FP32, _ON_A_GPU, _IN_16_BITS = 5e-4, 5e-3, 5e-2  # a GPU's convolutions keep 10 bits
 _DOES_NOT_ADD_UP = "the loss does not add up over a batch's samples"
 _COMPILED = f"{_DOES_NOT_ADD_UP}, and a compiled model cannot run in parts"
+_SHARDED = f"{_DOES_NOT_ADD_UP}, and a sharded model cannot run in parts"
 _ONLY_PARTS_OF_THE_MODEL = f"{_DOES_NOT_ADD_UP}, and it never calls the model itself, only its layers"
 _BALANCED_APART = (
     "In a split batch, the loss that balances the experts is taken for each micro-batch, "
@@ -120,6 +128,15 @@ def _error(reduction: Reduction, alone: dict[Span, _Trial], together: _Trial) ->
     )
 
 
+def _with_its_local_gradient(weight: Tensor) -> Tensor:
+    """Return what this process holds of a weight and of its gradient. That is enough to tell gradients apart."""
+    if not is_a_shard(weight):
+        return weight
+    shard = local_part(weight)
+    shard.grad = None if weight.grad is None else local_part(weight.grad)
+    return shard
+
+
 class _FailsOnAPart(Exception):
     """The loss cannot be tried out on a part of a batch."""
 
@@ -130,7 +147,7 @@ class Splitting:
     def __init__(
         self, model: nn.Module, memory: Memory, journal: Journal, *, training: bool, is_compiled: bool
     ) -> None:
-        self._is_compiled = is_compiled
+        self._why_not_in_parts = _COMPILED if is_compiled else _SHARDED if is_sharded(model) else ""
         self._model, self._memory, self._journal, self._training = model, memory, journal, training
         self.takes_parts = True  # whether the loss runs on them at all
         self._obstacle, self._has_run_out, self._balances_experts = "", False, False
@@ -198,7 +215,7 @@ class Splitting:
         if any(map(normalises_by_batch, self._model.modules())):
             self._obstacle = "batch normalisation makes each sample's loss depend on the others"
         elif loss.couples_samples:  # a trial may miss that, as it does KTO's KL term while that is clamped to 0
-            self._obstacle = _COMPILED if self._is_compiled else ""
+            self._obstacle = self._why_not_in_parts
             self._accept(_Finding(Reduction.COUPLED), batch)
         else:
             try:
@@ -249,8 +266,8 @@ class Splitting:
             with caching.on([self._model, *loss.other_models]):
                 return loss.run(content, backward)
 
-        if self._is_compiled:
-            return _COMPILED, 0
+        if self._why_not_in_parts:
+            return self._why_not_in_parts, 0
         while not (whole := self._try(batch, loss.run, spans)) and len(spans) > 1:
             spans = spans[: half_of(len(spans))]
         try:
@@ -267,8 +284,9 @@ class Splitting:
         memory, weights = self._memory, [each for each in self._model.parameters() if each.requires_grad]
         handed_over, is_coarse = [], [any(each.dtype.itemsize < 4 for each in self._model.parameters())]
 
-        def note_the_precision(*_: object) -> None:
+        def note_the_precision(module: nn.Module, *_: object) -> None:
             is_coarse.append(torch.is_autocast_enabled(memory.device.type))
+            is_coarse.extend(each.dtype.itemsize < 4 for each in module.parameters(recurse=False))  # FSDP casts them
 
         def backward(loss: Tensor) -> None:
             handed_over.append(True)
@@ -285,7 +303,7 @@ class Splitting:
                 nn.modules.module.register_module_forward_hook(note_the_precision),
             ):
                 loss = run(batch.cut(spans), backward).detach().double().cpu()
-            gradient = sketch(weights if self._training else [])
+            gradient = sketch(map(_with_its_local_gradient, weights) if self._training else [])
         except (Halt, StopRequested):
             raise
         except Exception as error:

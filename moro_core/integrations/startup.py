@@ -1,6 +1,6 @@
 """Building the engine around a script."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -75,7 +75,7 @@ def script_run(script: Script, options: Options, resumes: bool | None) -> Iterat
             yield run
 
 
-def task_of(script: Script, kind: type[T], session: Session, device: Device) -> T:
+def task_of(script: Script, kind: Callable[..., T], session: Session, device: Device) -> T:
     return kind(
         script.model,
         device.guard,

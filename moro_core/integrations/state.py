@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moro_core.device.budget import MB
 from moro_core.engine.state import TrainState
-from moro_core.integrations.model import changing_buffers
+from moro_core.integrations.model import changing_buffers, local_part
 from moro_core.integrations.script import Script, Stateful
 from moro_core.run.faults import Halt
 
@@ -45,7 +45,7 @@ class ScriptState(TrainState):
     @property
     def lazy_optimizer_mb(self) -> float:
         parts = (part for state in self._optimizer.state.values() if isinstance(state, dict) for part in state.values())
-        return sum(part.nbytes for part in parts if isinstance(part, Tensor)) / MB
+        return sum(local_part(part).nbytes for part in parts if isinstance(part, Tensor)) / MB
 
     def longest_move(self, learning_rate: float, gradient_norm: float) -> float:
         if "eps" in self._optimizer.defaults:  # like Adam, it divides the gradient by its size
@@ -89,7 +89,7 @@ class ScriptState(TrainState):
         self._scaler.update()
 
     def tensors(self, *, with_moments: bool = True) -> dict[str, Tensor]:
-        tensors = {f"weight/{name}": weight.detach() for name, weight in self.weights.items()}
+        tensors = {f"weight/{name}": local_part(weight) for name, weight in self.weights.items()}
         tensors |= {f"buffer/{name}": getattr(*home) for name, home in self._buffers.items()}
         _to_outline(self._state(), tensors, "state")
         seen: set[int] = set()
@@ -109,30 +109,32 @@ class ScriptState(TrainState):
         self.discard_gradients()
         self._optimizer.state.clear()
         for name, first_value in self._when_thawed.items():
-            self.weights[name].copy_(first_value)
+            local_part(self.weights[name]).copy_(first_value)
         for key, tensor in tensors:
             match key.split("/", 1):
                 case "weight", name:
-                    (self._thaw(name) if name in self._frozen else self.weights[name]).copy_(tensor)
+                    local_part(self._thaw(name) if name in self._frozen else self.weights[name]).copy_(tensor)
                 case "buffer", name:
                     getattr(*self._buffers[name]).copy_(tensor)
                 case _:
                     others[key] = tensor.clone()
-        state = _from_outline(outline, others)
+        self._load_state(_from_outline(outline, others))
+        self.was_restored = True
+
+    def _load_state(self, state: dict[str, Any]) -> None:
         if len(state["optimizer"]["param_groups"]) != len(self._optimizer.param_groups):
             raise Halt("The optimizer has other groups than at the checkpoint. Give it all its groups from the start.")
         groups = zip(self._optimizer.state_dict()["param_groups"], state["optimizer"]["param_groups"], strict=True)
         self._optimizer.load_state_dict(state["optimizer"] | {"param_groups": [now | then for now, then in groups]})
         for name, part in self._parts.items():
             part.load_state_dict(state[name])
-        self.was_restored = True
 
     def _state(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in {"optimizer": self._optimizer, **self._parts}.items()}
 
     def _thaw(self, name: str) -> nn.Parameter:
         weight = self.weights[name] = self._frozen.pop(name)
-        self._when_thawed[name] = weight.detach().to("cpu", copy=True)
+        self._when_thawed[name] = local_part(weight).to("cpu", copy=True)
         return weight
 
     def _before_an_update(self, *_: Any) -> None:

@@ -18,13 +18,13 @@ from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
-from moro_core.integrations.ddp.model import obstacle_in_the_weights
-from moro_core.integrations.ddp.task import RankTask
 from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.monitored_trainer import MonitoredTraining
 from moro_core.integrations.opening import show
 from moro_core.integrations.options import HealingOptions, Options, settings_of
+from moro_core.integrations.ranks.obstacles import obstacle_in_a_trainer
+from moro_core.integrations.ranks.task import RankTask
 from moro_core.integrations.script import Loss, Undo
 from moro_core.integrations.task import ScriptTask
 from moro_core.integrations.trainer_internals import (
@@ -65,7 +65,7 @@ class _Healing:
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         evaluate = super().evaluation_loop  # type: ignore[misc]
-        if obstacle_in(self, trial=None):
+        if obstacle_in(self, trial=None) or self.is_fsdp_enabled:  # type: ignore[attr-defined]
             return evaluate(*arguments, **keywords)
         with ExitStack() as held:
             if run := self._moro_training and self._moro_training.run:
@@ -80,26 +80,13 @@ def obstacle_in(trainer: Any, trial: Any) -> str:
     args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
     obstacles = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled,
-        "a Trainer whose processes are parallel in another way than DDP": args.world_size > 1
-        and not _uses_ddp(trainer),
         "DataParallel (set CUDA_VISIBLE_DEVICES to one GPU)": args.n_gpu > 1,
         f"a Trainer on {args.device.type}": args.device.type not in {"cpu", "cuda", "mps"},
         f"{optimizer}, which updates in the backward pass": "lomo" in optimizer or "layerwise" in optimizer,
         "a search for hyperparameters": trial is not None,
     }
-    obstacle = next((name for name, applies in obstacles.items() if applies), private_obstacle_in(trainer))
-    return obstacle or (obstacle_in_the_weights(trainer.model) if args.world_size > 1 else "")
-
-
-def _uses_ddp(trainer: Any) -> bool:
-    accelerator = trainer.accelerator
-    parallelism = getattr(accelerator, "parallelism_config", None)
-    return (
-        accelerator.distributed_type in ("MULTI_CPU", "MULTI_GPU")
-        and (parallelism is None or parallelism.dp_replicate_size == trainer.args.world_size)
-        and not getattr(trainer, "is_distributed_loading_by_transformers", False)
-    )
+    obstacle = next((name for name, applies in obstacles.items() if applies), "")
+    return obstacle or obstacle_in_a_trainer(trainer) or private_obstacle_in(trainer)
 
 
 class _HealedEvaluation:

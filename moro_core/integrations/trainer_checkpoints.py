@@ -101,7 +101,7 @@ def _damage(checkpoint: Path) -> str:
     file = checkpoint / "trainer_state.json"  # which is written last
     try:
         json.loads(file.read_bytes())
-        if not [*checkpoint.rglob("*.safetensors"), *checkpoint.rglob("*model*.bin")]:
+        if not [*checkpoint.rglob("*.safetensors"), *checkpoint.rglob("*model*.bin"), *checkpoint.rglob("*.distcp")]:
             return "it has no weights"
         for file in checkpoint.rglob("*.safetensors"):
             with safe_open(file, framework="pt") as tensors:

@@ -25,11 +25,11 @@ from transformers.trainer_callback import ExportableState
 from moro_core.engine.step import Proposal
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
-from moro_core.integrations.ddp.model import without_communication, wrapper_in
-from moro_core.integrations.ddp.startup import rank_run
 from moro_core.integrations.generation import prompt_loss
 from moro_core.integrations.model import is_compiled
 from moro_core.integrations.options import Options
+from moro_core.integrations.ranks.ddp import without_communication, wrapper_in
+from moro_core.integrations.ranks.startup import rank_run
 from moro_core.integrations.run import ScriptRun
 from moro_core.integrations.script import Loss, Script
 from moro_core.integrations.startup import script_run
@@ -59,7 +59,10 @@ class _RollBack(BaseException):
 
 def private_obstacle_in(trainer: Any) -> str:
     """Return what in a Trainer's private parts rules out healing, or nothing."""
-    if missing := [name for name in (*_OF_THE_TRAINER, *_LOADERS, *_ATTRIBUTES) if not hasattr(trainer, name)]:
+    under_fsdp = ("_prepare_for_training",) if trainer.is_fsdp_enabled else ()
+    if missing := [
+        name for name in (*_OF_THE_TRAINER, *_LOADERS, *_ATTRIBUTES, *under_fsdp) if not hasattr(trainer, name)
+    ]:
         return f"the Trainer of transformers {transformers.__version__}, which lacks {missing[0]} (upgrade moro)"
     return trl_internals.obstacle_in_its_generation(trainer)
 
@@ -69,7 +72,7 @@ class TrainerRun:
 
     def __init__(self, trainer: Any, options: Options, resume_from_checkpoint: Any) -> None:
         self._trainer, self._options, self._progress = trainer, options, TrainerProgress(trainer)
-        self._resumes, self.trainers_checkpoint = where_to_start(Path(trainer.args.output_dir), resume_from_checkpoint)
+        self._resumes, self.trainers_checkpoint = _where_all_ranks_start(trainer.args, resume_from_checkpoint)
         self._plain: dict[str, Any] = {}
         self._held, self._for_resuming = ExitStack(), ExitStack()
         self.run: ScriptRun | None = None  # from the Trainer's `on_train_begin` on
@@ -134,7 +137,7 @@ class TrainerRun:
         """Open the run. The callbacks hear of the beginning once, with the state that the run goes on from."""
         if not self.run:
             script = script_of(self._trainer, self._progress)
-            self._ddp, open_a_run = script.ddp, rank_run if script.ddp else script_run
+            self._ddp, open_a_run = script.ddp, rank_run if script.is_distributed else script_run
             self.run = self._held.enter_context(open_a_run(script, self._options, self._resumes))
             self._roll_back_if_due()
             self._saves.forget()  # those of an earlier run are not this one's to remove
@@ -265,9 +268,24 @@ class TrainerRun:
         folder = patches.enter_context(TemporaryDirectory(prefix="moro-"))
         Path(folder, "trainer_state.json").write_text(json.dumps(self._progress.restored))
         patches.enter_context(replaced(trainer, _created_lr_scheduler=False, **dict.fromkeys(_LOADERS, lambda _: None)))
+        if trainer.is_fsdp_enabled:  # preparing it again would shard the model again, and load a checkpoint
+            patches.enter_context(replaced(trainer, _prepare_for_training=self._as_it_is_prepared))
+            patches.enter_context(replaced(trainer.accelerator, free_memory=lambda: None))
         evaluates_first = trainer.args.eval_on_start and not self._has_begun
         patches.enter_context(replaced(trainer.args, ignore_data_skip=False, eval_on_start=evaluates_first))
         return folder
+
+    def _as_it_is_prepared(self, _max_steps: int, loader: Any, _checkpoint: Any) -> tuple[Any, Any]:
+        self._trainer.callback_handler.train_dataloader = loader
+        return self._trainer.model_wrapped, loader
+
+
+def _where_all_ranks_start(args: Any, resume_from_checkpoint: Any) -> tuple[bool | None, str | None]:
+    """Return where rank 0 finds that the run starts. The others may be on machines without the run directory."""
+    start = [where_to_start(Path(args.output_dir), resume_from_checkpoint) if not args.process_index else (None, None)]
+    if args.world_size > 1:
+        torch.distributed.broadcast_object_list(start, src=0)
+    return start[0]
 
 
 class TrainerProgress:
@@ -323,6 +341,8 @@ def script_of(trainer: Any, progress: TrainerProgress) -> Script:
         autocast="bf16" if args.bf16 else "fp16" if args.fp16 else "",
         is_compiled=is_compiled(trainer.model_wrapped),
         ddp=wrapper_in(trainer.model_wrapped),
+        ranks=args.world_size,
+        other_models=trl_internals.reference_models(trainer),
         trains_on_rewards=trl_internals.generates(trainer),
         parts={"scheduler": trainer.lr_scheduler, "trainer": progress},
         settings={

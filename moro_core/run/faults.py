@@ -106,5 +106,9 @@ class AllRestart(NeedsRestart):
         super().__init__("A worker is lost, so all start again.", weights_intact=True)
 
 
+class GradientAbandoned(Exception):
+    """A worker of a sharded model has given up its attempt at a step, so the others have to start theirs again."""
+
+
 class WeightsDiffer(Exception):
     """The workers' weights are not the same, and no majority says which are right."""

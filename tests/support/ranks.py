@@ -4,13 +4,16 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest.mock import patch
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -49,11 +52,21 @@ def on_rank(rank, function):
     return function if rank == RANK else None
 
 
+def whole_weights(script):
+    return {name: each.full_tensor() for name, each in script.model.state_dict().items()}
+
+
 class Loop(UsersScript):
     """A plain loop with DDP, whose data is jittered by each rank's own random numbers."""
 
     def __init__(self, name, **options):
         super().__init__(Path(name), **options)
+
+    def wrapped(self, **options):
+        return DistributedDataParallel(self.model, **options)
+
+    def optimizer_for(self, weights, lr):
+        return torch.optim.SGD(weights, lr=lr, momentum=0.9)
 
     def train(self, *, middle=nn.Identity, body=None, poisoned=None, lr=0.02, loss=None, wrap=None, **keywords):
         torch.manual_seed(0)
@@ -61,8 +74,8 @@ class Loop(UsersScript):
         labels = points[:, :3].argmax(1)
         self.model = nn.Sequential(nn.Linear(6, 16), middle(), nn.ReLU(), nn.Linear(16, 3))
         self.watch(self.model[0], len)
-        model = DistributedDataParallel(self.model, **wrap or {})
-        self.optimizer = optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+        model = self.wrapped(**wrap or {})
+        self.optimizer = optimizer = self.optimizer_for(model.parameters(), lr)
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 9], 0.5)
         data = TensorDataset(points, labels)
         sampler = DistributedSampler(data)
@@ -98,8 +111,49 @@ class Loop(UsersScript):
         return self
 
 
+class ShardedLoop(Loop):
+    """The same loop under FSDP2. Its last layer does not divide evenly among two ranks."""
+
+    weights = property(whole_weights)
+
+    def wrapped(self, **options):
+        self.model.unused = nn.Parameter(torch.ones(1))
+        for module in (self.model[0], self.model[1], self.model):
+            fully_shard(module, **options)
+        return self.model
+
+    def optimizer_for(self, weights, lr):
+        return torch.optim.AdamW(weights, lr=lr, eps=1e-4)  # or it would magnify the rounding of a tiny gradient
+
+    def train(self, **choices):
+        return super().train(**{"middle": lambda: nn.Sequential(nn.Tanh(), nn.Linear(16, 16))} | choices)
+
+
+class ShardedTrainer(WithTrainer):
+    """A Trainer with `fsdp`. accelerate shards only on GPUs, so it is told that these CPUs are some."""
+
+    weights = property(whole_weights)
+
+    def train(self, *, args, **choices):
+        plain = accelerate.state.AcceleratorState.__init__
+
+        def as_on_gpus(*arguments, **keywords):
+            accelerate.PartialState._shared_state["distributed_type"] = accelerate.DistributedType.MULTI_GPU
+            plain(*arguments, **keywords)
+
+        sharding = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+        with patch.object(accelerate.state.AcceleratorState, "__init__", as_on_gpus), patch.dict(os.environ):
+            self.build(args=ON_GLOO | sharding | args, **choices)
+        self.trainer.train()
+        return self
+
+
 def unwrapped_loop(**choices):
     return Loop("unwrapped", heals=False).train(**choices)
+
+
+def without_waiting():
+    return patch("moro_core.engine.oom.RetryOnOom._wait_for_memory")
 
 
 def exit_code_of(train):
@@ -197,7 +251,8 @@ def an_error_on_one_rank_ends_the_others():
                 Loop(f"{name}{rank}", fault=on_rank(rank, in_the_loss)).train(body=on_rank(rank, in_the_body))
     assert "Rank 1: ValueError: a bug" in record_of("loss1").log and record_of("loss1").checkpoints == [0, 3]
     assert "Another rank has died or left" in record_of("body1").log
-    assert exit_code_of(Loop("unfit", fault=on_rank(1, too_large(0))).train) == 3
+    with without_waiting():
+        assert exit_code_of(Loop("unfit", fault=on_rank(1, too_large(0))).train) == 3
 
 
 @scenario
@@ -238,7 +293,7 @@ def an_evaluation_batch_that_one_rank_cannot_fit_is_left_out_by_all():
 
     args = ON_GLOO | {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "remove_unused_columns": False}
     script = WithTrainer(Path("left-out"), fault=on_rank(1, fault), exact_rungs=False)
-    with patch("moro_core.engine.oom.RetryOnOom._wait_for_memory"):
+    with without_waiting():
         script.train(args=args)
     assert "Worker 1: Evaluation batch 1 does not fit" in record_of("left-out").log
 
@@ -264,6 +319,68 @@ def trl_trains_and_logs_as_without_moro():
         for key in ("loss", "num_tokens", "rewards/margins", "eval_loss", "eval_rewards/margins"):
             assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-4), key
         assert record_of(train.__name__).levels == {1, 2}
+
+
+@scenario
+def a_sharded_loop_heals_an_oom_in_any_pass_of_any_rank():
+    unwrapped = ShardedLoop("unwrapped", heals=False).train()
+    assert_same(ShardedLoop("sharded").train(), unwrapped)
+    faults = {
+        "forward": (None, too_large(2)),
+        "backward": (too_large(4, phase="backward", steps=[1]), None),
+        "both": (too_large(4), too_large(1, phase="backward")),
+    }
+    for name, of_each_rank in faults.items():
+        assert_same(ShardedLoop(name, fault=of_each_rank[RANK]).train(), unwrapped, 1e-5)
+        run = record_of(name)
+        assert run.levels == {1, 2}
+        assert set(run.column("heal", "rank")) == {rank for rank, fault in enumerate(of_each_rank) if fault}
+
+
+@scenario
+def a_sharded_loop_rolls_back_stops_and_resumes():
+    script = ShardedLoop("resumed", fault=on_rank(1, not_finite_once(7)), save_steps=4, certify_after=1, lr_backoff=1.0)
+    stop = on_rank(0, once_at(9, lambda script: script.send("stop")))
+    assert exit_code_of(lambda: script.train(body=stop)) == 75
+    assert_same(script.train(), ShardedLoop("unwrapped", heals=False).train())
+    run = record_of("resumed")
+    assert (run.column("rollback", "to_step"), run.column("ready", "step")) == ([4], [0, 9])
+
+
+@scenario
+def a_sharded_loop_skips_a_bad_sample_and_cuts_a_ruinous_learning_rate():
+    ShardedLoop("sharded-poisoned").train(poisoned=on_rank(1, 18), max_steps=6)
+    assert [(each["file"], each["line"]) for each in record_of("sharded-poisoned").ledger] == [("step 3 of rank 1", 3)]
+    ShardedLoop("sharded-ruinous").train(lr=30.0, max_grad_norm=1.0)
+    state = record_of("sharded-ruinous").state
+    assert state.lr_scale < 0.1 and state.loss < 1.5
+
+
+@scenario
+def a_sharded_loop_ends_on_all_ranks_if_one_gives_up():
+    with without_waiting():
+        assert exit_code_of(ShardedLoop("sharded-unfit", fault=on_rank(1, too_large(0))).train) == 3
+    run = record_of("sharded-unfit")
+    assert "Rank 1: Step 3 does not fit" in run.log and run.checkpoints == [0, 2]
+
+
+@scenario
+def a_sharded_trainer_heals_and_rolls_back():
+    def fault(script, size, output):
+        if RANK == 0:
+            return not_finite_once(5)(script, size, output)
+        if script.step == 1 and torch.is_grad_enabled() and not script.model.is_gradient_checkpointing:
+            out_of_memory()
+        return None
+
+    args = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    unwrapped = ShardedTrainer(Path("unwrapped-fsdp"), heals=False).train(args=args)
+    healed = ShardedTrainer(Path("fsdp"), fault=fault, certify_after=1, lr_backoff=1.0).train(args=args)
+    assert_same(healed, unwrapped, 1e-5)
+    for key in ("loss", "eval_loss", "grad_norm"):
+        assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-3), key
+    run = record_of("fsdp")
+    assert ({1, 3, 5} <= run.levels, run.column("rollback", "to_step")) == (True, [3])
 
 
 def killed_at_step_7():
@@ -310,4 +427,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:] or SCENARIOS:
         print(f"Rank {RANK} begins: {name}", file=sys.stderr, flush=True)
+        began = time.monotonic()
         globals()[name]()
+        print(f"Rank {RANK} took {time.monotonic() - began:.1f} s", file=sys.stderr, flush=True)

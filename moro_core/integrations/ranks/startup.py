@@ -14,16 +14,20 @@ import torch.distributed as dist
 from moro_core.checkpoints.identity import Identity
 from moro_core.device.choice import open_memory
 from moro_core.errors import BadInput, ExitCode
-from moro_core.integrations.ddp.channel import Channel, End, RankLost
-from moro_core.integrations.ddp.follower import Follower, News
-from moro_core.integrations.ddp.leader import Leader
-from moro_core.integrations.ddp.shares import Shares
-from moro_core.integrations.ddp.state import RankState
-from moro_core.integrations.ddp.task import LeadersFirstBatches, RankTask
 from moro_core.integrations.monitoring import damage_in
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options, job_of, settings_of
 from moro_core.integrations.randomness import Randomness
+from moro_core.integrations.ranks.channel import Channel, End, RankLost
+from moro_core.integrations.ranks.follower import Follower, News
+from moro_core.integrations.ranks.fsdp_internals import Units
+from moro_core.integrations.ranks.leader import Leader
+from moro_core.integrations.ranks.replica_state import ReplicaState
+from moro_core.integrations.ranks.shard_state import ShardState
+from moro_core.integrations.ranks.shares import Shares
+from moro_core.integrations.ranks.state import RankState
+from moro_core.integrations.ranks.task import LeadersFirstBatches, RankTask, ShardedTask
+from moro_core.integrations.ranks.vote import Vote
 from moro_core.integrations.run import ScriptRun
 from moro_core.integrations.script import Script
 from moro_core.integrations.startup import ScriptParts, leading, task_of
@@ -108,6 +112,15 @@ def _as_a_follower(script: Script, options: Options, channel: Channel) -> Iterat
 def _parts_of(
     script: Script, session: Session, device: Device, channel: Channel, held: ExitStack
 ) -> tuple[ScriptParts, RankTask, RankState]:
-    task, randomness = task_of(script, RankTask, session, device), Randomness(script.device, script.generators)
-    state = RankState(script, {**script.parts, "random": randomness}, held, channel)
+    randomness = Randomness(script.device, script.generators)
+    parts = {**script.parts, "random": randomness}
+    task: RankTask
+    state: RankState
+    if script.ddp:
+        task = task_of(script, RankTask, session, device)
+        state = ReplicaState(script, parts, held, channel, task)
+    else:
+        vote = Vote(channel, Units([script.model, *script.other_models]))
+        task = task_of(script, partial(ShardedTask, vote=vote), session, device)
+        state = ShardState(script, parts, held, channel, task)
     return ScriptParts(script, task, state, LeadersFirstBatches(task, script), randomness), task, state

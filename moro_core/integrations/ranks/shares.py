@@ -1,18 +1,17 @@
-"""The part of a step that all ranks do alike: run their own samples, agree that all have, and average the gradients."""
+"""The part of a step that all ranks do alike: run their own samples, agree that all have, and reduce the gradient."""
 
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from moro_core.engine.collective import Compute, StepResult, Totals, Work
 from moro_core.engine.oom import RetryOnOom
-from moro_core.integrations.ddp.channel import Channel
-from moro_core.integrations.ddp.model import average, copy_from_rank_0
-from moro_core.integrations.ddp.state import RankState
-from moro_core.integrations.ddp.task import RankTask, known_to_the_leader, samples_of
+from moro_core.integrations.ranks.channel import Channel, RankLost
+from moro_core.integrations.ranks.state import RankState
+from moro_core.integrations.ranks.task import RankTask, known_to_the_leader, samples_of
+from moro_core.integrations.ranks.vote import CalledOff
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, StopRequested
 from moro_core.text import first_line
@@ -39,14 +38,18 @@ class Shares:
     take_news: Callable[[], list[events.Event]] = list
 
     def run(self, work: Work, compute: Compute) -> tuple[list[Share], Exception | None]:
-        """Return every rank's share, and this rank's error if it had one. Without any, the gradients are averaged."""
-        own, error = self._own_share(replace(work, samples=samples_of(self.channel.rank, work.samples)), compute)
-        self.retry.guard.memory.lift()  # an OOM from here on could not be healed by one rank
-        with self.retry.journal.heartbeat.opaque():
+        """Return every rank's share, and this rank's error if it had one. Without any, the gradient is complete."""
+        heartbeat, own_samples = self.retry.journal.heartbeat, samples_of(self.channel.rank, work.samples)
+        # A rank that waits for another can give no sign of life.
+        with self.state.running_a_share(), heartbeat.opaque() if self.state.needs_all_ranks else nullcontext():
+            own, error = self._own_share(replace(work, samples=own_samples), compute)
+            self.retry.guard.memory.lift()  # an OOM from here on could not be healed by one rank
+            self.state.end_the_share()
+        with heartbeat.opaque():
             shares = self.channel.exchange(replace(own, news=self.take_news()))
             if work.training and not any(share.failure for share in shares):
-                self._average_the_gradients(shares)
-                copy_from_rank_0(self.state.shared_buffers())
+                with self.channel.or_lost():
+                    self.state.finish_the_gradient(frozenset[str]().union(*(share.trained for share in shares)))
                 self.task.note_a_whole_step()
         return shares, error
 
@@ -56,9 +59,11 @@ class Shares:
                 result = compute(work)
             else:  # a stop has to wait, or the others might be left in a collective of the loss
                 result = self.retry.run(work, poll=self.retry.journal.pulse)
+        except CalledOff:
+            return Share(), None
         except Exception as error:
             may_be_awaited = self.task.communicates is None and not isinstance(error, Halt)
-            if self.task.communicates or may_be_awaited:
+            if self.task.communicates or may_be_awaited or isinstance(error, RankLost):
                 raise  # they cannot come to hear of it, and only the end of this process frees them
             return Share(failure=self._for_the_leader(error)), error
         trained = frozenset(name for name, weight in self.state.weights.items() if weight.grad is not None)
@@ -70,14 +75,6 @@ class Shares:
         why = str(error) if isinstance(error, Halt) else f"{type(error).__name__}: {first_line(error)}"
         kind = GaveUp if isinstance(error, GaveUp) else Halt
         return kind(f"Rank {self.channel.rank}: {why}", weights_intact=True)
-
-    def _average_the_gradients(self, shares: list[Share]) -> None:
-        """A weight that no rank has used keeps no gradient, so the optimizer passes it over, as under DDP."""
-        trained = frozenset[str]().union(*(share.trained for share in shares))
-        for name, weight in self.state.weights.items():
-            if name in trained and weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        average(self.state.gradients())
 
 
 def combined(results: list[StepResult], *, training: bool) -> StepResult:

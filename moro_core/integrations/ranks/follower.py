@@ -12,9 +12,9 @@ from moro_core.config.changes import apply_changes
 from moro_core.engine.attempt import Poll
 from moro_core.engine.hardware import HealthMonitor
 from moro_core.engine.trainer import Trainer
-from moro_core.integrations.ddp.channel import Decided, End, Report, Restore, RunShare, SendOwnState, SendReport
-from moro_core.integrations.ddp.shares import Shares
 from moro_core.integrations.first_batches import FirstBatches
+from moro_core.integrations.ranks.channel import Call, Decided, End, Report, RunShare, SendReport
+from moro_core.integrations.ranks.shares import Shares
 from moro_core.integrations.run import Fault
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
@@ -64,13 +64,10 @@ class Follower:
             match order := self._channel.hear():
                 case SendReport():
                     self._report("", None)
-                case SendOwnState():
-                    self._task.undo_an_open_step()
-                    self._channel.send_to_the_leader(self._state.own_state())
+                case Call():
+                    getattr(self._state, order.method)(*order.arguments)
                 case RunShare():
                     self._run_a_share(order)
-                case Restore():
-                    self._state.restore_from_the_leader(order)
                 case Decided():
                     self._state.load_scaler_state(order.scaler)
                     for event in order.progress:

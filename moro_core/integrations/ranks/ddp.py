@@ -1,4 +1,4 @@
-"""A model in DistributedDataParallel: whether it can be healed, and the wrapper's work, done at moro's own time."""
+"""A model in DistributedDataParallel: the wrapper's work, done at moro's own time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,37 +19,8 @@ def world_size() -> int:
 
 
 def wrapper_in(model: nn.Module) -> DistributedDataParallel | None:
-    """Return a model's DDP wrapper, if it has one and there are several ranks."""
-    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
-    return next(wrappers, None) if world_size() > 1 else None
-
-
-def obstacle_in_a_loop(model: nn.Module, optimizer: torch.optim.Optimizer, total_steps: int) -> str:
-    """Return why a plain loop on several ranks can only be monitored, or nothing. Every rank has to call this."""
-    if not (ddp := wrapper_in(model)):
-        return "a loop with several processes whose model is not a DistributedDataParallel"
-    synchronised = {
-        id(weight) for name, weight in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
-    }
-    trained = (weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad)
-    steps = torch.tensor([total_steps, -total_steps], device=ddp.device)
-    dist.all_reduce(steps, dist.ReduceOp.MAX)
-    obstacles = {
-        "DDP over only some of the ranks": ddp.process_group.size() != world_size(),
-        "DDP with a communication hook": bool(getattr(ddp, "_comm_hooks", None)),
-        "DDP beside weights that it does not synchronise": any(id(each) not in synchronised for each in trained),
-        "DDP with a sharded optimizer": hasattr(optimizer, "consolidate_state_dict"),
-        "ranks with unequal numbers of batches": bool(steps.sum()),
-    }
-    return next((name for name, applies in obstacles.items() if applies), obstacle_in_the_weights(model))
-
-
-def obstacle_in_the_weights(model: nn.Module) -> str:
-    """Return why moro cannot average a model's gradients, or nothing."""
-    if any(hasattr(weight, "to_local") for weight in model.parameters()):
-        return "a model with sharded weights"
-    is_sparse = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in model.modules())
-    return "DDP with sparse gradients" if is_sparse else ""
+    """Return a model's DDP wrapper, if it has one."""
+    return next((each for each in model.modules() if isinstance(each, DistributedDataParallel)), None)
 
 
 def without_communication(ddp: DistributedDataParallel | None) -> AbstractContextManager[None]:

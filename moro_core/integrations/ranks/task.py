@@ -11,6 +11,8 @@ from torch import Tensor
 
 from moro_core.engine.task import Backward, SampleInfo
 from moro_core.integrations.first_batches import FirstBatches
+from moro_core.integrations.ranks.channel import collectives_so_far
+from moro_core.integrations.ranks.vote import Vote
 from moro_core.integrations.script import Loss, RunLoss, Script
 from moro_core.integrations.task import SAMPLES_OF_A_STEP, ScriptTask
 from moro_core.run import events
@@ -63,9 +65,14 @@ class RankTask(ScriptTask):
 
     def note_a_whole_step(self) -> None:
         """Conclude from a step that has run on all ranks whether the loss communicates."""
-        if self.communicates:
+        if self.communicates and not self._rank:
             self._journal.warn_once(f"Levels 1 to 4 and the checks of the weights are skipped: {_COMMUNICATES}")
         self.communicates = bool(self.communicates)
+
+    def refuse_an_attempt_out_of_step(self) -> None:
+        """Give up after an OOM if the other ranks are waiting in a collective of the pass that has failed."""
+        if self.communicates and self._has_run_out:
+            raise GaveUp(f"Step {self._step} ran out of memory, and {_COMMUNICATES}. Lower the batch size.")
 
     def undo_an_open_step(self) -> None:
         if self._is_in_a_step:
@@ -95,17 +102,36 @@ class RankTask(ScriptTask):
         return not self.communicates and super()._can_apply(level)
 
     def _watched_run(self, run: RunLoss, batch: Any, backward: Backward) -> Tensor:
-        if self.communicates and self._has_run_out:
-            raise GaveUp(f"Rank {self._rank} ran out of memory, and {_COMMUNICATES}. Lower the batch size.")
-        before = _collectives_so_far()
+        self.refuse_an_attempt_out_of_step()
+        before = self._collectives_of_the_script()
         try:
             return run(batch, backward)
         finally:
-            if _collectives_so_far() != before:
+            if self._collectives_of_the_script() != before:
                 self.communicates = True
+
+    def _collectives_of_the_script(self) -> int:
+        return collectives_so_far()
 
     def _note_an_oom(self, event: events.Event, _line: str | None) -> None:
         self._has_run_out |= isinstance(event, events.Oom)
+
+
+class ShardedTask(RankTask):
+    """The `Task` of a rank under FSDP2, each of whose passes goes by the vote."""
+
+    def __init__(self, *arguments: Any, vote: Vote, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.vote = vote
+
+    def _watched_run(self, run: RunLoss, batch: Any, backward: Backward) -> Tensor:
+        with self.vote.a_pass():
+            if not self.vote.is_accumulating:
+                self._model.zero_grad()  # of the passes that this rank has served while it waited
+            return super()._watched_run(run, batch, backward)
+
+    def _collectives_of_the_script(self) -> int:
+        return collectives_so_far() - self.vote.collectives
 
 
 class LeadersFirstBatches(FirstBatches):
@@ -121,8 +147,3 @@ class LeadersFirstBatches(FirstBatches):
     def batches(self) -> list[list[int]]:
         """Return no batch until a step has shown that one rank can run the loss alone."""
         return super().batches() if self._rank_task.communicates is False else []
-
-
-def _collectives_so_far() -> int:
-    world: Any = dist.group.WORLD
-    return int(world._get_sequence_number_for_group())

@@ -11,9 +11,9 @@ import msgspec
 from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.engine.trainer import Trainer
 from moro_core.errors import BadInput
-from moro_core.integrations.ddp.channel import Channel, Decided, Report, RunShare, SendReport
-from moro_core.integrations.ddp.shares import Shares, combined
-from moro_core.integrations.ddp.task import rank_of, samples_of
+from moro_core.integrations.ranks.channel import Channel, Decided, RankLost, Report, RunShare, SendReport
+from moro_core.integrations.ranks.shares import Shares, combined
+from moro_core.integrations.ranks.task import rank_of, samples_of
 from moro_core.integrations.run import Fault, decide_unless
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
@@ -68,17 +68,12 @@ class Leader:
     def world_size(self) -> int:
         return self.channel.size
 
-    def owner_of(self, sample: int) -> int:
-        return rank_of(sample)
-
     def own_share(self, samples: Sequence[int]) -> Sequence[int]:
         return samples_of(0, samples)
 
     def run(self, work: Work, compute: Compute) -> StepResult:
-        if not work.training and self._task.communicates is not False:
-            return compute(replace(work, samples=[]))  # no sample can be measured by itself
-        if not work.training and not any(map(rank_of, work.samples)):
-            return compute(work)
+        if not self.channel.followers_listen:
+            raise RankLost("The other ranks have left the training loop.")
         self.channel.followers_listen = False
         self.channel.tell(RunShare(work, self._state.scaler_state(), self.journal.state.steered))
         shares, own_error = self.shares.run(work, compute)
@@ -87,6 +82,12 @@ class Leader:
         if error := own_error or next((share.failure for share in shares if share.failure), None):
             raise error
         return combined([share.result for share in shares if share.result], training=work.training)
+
+    def run_aside(self, work: Work, compute: Compute) -> StepResult:
+        if self._task.communicates is not False:  # no sample can be measured by itself
+            return compute(replace(work, samples=[]))
+        needs_others = self._state.needs_all_ranks or any(map(rank_of, work.samples))
+        return self.run(work, compute) if needs_others else compute(work)
 
     def poll(self) -> None:
         """Do nothing: a lost rank shows when the shares are exchanged."""

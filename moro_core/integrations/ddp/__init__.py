@@ -1,8 +1,0 @@
-"""Healing a script that trains with DistributedDataParallel.
-
-Every rank runs the script's own loop, and only rank 0, the leader, has the engine's trainer. Wherever the loop needs a
-decision, all ranks meet: the leader decides, and the followers carry out its orders until they are told the result.
-
-A step's passes go around the DDP wrapper, so they do not communicate, and each rank can repeat its own. The gradients
-are averaged once all ranks have said that they have theirs.
-"""
