@@ -250,7 +250,9 @@ class TrainerRun:
             run_with_twice_the_count=None if items is None else partial(run, items * 2),
             couples_samples=trl_internals.couples_samples(trainer),
             other_models=trl_internals.reference_models(trainer),
-            measure_instead=partial(prompt_loss, model) if trl_internals.generates(trainer) else None,
+            measure_instead=partial(prompt_loss, trainer.model if self._ddp else model)
+            if trl_internals.generates(trainer)
+            else None,
         )
 
     def _roll_back_if_due(self) -> None:

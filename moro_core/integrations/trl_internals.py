@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from moro_core.integrations.generation import HealedGeneration
+from moro_core.integrations.generation import HealedGeneration, cannot_sample
 from moro_core.integrations.script import Undo
 from moro_core.model.layers import replaced
 
 _GENERATES = "_generate_and_score_completions"
 _OF_ONE_ON_REWARDS = ("reward_funcs", "_buffered_inputs", "_step", "generation_config")
 # Their losses gather from all ranks, but only to log. KTO's also gathers its KL term.
-_GATHER_ONLY_METRICS = {f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward")}
+_GATHER_ONLY_METRICS = {f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward", "grpo", "rloo")}
+_GATHERS_FOR_THE_LOSS = "get_high_entropy_mask"  # GRPO's
 
 
 def couples_samples(trainer: Any) -> bool:
@@ -46,7 +47,8 @@ def obstacle_in_its_generation(trainer: Any) -> str:
         "an adaptive entropy bonus, which each pass changes": getattr(trainer, "use_adaptive_entropy", False),
         "a reference model that is updated (sync_ref_model)": getattr(trainer.args, "sync_ref_model", False),
         "a Trainer that generates its own inputs": not generates(trainer),
-        "a Trainer that generates on several ranks": trainer.args.world_size > 1,
+        "a Trainer that generates under FSDP": trainer.is_fsdp_enabled,
+        "a Trainer that calls tools on several ranks": trainer.args.world_size > 1 and getattr(trainer, "tools", None),
     }
     return next((name for name, applies in obstacles.items() if applies), "") if hasattr(trainer, _GENERATES) else ""
 
@@ -59,10 +61,30 @@ def generating_with(generation: HealedGeneration, trainer: Any, step: int) -> Ab
 def next_generated_batch(trainer: Any, generation: HealedGeneration, prompts: Any) -> Any:
     """Return what the trainer's `training_step` would make of some prompts before its loss, and count that step."""
     trainer.model.train()
-    with generating_with(generation, trainer, trainer.state.global_step + 1):
+    with (
+        generating_with(generation, trainer, trainer.state.global_step + 1),
+        replaced(trainer.model, generate=partial(_failing_on_all_ranks, trainer, trainer.model.generate)),
+    ):
         batch = trainer._prepare_inputs(prompts)
     trainer._step += 1
     return batch
+
+
+def _failing_on_all_ranks(trainer: Any, generate: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Generate. If one rank cannot sample, all raise its error, or the others would wait for its rewards."""
+    if trainer.args.world_size == 1:
+        return generate(*arguments, **keywords)
+    texts, failure = None, ""
+    try:
+        texts = generate(*arguments, **keywords)
+    except RuntimeError as error:
+        if not cannot_sample(error):
+            raise
+        failure = str(error)
+    dist.all_gather_object(failures := [failure] * trainer.args.world_size, failure)
+    if any(failures):
+        raise RuntimeError(max(failures))
+    return texts
 
 
 def on_generated_batches(trainer: Any) -> AbstractContextManager[object]:
@@ -108,11 +130,12 @@ def with_this_ranks_metrics(trainer: Any) -> AbstractContextManager[object]:
 
     def gather(from_all_ranks: Callable[..., Any], value: Any, *arguments: Any, **keywords: Any) -> Any:
         caller = (frame := inspect.currentframe()) and frame.f_back
-        if caller and caller.f_globals["__name__"] in _GATHER_ONLY_METRICS:
+        is_trls = caller and caller.f_globals["__name__"] in _GATHER_ONLY_METRICS
+        if caller and is_trls and caller.f_code.co_name != _GATHERS_FOR_THE_LOSS:
             return torch.atleast_1d(value)
         return from_all_ranks(value, *arguments, **keywords)
 
-    accelerator, names = trainer.accelerator, ("gather", "gather_for_metrics")
+    accelerator, names = trainer.accelerator, ("gather", "gather_for_metrics", "reduce")
     return replaced(accelerator, **{name: partial(gather, getattr(accelerator, name)) for name in names})
 
 
@@ -132,11 +155,13 @@ def metrics_of_all_ranks(trainer: Any) -> Iterator[None]:
     ]
     of_all = [own := (new, (counted_tokens(trainer) or 0) - tokens)] * dist.get_world_size()
     dist.all_gather_object(of_all, own)
-    trainer._total_train_tokens = tokens + sum(more for _, more in of_all)
     for mode, name, _ in new:
         del by_mode[mode][name][known[mode].get(name, 0) :]
     for mode, name, values in (entry for entries, _ in of_all for entry in entries):
         by_mode[mode].setdefault(name, []).extend(values)
+    if counted_tokens(trainer) is None:
+        return
+    trainer._total_train_tokens = tokens + sum(more for _, more in of_all)
     for metrics in by_mode:
         if "num_tokens" in metrics:  # a total, and not a list to average
             metrics["num_tokens"] = [trainer._total_train_tokens]

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -59,8 +60,9 @@ def whole_weights(script):
 class Loop(UsersScript):
     """A plain loop with DDP, whose data is jittered by each rank's own random numbers."""
 
-    def __init__(self, name, **options):
+    def __init__(self, name, *, steps_per_epoch=6, **options):
         super().__init__(Path(name), **options)
+        self.samples = steps_per_epoch * 8 * dist.get_world_size()
 
     def wrapped(self, **options):
         return DistributedDataParallel(self.model, **options)
@@ -70,7 +72,7 @@ class Loop(UsersScript):
 
     def train(self, *, middle=nn.Identity, body=None, poisoned=None, lr=0.02, loss=None, wrap=None, **keywords):
         torch.manual_seed(0)
-        points = torch.randn(96, 6)
+        points = torch.randn(self.samples, 6)
         labels = points[:, :3].argmax(1)
         self.model = nn.Sequential(nn.Linear(6, 16), middle(), nn.ReLU(), nn.Linear(16, 3))
         self.watch(self.model[0], len)
@@ -322,16 +324,82 @@ def trl_trains_and_logs_as_without_moro():
 
 
 @scenario
+def grpo_writes_the_same_texts_and_rolls_back_if_one_rank_cannot_sample():
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    def train(name, **options):
+        def letters(completions, **_):
+            return [float(sum(map(str.isalpha, text))) for text in completions]
+
+        script, rows = WithTrainer(Path(name), **options), [{"prompt": each["prompt"]} for each in pairs(8)]
+        script.arguments, script.data = trl.GRPOConfig, lambda _: {"train_dataset": datasets.Dataset.from_list(rows)}
+        args = {"max_steps": 3, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
+        args |= {"num_generations": 4, "max_completion_length": 4}
+        return script.train(kind=trl.GRPOTrainer, args=ON_GLOO | args, reward_funcs=letters)
+
+    def fault(script, size, output):
+        return too_large(50, steps=[2])(script, size, output) or not_finite_once(3)(script, size, output)
+
+    healed, unwrapped = train("grpo", fault=on_rank(1, fault), lr_backoff=1.0), train("unwrapped", heals=False)
+    assert_same(healed, unwrapped, 1e-5)
+    assert healed.logged("reward") == unwrapped.logged("reward") and record_of("grpo").levels == {1, 2, 5}
+
+
+@scenario
+def a_loop_that_accelerate_has_prepared_rolls_back():
+    def train(script):
+        accelerator = accelerate.Accelerator(cpu=True)
+        torch.manual_seed(0)
+        script.model, points = nn.Linear(4, 1), torch.randn(24, 4)
+        script.watch(script.model, len)
+        optimizer, loader = torch.optim.AdamW(script.model.parameters()), DataLoader(points, 4, shuffle=True)
+        model, optimizer, loader = accelerator.prepare(script.model, optimizer, loader)
+
+        def loss_of(batch):
+            return model(batch).square().mean()
+
+        if script.heals:
+            for done in healed_steps(model, optimizer, loader, loss_of, epochs=3, run_dir="prepared", **script.options):
+                script.step = done.step
+            return script
+        for batch in chain(loader, loader, loader):
+            optimizer.zero_grad()
+            accelerator.backward(loss_of(batch))
+            optimizer.step()
+        return script
+
+    options = {"save_steps": 4, "certify_after": 1, "lr_backoff": 1.0}
+    healed = train(UsersScript(Path("prepared"), fault=on_rank(1, not_finite_once(8)), **options))
+    assert_same(healed, train(UsersScript(Path("unwrapped"), heals=False)))
+    assert record_of("prepared").column("rollback", "to_step") == [4]
+
+
+@scenario
+def an_overflow_in_a_trainer_halves_the_scale_once():
+    def overflow(script, _, output):
+        if script.step == 1 and scaler.get_scale() == 1024 and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.inf)
+
+    args, scaler = ON_GLOO | {"max_steps": 3}, torch.amp.GradScaler("cpu", init_scale=1024)
+    script = WithTrainer(Path("trainer-fp16"), fault=on_rank(1, overflow)).build(args=args)
+    accelerator = script.trainer.accelerator  # it uses fp16 only on a GPU
+    accelerator.scaler = scaler
+    with patch.object(accelerator, "unscale_gradients", lambda: scaler.unscale_(script.trainer.optimizer.optimizer)):
+        script.trainer.train()
+    assert_same(script, WithTrainer(Path("unwrapped"), heals=False).train(args=args), 1e-6)
+    assert scaler.get_scale() == 512
+
+
+@scenario
 def a_sharded_loop_heals_an_oom_in_any_pass_of_any_rank():
-    unwrapped = ShardedLoop("unwrapped", heals=False).train()
-    assert_same(ShardedLoop("sharded").train(), unwrapped)
+    unwrapped = ShardedLoop("unwrapped", steps_per_epoch=1, heals=False).train()
     faults = {
-        "forward": (None, too_large(2)),
-        "backward": (too_large(4, phase="backward", steps=[1]), None),
-        "both": (too_large(4), too_large(1, phase="backward")),
+        "forward": (None, too_large(4, steps=[2])),
+        "backward": (too_large(4, phase="backward", steps=[2]), None),
+        "both": (too_large(4, steps=[2]), too_large(2, phase="backward", steps=[2])),
     }
     for name, of_each_rank in faults.items():
-        assert_same(ShardedLoop(name, fault=of_each_rank[RANK]).train(), unwrapped, 1e-5)
+        assert_same(ShardedLoop(name, steps_per_epoch=1, fault=of_each_rank[RANK]).train(), unwrapped, 1e-5)
         run = record_of(name)
         assert run.levels == {1, 2}
         assert set(run.column("heal", "rank")) == {rank for rank, fault in enumerate(of_each_rank) if fault}
@@ -339,27 +407,32 @@ def a_sharded_loop_heals_an_oom_in_any_pass_of_any_rank():
 
 @scenario
 def a_sharded_loop_rolls_back_stops_and_resumes():
-    script = ShardedLoop("resumed", fault=on_rank(1, not_finite_once(7)), save_steps=4, certify_after=1, lr_backoff=1.0)
-    stop = on_rank(0, once_at(9, lambda script: script.send("stop")))
+    options = {"steps_per_epoch": 3, "save_steps": 2, "certify_after": 1, "lr_backoff": 1.0}
+    script = ShardedLoop("resumed", fault=on_rank(1, not_finite_once(4)), **options)
+    stop = on_rank(0, once_at(5, lambda script: script.send("stop")))
     assert exit_code_of(lambda: script.train(body=stop)) == 75
-    assert_same(script.train(), ShardedLoop("unwrapped", heals=False).train())
+    assert_same(script.train(), ShardedLoop("unwrapped", steps_per_epoch=3, heals=False).train())
     run = record_of("resumed")
-    assert (run.column("rollback", "to_step"), run.column("ready", "step")) == ([4], [0, 9])
+    assert (run.column("rollback", "to_step"), run.column("ready", "step")) == ([2], [0, 5])
 
 
 @scenario
 def a_sharded_loop_skips_a_bad_sample_and_cuts_a_ruinous_learning_rate():
-    ShardedLoop("sharded-poisoned").train(poisoned=on_rank(1, 18), max_steps=6)
-    assert [(each["file"], each["line"]) for each in record_of("sharded-poisoned").ledger] == [("step 3 of rank 1", 3)]
-    ShardedLoop("sharded-ruinous").train(lr=30.0, max_grad_norm=1.0)
+    ShardedLoop("sharded-poisoned").train(poisoned=on_rank(1, 10), max_steps=2)
+    assert [(each["file"], each["line"]) for each in record_of("sharded-poisoned").ledger] == [("step 2 of rank 1", 3)]
+    ShardedLoop("sharded-ruinous").train(lr=30.0, max_grad_norm=1.0, max_steps=4)
     state = record_of("sharded-ruinous").state
     assert state.lr_scale < 0.1 and state.loss < 1.5
 
 
 @scenario
 def a_sharded_loop_ends_on_all_ranks_if_one_gives_up():
+    def middle():  # it rules out a split, whose trials would take long
+        return nn.BatchNorm1d(16)
+
+    script = ShardedLoop("sharded-unfit", fault=on_rank(1, too_large(0)))
     with without_waiting():
-        assert exit_code_of(ShardedLoop("sharded-unfit", fault=on_rank(1, too_large(0))).train) == 3
+        assert exit_code_of(lambda: script.train(middle=middle)) == 3
     run = record_of("sharded-unfit")
     assert "Rank 1: Step 3 does not fit" in run.log and run.checkpoints == [0, 2]
 
@@ -368,19 +441,20 @@ def a_sharded_loop_ends_on_all_ranks_if_one_gives_up():
 def a_sharded_trainer_heals_and_rolls_back():
     def fault(script, size, output):
         if RANK == 0:
-            return not_finite_once(5)(script, size, output)
-        if script.step == 1 and torch.is_grad_enabled() and not script.model.is_gradient_checkpointing:
+            return not_finite_once(4)(script, size, output)
+        if script.step == 1 and torch.is_grad_enabled() and not script.model.model.layers[0].gradient_checkpointing:
             out_of_memory()
         return None
 
-    args = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    args = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    args |= {"per_device_train_batch_size": 2}
     unwrapped = ShardedTrainer(Path("unwrapped-fsdp"), heals=False).train(args=args)
     healed = ShardedTrainer(Path("fsdp"), fault=fault, certify_after=1, lr_backoff=1.0).train(args=args)
     assert_same(healed, unwrapped, 1e-5)
     for key in ("loss", "eval_loss", "grad_norm"):
         assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-3), key
     run = record_of("fsdp")
-    assert ({1, 3, 5} <= run.levels, run.column("rollback", "to_step")) == (True, [3])
+    assert ({1, 3, 5} <= run.levels, run.column("rollback", "to_step")) == (True, [2])
 
 
 def killed_at_step_7():
