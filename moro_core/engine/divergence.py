@@ -262,6 +262,8 @@ class Recovery:
 
     def _skip_non_finite(self, step: int) -> bool:
         """Skip the samples of `step` whose loss or gradient is not finite, and return whether there were any."""
+        if not self.step.runs_single_samples:
+            return False
         samples = self.samples_at(step)
         if self.checks.are_sound() is None and not self._has_a_finite_loss(samples + self.samples_at(step + 1)):
             return False
@@ -297,7 +299,7 @@ class Recovery:
     def _name_hard_samples(self, step: int) -> None:
         """Name the rows of the first few hard steps, and then of ever fewer, so that noisy data floods no log."""
         healing, samples = self._healing, self.samples_at(step)
-        if not healing.hard.isdisjoint(samples):
+        if not self.step.runs_single_samples or not healing.hard.isdisjoint(samples):
             return
         hard_steps = healing.count_a_hard_step()
         if hard_steps > _HARD_STEPS_NAMED and hard_steps.bit_count() > 1:
@@ -305,8 +307,6 @@ class Recovery:
         try:
             losses = {sample: self.checks.evaluate([sample]).loss or 0.0 for sample in samples}
         except DoesNotFit:
-            return
-        if not any(losses.values()):  # none of them could be measured
             return
         by_loss = sorted(losses, key=losses.__getitem__, reverse=True)
         limit = self.state.history.spike_limit(self.settings.healing)

@@ -35,6 +35,10 @@ _SAMPLES_OF_A_FAULT = 16
 class RunningAside(Protocol):
     """A `Collective` whose leader cannot run every sample alone, as when each worker has a loader of its own."""
 
+    @property
+    def runs_single_samples(self) -> bool:
+        """Whether a sample can be run without the rest of its batch."""
+
     def run_aside(self, work: Work, compute: Compute) -> StepResult:
         """Evaluate some samples at any point of a step, with the weights that the leader is trying out."""
 
@@ -102,6 +106,11 @@ class HealedStep:
     poll: Poll
     settings: Settings
     journal: Journal
+
+    @property
+    def runs_single_samples(self) -> bool:
+        """Whether a sample can be run without the rest of its batch, and so be blamed."""
+        return not isinstance(self.collective, RunningAside) or self.collective.runs_single_samples
 
     def propose(self, step: int, samples: Sequence[int]) -> Proposal | Diverged | OutOfMemory | None:
         """Compute a step and judge it, without changing a weight. Only a `Proposal` leaves a gradient behind.

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
@@ -260,13 +259,17 @@ def an_error_on_one_rank_ends_the_others():
 @scenario
 def a_loss_that_communicates_is_never_run_by_one_rank():
     def loss(logits, labels):
-        dist.all_reduce(scale := logits.detach().abs().mean())
-        return nn.functional.cross_entropy(logits / scale, labels)
+        dist.all_reduce(mean := logits.detach().mean(0) / 2)
+        return nn.functional.cross_entropy(logits - mean, labels)
 
     healed = Loop("coupled", fault=on_rank(1, not_finite_once(5)), lr_backoff=1.0).train(loss=loss)
     assert_same(healed, unwrapped_loop(loss=loss), 1e-6)
     run = record_of("coupled")
     assert (len(run.events("rollback")), run.log.count("calls a collective")) == (1, 1)
+    for kind, lr in ((Loop, 300.0), (ShardedLoop, 30.0)):
+        kind(f"coupled-{lr}").train(loss=loss, lr=lr, max_steps=4)
+        state = record_of(f"coupled-{lr}").state
+        assert state.lr_scale < 0.1 and state.loss < 1.5
 
 
 @scenario
@@ -457,6 +460,17 @@ def a_sharded_trainer_heals_and_rolls_back():
     assert ({1, 3, 5} <= run.levels, run.column("rollback", "to_step")) == (True, [2])
 
 
+@scenario
+def trl_gathers_the_output_layer_itself_and_still_splits():
+    class Sharded(ShardedTrainer, WithSFTTrainer):
+        pass
+
+    args = {"max_steps": 2, "gradient_accumulation_steps": 1}
+    healed = Sharded(Path("fsdp-trl"), fault=on_rank(1, too_large(100, steps=[2]))).train(args=args)
+    assert_same(healed, Sharded(Path("unwrapped"), heals=False).train(args=args), 1e-5)
+    assert record_of("fsdp-trl").levels == {1, 2}
+
+
 def killed_at_step_7():
     Loop("killed", save_steps=3).train(body=on_rank(1, once_at(7, lambda _: os.kill(os.getpid(), signal.SIGKILL))))
 
@@ -501,6 +515,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:] or SCENARIOS:
         print(f"Rank {RANK} begins: {name}", file=sys.stderr, flush=True)
-        began = time.monotonic()
         globals()[name]()
-        print(f"Rank {RANK} took {time.monotonic() - began:.1f} s", file=sys.stderr, flush=True)

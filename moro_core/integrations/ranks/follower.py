@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from moro_core.engine.trainer import Trainer
 from moro_core.integrations.first_batches import FirstBatches
 from moro_core.integrations.ranks.channel import Call, Decided, End, Report, RunShare, SendReport
 from moro_core.integrations.ranks.shares import Shares
+from moro_core.integrations.ranks.task import samples_of
 from moro_core.integrations.run import Fault
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
@@ -85,11 +87,15 @@ class Follower:
         self._state.load_scaler_state(order.scaler)
         if self._health.is_too_hot:
             self._health.wait_until_cool(self._journal.pulse, unless=lambda: bool(self._stop.reason))
+        work = replace(order.work, samples=samples_of(self._channel.rank, order.work.samples))
+        if self._task.communicates and not work.training and order.work.samples:
+            # The leader's loss needs a partner. It is always the same batch, so that the checks can be compared.
+            work = replace(work, samples=self._first_batches.batches()[0])
         with ExitStack() as held:
-            if not order.work.training:
+            if not work.training:
                 held.enter_context(self._first_batches.isolated())
                 held.enter_context(self._state.gradients_set_aside())
-            _, self._error = self._shares.run(order.work, partial(self._shares.retry.run, poll=self._poll))
+            _, self._error = self._shares.run(work, partial(self._shares.retry.run, poll=self._poll))
 
     def _leave(self, order: End) -> NoReturn:
         if self._error and not isinstance(self._error, Halt | StopRequested):

@@ -17,7 +17,7 @@ from moro_core.integrations.model import sharded_modules
 from moro_core.model.layers import replaced
 
 Gate = Callable[[int, Callable[[], Any]], Any]
-"""Is given a unit's number and one of its collectives, and runs that when it may."""
+"""Is given the number of a unit or a weight, and a collective for it. It runs that when it may."""
 
 
 def missing_in_torch() -> str:
@@ -52,10 +52,11 @@ class Units:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._modules = list(dict.fromkeys(module for model in models for module in sharded_modules(model)))
         self._units = _units_of(self._modules)
+        self._weights = [each.sharded_param for unit in self._units for each in unit.fsdp_params]
         self.being_reduced: list[bool] = []  # for each weight of the unit, whether it has a gradient
 
     @contextmanager
-    def behind(self, all_gather: Gate, reduce_scatter: Gate) -> Iterator[None]:
+    def behind(self, all_gather: Gate, reduce_scatter: Gate, full_tensor: Gate) -> Iterator[None]:
         """Send every collective of the units through a gate."""
         with ExitStack() as patches:
             for number, unit in enumerate(self._units):
@@ -65,7 +66,15 @@ class Units:
                     "post_backward": partial(self._reduce, unit, unit.post_backward),
                 }
                 patches.enter_context(replaced(unit, **gated))
+            for number, weight in enumerate(self._weights):  # TRL's losses gather the output layer themselves
+                gathered = partial(_gathered, weight, partial(full_tensor, number))
+                patches.enter_context(replaced(weight, full_tensor=gathered))
             yield
+
+    @torch.no_grad()
+    def join_a_full_tensor(self, number: int) -> None:
+        """Send this rank's shard of one weight."""
+        self._weights[number].full_tensor()
 
     def join_an_all_gather(self, number: int) -> None:
         """Send this rank's shard of a unit, and keep nothing of the others'."""
@@ -113,6 +122,11 @@ class _Gated:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._gate(partial(self._collective, *arguments, **keywords))
+
+
+def _gathered(weight: Any, gate: Callable[[Callable[[], Any]], Any], **keywords: Any) -> Any:
+    torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)  # so that an OOM comes before the gate
+    return gate(partial(type(weight).full_tensor, weight, **keywords))
 
 
 def _units_of(modules: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.engine.trainer import Trainer
 from moro_core.errors import BadInput
 from moro_core.integrations.ranks.channel import Channel, Decided, RankLost, Report, RunShare, SendReport
-from moro_core.integrations.ranks.shares import Shares, combined
+from moro_core.integrations.ranks.shares import Shares, combined, joined
 from moro_core.integrations.ranks.task import rank_of, samples_of
 from moro_core.integrations.run import Fault, decide_unless
 from moro_core.run import events
@@ -76,16 +76,25 @@ class Leader:
             raise RankLost("The other ranks have left the training loop.")
         self.channel.followers_listen = False
         self.channel.tell(RunShare(work, self._state.scaler_state(), self.journal.state.steered))
-        shares, own_error = self.shares.run(work, compute)
+        shares, own_error = self.shares.run(replace(work, samples=self.own_share(work.samples)), compute)
         self.channel.followers_listen = True
         self._write([event for share in shares for event in share.news])
         if error := own_error or next((share.failure for share in shares if share.failure), None):
             raise error
+        if self._task.communicates and not work.training:
+            shares = shares[:1]
         return combined([share.result for share in shares if share.result], training=work.training)
 
+    @property
+    def runs_single_samples(self) -> bool:
+        return self._task.communicates is False
+
     def run_aside(self, work: Work, compute: Compute) -> StepResult:
-        if self._task.communicates is not False:  # no sample can be measured by itself
+        if self._task.communicates is None:
             return compute(replace(work, samples=[]))
+        if self._task.communicates:  # each follower runs one pass for each of the leader's
+            batches = self._task.whole_batches_with(work.samples) or [[]]
+            return joined([self.run(replace(work, samples=batch), compute) for batch in batches])
         needs_others = self._state.needs_all_ranks or any(map(rank_of, work.samples))
         return self.run(work, compute) if needs_others else compute(work)
 

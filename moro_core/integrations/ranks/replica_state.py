@@ -1,12 +1,10 @@
 """The state of a rank under DDP, which has the same weights and optimizer as every other."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
-from moro_core.checkpoints.folder import Saved
+from moro_core.checkpoints.folder import Checkpoint, Saved
 from moro_core.checkpoints.tensors import read_tensors
 from moro_core.integrations.ranks.channel import Channel
 from moro_core.integrations.ranks.ddp import average, copy_from_rank_0
@@ -30,11 +28,8 @@ class ReplicaState(RankState):
         followers = _Part(self._collect_own_states, self._load_own_state)
         super().__init__(script, {**parts, "followers": followers}, cleanup, channel, task)
 
-    def finish_the_gradient(self, trained: frozenset[str]) -> None:
-        """Do what DDP would have. A weight that no rank has used keeps no gradient, so the optimizer passes it over."""
-        for name, weight in self.weights.items():
-            if name in trained and weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+    def finish_the_gradient(self) -> None:
+        """Do what the DDP wrapper would have."""
         average(self.gradients())
         if self._shares_buffers:
             copy_from_rank_0(list(self._buffer_values().values()))
@@ -44,6 +39,28 @@ class ReplicaState(RankState):
         super().restore(saved)
         self._on_the_followers(self._receive_a_checkpoint, saved.state.outline, saved.state.scaler)
         self._channel.send_tensors(read_tensors(saved.checkpoint), to=self._channel.followers)
+
+    def move_towards(self, checkpoint: Checkpoint, keep: float) -> None:
+        super().move_towards(checkpoint, keep)
+        self._share_the_weights_if_needed()
+
+    @contextmanager
+    def weights_put_back(self, spare_ram_mb: float) -> Iterator[None]:
+        try:
+            with super().weights_put_back(spare_ram_mb):
+                yield
+        finally:
+            self._share_the_weights_if_needed()
+
+    def _share_the_weights_if_needed(self) -> None:
+        """Let the followers try out the leader's weights too, if their passes enter its loss."""
+        if self._task.communicates and self._channel.followers_listen:
+            self._on_the_followers(self._copy_the_leaders_weights)
+            self._copy_the_leaders_weights()
+
+    def _copy_the_leaders_weights(self) -> None:
+        with self._channel.or_lost():
+            copy_from_rank_0(list(self.weights.values()))
 
     def _receive_a_checkpoint(self, outline: Any, scaler: dict[str, Any]) -> None:
         self._load_tensors(self._channel.receive_tensors(0), outline)

@@ -60,7 +60,7 @@ class ShardState(RankState):
         super().discard_gradients()
         self._vote.is_accumulating = False
 
-    def finish_the_gradient(self, trained: frozenset[str]) -> None:
+    def finish_the_gradient(self) -> None:
         """Take the norm, which needs all ranks. FSDP has reduced the gradient already."""
         self._norm = super().unscaled_norm()
 

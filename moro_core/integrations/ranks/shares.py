@@ -10,7 +10,7 @@ from moro_core.engine.collective import Compute, StepResult, Totals, Work
 from moro_core.engine.oom import RetryOnOom
 from moro_core.integrations.ranks.channel import Channel, RankLost
 from moro_core.integrations.ranks.state import RankState
-from moro_core.integrations.ranks.task import RankTask, known_to_the_leader, samples_of
+from moro_core.integrations.ranks.task import RankTask, known_to_the_leader
 from moro_core.integrations.ranks.vote import CalledOff
 from moro_core.run import events
 from moro_core.run.faults import GaveUp, Halt, StopRequested
@@ -38,18 +38,19 @@ class Shares:
     take_news: Callable[[], list[events.Event]] = list
 
     def run(self, work: Work, compute: Compute) -> tuple[list[Share], Exception | None]:
-        """Return every rank's share, and this rank's error if it had one. Without any, the gradient is complete."""
-        heartbeat, own_samples = self.retry.journal.heartbeat, samples_of(self.channel.rank, work.samples)
+        """Run this rank's samples. Return every rank's share, and this rank's error if it had one."""
+        heartbeat = self.retry.journal.heartbeat
         # A rank that waits for another can give no sign of life.
         with self.state.running_a_share(), heartbeat.opaque() if self.state.needs_all_ranks else nullcontext():
-            own, error = self._own_share(replace(work, samples=own_samples), compute)
+            own, error = self._own_share(work, compute)
             self.retry.guard.memory.lift()  # an OOM from here on could not be healed by one rank
             self.state.end_the_share()
         with heartbeat.opaque():
             shares = self.channel.exchange(replace(own, news=self.take_news()))
             if work.training and not any(share.failure for share in shares):
                 with self.channel.or_lost():
-                    self.state.finish_the_gradient(frozenset[str]().union(*(share.trained for share in shares)))
+                    self.state.add_missing_gradients({name for share in shares for name in share.trained})
+                    self.state.finish_the_gradient()
                 self.task.note_a_whole_step()
         return shares, error
 
@@ -75,6 +76,13 @@ class Shares:
         why = str(error) if isinstance(error, Halt) else f"{type(error).__name__}: {first_line(error)}"
         kind = GaveUp if isinstance(error, GaveUp) else Halt
         return kind(f"Rank {self.channel.rank}: {why}", weights_intact=True)
+
+
+def joined(results: list[StepResult]) -> StepResult:
+    """Return one result for several evaluations of the leader's own samples."""
+    by_row = [row for result in results for row in result.totals.by_row]
+    tokens, target_tokens = sum(each.totals.tokens for each in results), sum(count for *_, count in by_row)
+    return replace(results[0], totals=Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row))
 
 
 def combined(results: list[StepResult], *, training: bool) -> StepResult:

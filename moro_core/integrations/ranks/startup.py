@@ -1,6 +1,5 @@
 """Opening and ending a script's run on each of several ranks."""
 
-import math
 import os
 import socket
 import sys
@@ -14,7 +13,6 @@ import torch.distributed as dist
 from moro_core.checkpoints.identity import Identity
 from moro_core.device.choice import open_memory
 from moro_core.errors import BadInput, ExitCode
-from moro_core.integrations.monitoring import damage_in
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options, job_of, settings_of
 from moro_core.integrations.randomness import Randomness
@@ -67,9 +65,6 @@ def _as_the_leader(script: Script, options: Options, resumes: bool | None, chann
         leader.release()
         with leading(trainer, parts.run(worker.retry, partial(leader.decide, trainer))) as run:
             yield run
-        losses = [loss for loss in journal.state.curve.losses if not math.isnan(loss)]
-        if task.communicates and (fault := damage_in(losses)):  # no check could measure the weights
-            journal.emit(fault.at(journal.state.step))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moro_core.integrations.ranks.channel import Call, Channel
@@ -45,9 +46,15 @@ class RankState(ScriptState):
     def end_the_share(self) -> None:
         """Do what the other ranks still need of this one, whether or not its own share has failed."""
 
+    def add_missing_gradients(self, trained: set[str]) -> None:
+        """Give zeros to the weights that only other ranks have used. The optimizer passes over those that none has."""
+        for name, weight in self.weights.items():
+            if name in trained and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+
     @abstractmethod
-    def finish_the_gradient(self, trained: frozenset[str]) -> None:
-        """Complete a gradient of which every rank has run its share. `trained` names the weights that any has used."""
+    def finish_the_gradient(self) -> None:
+        """Complete a gradient of which every rank has run its share."""
 
     def _on_the_followers(self, method: Callable[..., object], *arguments: Any) -> None:
         """As the leader, have each follower call a method of its own state."""

@@ -66,7 +66,7 @@ class RankTask(ScriptTask):
     def note_a_whole_step(self) -> None:
         """Conclude from a step that has run on all ranks whether the loss communicates."""
         if self.communicates and not self._rank:
-            self._journal.warn_once(f"Levels 1 to 4 and the checks of the weights are skipped: {_COMMUNICATES}")
+            self._journal.warn_once(f"Levels 1 to 4 are skipped, and no single sample is blamed: {_COMMUNICATES}")
         self.communicates = bool(self.communicates)
 
     def refuse_an_attempt_out_of_step(self) -> None:
@@ -77,6 +77,13 @@ class RankTask(ScriptTask):
     def undo_an_open_step(self) -> None:
         if self._is_in_a_step:
             self.begin_attempt(self._step)
+
+    def whole_batches_with(self, samples: Sequence[int]) -> list[list[int]]:
+        """Return the samples of each batch that holds any of these, and has a target."""
+        rows = {row.source: row for row in map(self._row, samples) if row.target_tokens}
+        return [
+            [each.index for each in self._whole_step_of(row) if each.source is batch] for batch, row in rows.items()
+        ]
 
     def samples_at(self, step: int) -> list[int]:
         """Return this rank's samples. On the leader, those of the current step include all the other ranks'."""
@@ -125,7 +132,7 @@ class ShardedTask(RankTask):
         self.vote = vote
 
     def _watched_run(self, run: RunLoss, batch: Any, backward: Backward) -> Tensor:
-        with self.vote.a_pass():
+        with self.vote.a_pass(alone=not (self.vote.is_accumulating or self.communicates)):
             if not self.vote.is_accumulating:
                 self._model.zero_grad()  # of the passes that this rank has served while it waited
             return super()._watched_run(run, batch, backward)
@@ -135,7 +142,7 @@ class ShardedTask(RankTask):
 
 
 class LeadersFirstBatches(FirstBatches):
-    """The reference rows of several ranks. They are the leader's, which measures them while the others wait."""
+    """The reference rows of several ranks. They are the leader's, which measures them for all."""
 
     def __init__(self, task: RankTask, script: Script) -> None:
         super().__init__(task, script)
@@ -145,5 +152,5 @@ class LeadersFirstBatches(FirstBatches):
         return samples_of(0, samples)
 
     def batches(self) -> list[list[int]]:
-        """Return no batch until a step has shown that one rank can run the loss alone."""
-        return super().batches() if self._rank_task.communicates is False else []
+        """Return no batch until a step has shown whether one rank can run the loss alone."""
+        return [] if self._rank_task.communicates is None else super().batches()

@@ -24,17 +24,18 @@ class Need(IntEnum):
     """What a rank votes for. The lowest wins, so none of the last three is met until every rank has got that far."""
 
     ALL_GATHER = 0
-    REDUCE_SCATTER = 1
-    PASS_ALONE = 2
-    PASS_TOGETHER = 3
-    START_OF_THE_GRADIENT = 4
-    END_OF_THE_GRADIENT = 5
-    END_OF_THE_SHARE = 6
+    FULL_TENSOR = 1
+    REDUCE_SCATTER = 2
+    PASS_ALONE = 3
+    PASS_TOGETHER = 4
+    START_OF_THE_GRADIENT = 5
+    END_OF_THE_GRADIENT = 6
+    END_OF_THE_SHARE = 7
 
 
 class _Ballot(NamedTuple):
     need: int
-    unit: int
+    unit: int  # or the weight, for a full tensor
     is_accumulating: int
 
 
@@ -51,13 +52,14 @@ class Vote:
     def in_force(self) -> Iterator[None]:
         """Vote while this rank runs its share of some work."""
         self._units.end_a_pass()  # the script may have run one
-        with self._units.behind(partial(self._gate, Need.ALL_GATHER), partial(self._gate, Need.REDUCE_SCATTER)):
+        gates = (partial(self._gate, need) for need in (Need.ALL_GATHER, Need.REDUCE_SCATTER, Need.FULL_TENSOR))
+        with self._units.behind(*gates):
             yield
 
     @contextmanager
-    def a_pass(self) -> Iterator[None]:
-        """Run the model. A pass that is no part of the step's gradient runs alone, so that no other's is mixed in."""
-        self._wait_for(Need.PASS_TOGETHER if self.is_accumulating else Need.PASS_ALONE)
+    def a_pass(self, *, alone: bool) -> Iterator[None]:
+        """Run the model. A pass that runs alone has no other rank's gradient mixed into its own."""
+        self._wait_for(Need.PASS_ALONE if alone else Need.PASS_TOGETHER)
         try:
             yield
         finally:
@@ -101,7 +103,7 @@ class Vote:
                 raise GradientAbandoned
             return False
         match (winner := min(ballots)).need:
-            case Need.ALL_GATHER | Need.REDUCE_SCATTER:
+            case Need.ALL_GATHER | Need.FULL_TENSOR | Need.REDUCE_SCATTER:
                 self._serve_unless_it_is(own, winner, ballots)
             case Need.PASS_ALONE:
                 return ballots.index(winner) == self._channel.rank
@@ -112,7 +114,8 @@ class Vote:
     def _serve_unless_it_is(self, own: _Ballot, winner: _Ballot, ballots: list[_Ballot]) -> None:
         if any(each.need <= Need.REDUCE_SCATTER and each != winner for each in ballots):
             raise RankLost("The ranks run different parts of the model, and FSDP needs them all to run the same.")
-        serve = partial(self._units.join_an_all_gather, winner.unit)
+        join = self._units.join_a_full_tensor if winner.need == Need.FULL_TENSOR else self._units.join_an_all_gather
+        serve = partial(join, winner.unit)
         if winner.need == Need.REDUCE_SCATTER and len(set(ballots)) > 1:
             being_reduced = self._channel.exchange(self._units.being_reduced)[ballots.index(winner)]
             serve = partial(self._units.join_a_reduce_scatter, winner.unit, being_reduced)
