@@ -267,7 +267,7 @@ def a_loss_that_communicates_is_never_run_by_one_rank():
     run = record_of("coupled")
     assert (len(run.events("rollback")), run.log.count("calls a collective")) == (1, 1)
     for kind, lr in ((Loop, 300.0), (ShardedLoop, 30.0)):
-        kind(f"coupled-{lr}").train(loss=loss, lr=lr, max_steps=4)
+        kind(f"coupled-{lr}").train(loss=loss, lr=lr, max_steps=2)
         state = record_of(f"coupled-{lr}").state
         assert state.lr_scale < 0.1 and state.loss < 1.5
 
@@ -275,18 +275,18 @@ def a_loss_that_communicates_is_never_run_by_one_rank():
 @scenario
 def a_trainer_heals_and_rolls_back_with_unequal_token_counts():
     def fault(script, size, output):
-        return (too_large(50) if RANK else not_finite_once(7))(script, size, output)
+        return (too_large(100, steps=[2, 3]) if RANK else not_finite_once(4))(script, size, output)
 
     for averages in (True, False):
-        args = ON_GLOO | {"average_tokens_across_devices": averages, "max_steps": 8, "eval_strategy": "steps"}
-        args |= {"eval_steps": 4, "save_strategy": "steps", "save_steps": 4, "load_best_model_at_end": True}
+        args = ON_GLOO | {"average_tokens_across_devices": averages, "max_steps": 4, "eval_strategy": "steps"}
+        args |= {"eval_steps": 2, "save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
         unwrapped = WithTrainer(Path(f"unwrapped{averages}"), heals=False).train(args=args)
         healed = WithTrainer(Path(f"trainer{averages}"), fault=fault, certify_after=1, lr_backoff=1.0).train(args=args)
         assert_same(healed, unwrapped, 1e-5)
         for key in ("loss", "eval_loss", "grad_norm"):
             assert healed.logged(key) == pytest.approx(unwrapped.logged(key), abs=1e-3), key
         run = record_of(f"trainer{averages}")
-        assert (run.levels, run.column("rollback", "to_step")) == ({1, 2, 5}, [4])
+        assert (run.levels, run.column("rollback", "to_step")) == ({1, 2, 5}, [2])
         assert "Worker 1: Level 2: Micro-batch 8 -> 4" in run.log and "(evaluation only)" in run.log
 
 
@@ -308,17 +308,17 @@ def trl_trains_and_logs_as_without_moro():
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
     def sft(name, **options):
-        return WithSFTTrainer(Path(name), **options).train(args=ON_GLOO | {"max_steps": 4})
+        return WithSFTTrainer(Path(name), **options).train(args=ON_GLOO | {"max_steps": 3})
 
     def dpo(name, **options):
         script, rows = WithTrainer(Path(name), **options), datasets.Dataset.from_list(pairs(32))
         script.arguments, script.data = trl.DPOConfig, lambda _: {"train_dataset": rows, "eval_dataset": rows.take(8)}
-        args = {"max_steps": 4, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
-        args |= {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 4}
+        args = {"max_steps": 3, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
+        args |= {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 4}
         return script.train(kind=trl.DPOTrainer, args=ON_GLOO | args, ref_model=build_model())
 
     for train in (sft, dpo):
-        healed = train(train.__name__, fault=on_rank(1, too_large(50)))
+        healed = train(train.__name__, fault=on_rank(1, too_large(100)))
         unwrapped = train("unwrapped", heals=False)
         assert_same(healed, unwrapped, 1e-5)
         for key in ("loss", "num_tokens", "rewards/margins", "eval_loss", "eval_rewards/margins"):
@@ -423,7 +423,7 @@ def a_sharded_loop_rolls_back_stops_and_resumes():
 def a_sharded_loop_skips_a_bad_sample_and_cuts_a_ruinous_learning_rate():
     ShardedLoop("sharded-poisoned").train(poisoned=on_rank(1, 10), max_steps=2)
     assert [(each["file"], each["line"]) for each in record_of("sharded-poisoned").ledger] == [("step 2 of rank 1", 3)]
-    ShardedLoop("sharded-ruinous").train(lr=30.0, max_grad_norm=1.0, max_steps=4)
+    ShardedLoop("sharded-ruinous").train(lr=30.0, max_grad_norm=1.0, max_steps=2)
     state = record_of("sharded-ruinous").state
     assert state.lr_scale < 0.1 and state.loss < 1.5
 

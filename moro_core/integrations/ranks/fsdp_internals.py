@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import fsdp
 
 from moro_core.integrations.model import sharded_modules
 from moro_core.model.layers import replaced
@@ -22,7 +21,9 @@ Gate = Callable[[int, Callable[[], Any]], Any]
 
 def missing_in_torch() -> str:
     """Return why this version of FSDP2 cannot be healed, or nothing."""
-    if hasattr(fsdp.FSDPModule, "reset_iter_state"):
+    from torch.distributed.fsdp import FSDPModule  # slow, and missing from some builds of torch
+
+    if hasattr(FSDPModule, "reset_iter_state"):
         return ""
     return f"the FSDP2 of torch {torch.__version__}, which lacks reset_iter_state (upgrade torch)"
 
@@ -35,7 +36,7 @@ def obstacle_in_the_units(model: nn.Module) -> str:
             return "FSDP2 on a mesh with several dimensions, or over only some of the ranks"
         if unit._use_post_forward_mesh:
             return "FSDP2 with a number for reshard_after_forward"
-        if isinstance(unit.offload_policy, fsdp.CPUOffloadPolicy):
+        if type(unit.offload_policy).__name__ == "CPUOffloadPolicy":
             return "FSDP2 with CPU offload"
     return ""
 
@@ -121,6 +122,9 @@ class _Gated:
         self.allocate: Callable[..., Tensor] = collective.allocate
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        largest = max(filter(torch.is_tensor, (*arguments, *keywords.values())), key=torch.numel)
+        if largest.is_cpu:  # gloo works on a copy, which has to fit too
+            torch.empty_like(largest)
         return self._gate(partial(self._collective, *arguments, **keywords))
 
 

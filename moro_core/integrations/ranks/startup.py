@@ -21,7 +21,6 @@ from moro_core.integrations.ranks.follower import Follower, News
 from moro_core.integrations.ranks.fsdp_internals import Units
 from moro_core.integrations.ranks.leader import Leader
 from moro_core.integrations.ranks.replica_state import ReplicaState
-from moro_core.integrations.ranks.shard_state import ShardState
 from moro_core.integrations.ranks.shares import Shares
 from moro_core.integrations.ranks.state import RankState
 from moro_core.integrations.ranks.task import LeadersFirstBatches, RankTask, ShardedTask
@@ -115,6 +114,8 @@ def _parts_of(
         task = task_of(script, RankTask, session, device)
         state = ReplicaState(script, parts, held, channel, task)
     else:
+        from moro_core.integrations.ranks.shard_state import ShardState  # some builds of torch lack DTensor
+
         vote = Vote(channel, Units([script.model, *script.other_models]))
         task = task_of(script, partial(ShardedTask, vote=vote), session, device)
         state = ShardState(script, parts, held, channel, task)
