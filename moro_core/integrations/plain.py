@@ -13,13 +13,17 @@ from torch import Tensor, nn
 
 from moro_core.engine.task import Backward
 from moro_core.errors import BadInput
-from moro_core.integrations.batches import ScriptBatch
-from moro_core.integrations.model import is_compiled
-from moro_core.integrations.monitoring import monitored
+from moro_core.integrations.model import is_a_language_model, is_compiled, is_sharded
+from moro_core.integrations.monitoring import StepTotals, monitored
 from moro_core.integrations.options import HealingOptions, Options
 from moro_core.integrations.randomness import Randomness
-from moro_core.integrations.run import READ_ONCE, script_run
+from moro_core.integrations.ranks.ddp import without_communication, world_size, wrapper_in
+from moro_core.integrations.ranks.fsdp_internals import reshard
+from moro_core.integrations.ranks.obstacles import obstacle_in_a_loop
+from moro_core.integrations.ranks.startup import rank_run
+from moro_core.integrations.run import READ_ONCE
 from moro_core.integrations.script import Loss, Script, Stateful
+from moro_core.integrations.startup import script_run
 from moro_core.integrations.state import ScriptState
 
 B = TypeVar("B")
@@ -63,15 +67,23 @@ def healed_steps(
     if odd := [each for each in also if not hasattr(each, "load_state_dict")]:
         raise TypeError(f"healed_steps(): {type(odd[0]).__name__} in `also` has no state_dict and load_state_dict.")
 
+    if type(optimizer).__name__ == "AcceleratedOptimizer":  # moro steps the optimizer and the scaler itself
+        optimizer, scaler = vars(optimizer)["optimizer"], scaler or vars(optimizer)["scaler"]
+    reshard(model)
+    obstacle = obstacle_in_a_loop(model, optimizer, total_steps) if world_size() > 1 or is_sharded(model) else ""
+    ddp = None if obstacle else wrapper_in(model)
+
     def run(batch: B, backward: Backward) -> Tensor:
-        backward(loss := loss_of(batch))
+        with without_communication(ddp):
+            backward(loss := loss_of(batch))
         return loss
 
     makes_batches = getattr(loader, "batch_sampler", None) is not None
-    generators = (getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None)))
+    generators = [getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None))]
+    generators.append(getattr(loader, "synchronized_generator", None))  # accelerate's
     script = Script(
         Path(run_dir),
-        model,
+        ddp.module if ddp and model is ddp and world_size() > 1 else model,
         optimizer,
         total_steps,
         feed.length,
@@ -85,17 +97,19 @@ def healed_steps(
         autocast="fp16" if scaler and scaler.is_enabled() else "",
         mathematics={"the batches of an epoch": feed.length},
         is_compiled=is_compiled(model),
+        ddp=ddp,
+        ranks=world_size(),
+        other_models=[each for each in also if isinstance(each, nn.Module)],
         parts={"data": feed, **{f"{type(each).__name__} {place}": each for place, each in enumerate(also)}},
         generators=list(filter(None, generators)),
     )
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_distributed and torch.distributed.get_world_size() > 1:
-        return _monitored(script, checked, feed, Loss(run))
+    if obstacle:
+        return _monitored(script, checked, feed, Loss(run), obstacle)
     return _healed(script, checked, feed, Loss(run), resume)
 
 
 def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume: bool | None) -> Iterator[TrainedStep]:
-    with script_run(script, options, resume) as run:
+    with (rank_run if script.is_distributed else script_run)(script, options, resume) as run:
         while True:
             run.between_steps()
             run.state.take_was_restored()  # the feed has gone back with it
@@ -107,21 +121,25 @@ def _healed(script: Script, options: Options, feed: "_Feed", loss: Loss, resume:
                 return
 
 
-def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss) -> Iterator[TrainedStep]:
+def _monitored(script: Script, options: Options, feed: "_Feed", loss_of: Loss, obstacle: str) -> Iterator[TrainedStep]:
     with ExitStack() as held:
         is_first, randomness = torch.distributed.get_rank() == 0, Randomness(script.device)
-        monitor = held.enter_context(monitored(script, options, "a loop with several processes")) if is_first else None
-        state = ScriptState(script, {}, held)
+        monitor = held.enter_context(monitored(script, options, obstacle)) if is_first else None
+        state, is_text = ScriptState(script, {}, held), is_a_language_model(script.model)
+        steps_of_all = torch.tensor(script.total_steps, device=script.device)  # a rank's loader may end early
+        torch.distributed.all_reduce(steps_of_all, torch.distributed.ReduceOp.MIN)
         for step in range(1, script.total_steps + 1):
-            batch = feed.next(randomness)
+            batch, totals = feed.next(randomness), StepTotals()
             if monitor:
                 monitor.begin_step()
+            totals.count(batch, is_text=is_text)
             state.discard_gradients()
-            loss = float(loss_of.run(batch, state.backward).detach())
-            state.update(state.learning_rate, norm := state.gradient_norm())
+            totals.loss = loss = float(loss_of.run(batch, state.backward).detach())
+            state.update(state.learning_rate, norm := state.unscaled_norm())
+            if step <= steps_of_all:
+                totals = totals.of_all_ranks(script.device)
             if monitor:
-                tokens = sum(sample.end for sample in ScriptBatch(batch).samples)
-                monitor.report(step, loss, state.learning_rate, norm, tokens, torch.distributed.get_world_size())
+                monitor.report(step, totals, state.learning_rate, norm, world_size())
             yield TrainedStep(step, feed.epoch, loss, feed.ends_epoch)
 
 
@@ -169,7 +187,9 @@ class _Feed:
         self._batches = None
 
     def _open(self) -> Iterator[Any]:
-        if set_epoch := getattr(getattr(self._loader, "sampler", None), "set_epoch", None):
+        is_prepared = hasattr(self._loader, "gradient_state")  # by accelerate, whose loader counts the epochs itself
+        owner = self._loader if is_prepared else getattr(self._loader, "sampler", None)
+        if set_epoch := getattr(owner, "set_epoch", None):
             set_epoch(self.epoch)
         return iter(self._loader)
 

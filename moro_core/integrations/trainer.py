@@ -1,8 +1,9 @@
 """`with_healing`, for transformers' Trainer and its subclasses: healed training, healed evaluation, or monitoring."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import reduce
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, ClassVar, TypeVar, Unpack, cast
 
 import torch
@@ -12,25 +13,24 @@ from transformers.trainer_pt_utils import nested_concat
 
 from moro_core.config.settings import Settings
 from moro_core.device.choice import open_memory
-from moro_core.engine.collective import Work
+from moro_core.engine.collective import StepResult, Work
 from moro_core.engine.hardware import MemoryGuard
 from moro_core.engine.oom import RetryOnOom
 from moro_core.engine.task import Backward
 from moro_core.integrations import trl_internals
-from moro_core.integrations.batches import ScriptBatch
 from moro_core.integrations.generation import HealedGeneration
 from moro_core.integrations.model import is_compiled
-from moro_core.integrations.monitoring import Monitor, monitored
+from moro_core.integrations.monitored_trainer import MonitoredTraining
+from moro_core.integrations.opening import show
 from moro_core.integrations.options import HealingOptions, Options, settings_of
-from moro_core.integrations.run import show
+from moro_core.integrations.ranks.obstacles import obstacle_in_a_trainer
+from moro_core.integrations.ranks.task import RankTask
 from moro_core.integrations.script import Loss, Undo
 from moro_core.integrations.task import ScriptTask
 from moro_core.integrations.trainer_internals import (
-    TrainerProgress,
     TrainerRun,
+    counting_once,
     private_obstacle_in,
-    script_of,
-    validation_of,
 )
 from moro_core.launch.startup import ADVICE_FOR_SCRIPTS
 from moro_core.model.layers import replaced
@@ -57,7 +57,7 @@ class _Healing:
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         train = super().train  # type: ignore[misc]
         if obstacle := obstacle_in(self, trial=keywords.get("trial", next(iter(arguments), None))):
-            with _MonitoredTraining(self, self._moro_options, obstacle).in_place():
+            with MonitoredTraining(self, self._moro_options, obstacle).in_place():
                 return train(resume_from_checkpoint, *arguments, **keywords)
         training = TrainerRun(self, self._moro_options, resume_from_checkpoint)
         with replaced(self, _moro_training=training), training.in_place():
@@ -65,11 +65,11 @@ class _Healing:
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         evaluate = super().evaluation_loop  # type: ignore[misc]
-        if obstacle_in(self, trial=None):
+        if obstacle_in(self, trial=None) or self.is_fsdp_enabled:  # type: ignore[attr-defined]
             return evaluate(*arguments, **keywords)
         with ExitStack() as held:
             if run := self._moro_training and self._moro_training.run:
-                evaluation = _HealedEvaluation(self, run.guard, run.settings, run.journal)
+                evaluation = _HealedEvaluation(self, run.guard, run.settings, run.journal, is_within_a_run=True)
             else:
                 evaluation = held.enter_context(_evaluation_without_a_run(self, self._moro_options))
             return evaluation.run(lambda: evaluate(*arguments, **keywords))
@@ -80,21 +80,24 @@ def obstacle_in(trainer: Any, trial: Any) -> str:
     args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
     obstacles = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled,
-        "a Trainer in several processes (DDP)": args.world_size > 1,
         "DataParallel (set CUDA_VISIBLE_DEVICES to one GPU)": args.n_gpu > 1,
         f"a Trainer on {args.device.type}": args.device.type not in {"cpu", "cuda", "mps"},
         f"{optimizer}, which updates in the backward pass": "lomo" in optimizer or "layerwise" in optimizer,
         "a search for hyperparameters": trial is not None,
     }
-    return next((name for name, applies in obstacles.items() if applies), private_obstacle_in(trainer))
+    obstacle = next((name for name, applies in obstacles.items() if applies), "")
+    return obstacle or obstacle_in_a_trainer(trainer) or private_obstacle_in(trainer)
 
 
 class _HealedEvaluation:
     """A Trainer's evaluation or prediction, in which each batch is retried until it fits in memory."""
 
-    def __init__(self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal) -> None:
+    def __init__(
+        self, trainer: Any, guard: MemoryGuard, settings: Settings, journal: Journal, *, is_within_a_run: bool
+    ) -> None:
         self._trainer = trainer
+        self._is_within_a_run = is_within_a_run
+        self._has_other_ranks = trainer.args.world_size > 1
         self._memory = guard.memory
         self._journal = journal
         self._plain = trainer.prediction_step
@@ -107,7 +110,7 @@ class _HealedEvaluation:
         )
         compiled = trainer.args.torch_compile or is_compiled(trainer.model)
         precision = "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32"
-        self._task = task = ScriptTask(
+        self._task = task = (RankTask if self._has_other_ranks else ScriptTask)(
             trainer.model, guard, settings, journal, precision=precision, is_compiled=compiled, training=False
         )
         self._retry = RetryOnOom(
@@ -134,7 +137,8 @@ class _HealedEvaluation:
             try:
                 return evaluate()
             except Exception as error:
-                if isinstance(error, Halt) or not self._memory.ran_out(error) or args.eval_accumulation_steps == 1:
+                may_start_again = args.eval_accumulation_steps != 1 and not self._has_other_ranks  # they would not
+                if isinstance(error, Halt) or not self._memory.ran_out(error) or not may_start_again:
                     raise
             self._journal.warn("The predictions do not fit on the device, so they are gathered in RAM from now on")
             self._memory.flush()
@@ -145,30 +149,56 @@ class _HealedEvaluation:
         self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **keywords: Any
     ) -> Prediction:
         self._predict = lambda batch: self._plain(model, batch, prediction_loss_only, *more, **keywords)
-        self._predictions, self._batches, journal = [], self._batches + 1, self._journal
-        with self._task.given(self._batches, [inputs], self._loss, keeps_shapes=not prediction_loss_only):
-            work = Work(self._trainer.state.global_step, self._task.samples_at(self._batches), training=False)
-            try:
-                # This poll ignores a stop, or the evaluation and the save after it would be lost.
-                result = self._retry.run(work, poll=journal.pulse)
-            except GaveUp:
-                if not journal.is_writing:
-                    raise
-                journal.warn(f"Evaluation batch {self._batches} does not fit in memory, and is left out of the metrics")
-                return None, None, None
+        self._predictions, self._batches = [], self._batches + 1
+        with counting_once(self._trainer, inputs) as twice, trl_internals.metrics_of_all_ranks(self._trainer):
+            loss = replace(self._loss, run_with_twice_the_count=twice and partial(self._predict_with, twice))
+            with self._task.given(self._batches, [inputs], loss, keeps_shapes=not prediction_loss_only):
+                result = self._attempts()
+            if result and not self._predictions and not result.touched:  # with no target, nothing has run
+                self._predict_a_micro_batch(inputs, lambda _: None)
+        if self._is_left_out_anywhere(result is None) or not result:
+            return None, None, None
         for entry in result.touched:
-            journal.warn_once(f"Row {entry.line} of {entry.file} is evaluated {entry.clamp_length} tokens at a time")
+            self._journal.warn_once(
+                f"Row {entry.line} of {entry.file} is evaluated {entry.clamp_length} tokens at a time"
+            )
         predictions, self._predictions = self._predictions, []
-        if len(predictions) < 2 and not result.touched:
-            return predictions[0] if predictions else self._predict(inputs)  # with no target, nothing has run
+        if len(predictions) == 1 and not result.touched:
+            return predictions[0]
         losses, *others = zip(*predictions, strict=True)
         logits, labels = (None if each[0] is None else reduce(nested_concat, each) for each in others)
         return None if losses[0] is None else torch.full_like(losses[0], result.totals.loss or 0.0), logits, labels
 
+    def _attempts(self) -> StepResult | None:
+        """Run the current batch until it fits. None means that it never does, and is to be left out."""
+        work = Work(self._trainer.state.global_step, self._task.samples_at(self._batches), training=False)
+        try:
+            # This poll ignores a stop, or the evaluation and the save after it would be lost.
+            return self._retry.run(work, poll=self._journal.pulse)
+        except GaveUp:
+            if not self._is_within_a_run or (isinstance(self._task, RankTask) and self._task.communicates):
+                raise
+        self._journal.warn(f"Evaluation batch {self._batches} does not fit in memory, and is left out of the metrics")
+        return None
+
+    def _is_left_out_anywhere(self, is_left_out: bool) -> bool:
+        """Return whether any rank leaves the batch out. Then all have to, since the Trainer gathers the results."""
+        if not self._has_other_ranks:
+            return is_left_out
+        own = torch.tensor([int(is_left_out)], device=self._trainer.args.device)
+        return bool(self._trainer.accelerator.gather(own).any())
+
     def _predict_a_micro_batch(self, batch: Any, backward: Backward) -> Tensor:
-        self._predictions.append(prediction := self._predict(batch))
+        with trl_internals.with_this_ranks_metrics(self._trainer):
+            self._predictions.append(prediction := self._predict(batch))
         backward(loss := torch.zeros(()) if prediction[0] is None else prediction[0])
         return loss
+
+    def _predict_with(
+        self, context: Callable[[], AbstractContextManager[None]], batch: Any, backward: Backward
+    ) -> Tensor:
+        with context():
+            return self._predict_a_micro_batch(batch, backward)
 
     def _remember(self) -> Undo:
         undo_metrics = trl_internals.remember_metrics(self._trainer)
@@ -189,54 +219,4 @@ def _evaluation_without_a_run(trainer: Any, options: Options) -> Iterator[_Heale
         guard = MemoryGuard(memory, settings, journal, ADVICE_FOR_SCRIPTS, finish_saves=lambda: None)
         guard.refresh()
         memory.lift()
-        yield _HealedEvaluation(trainer, guard, settings, journal)
-
-
-class _MonitoredTraining:
-    """One call of `train` on a Trainer that moro cannot heal safely. It uses only the Trainer's public methods."""
-
-    def __init__(self, trainer: Any, options: Options, obstacle: str) -> None:
-        self._trainer, self._options, self._obstacle, self._held = trainer, options, obstacle, ExitStack()
-        handler = trainer.callback_handler
-        self._plain_step, self._plain_evaluate = trainer.training_step, handler.on_evaluate
-        self._plain_begin, self._plain_end = handler.on_train_begin, handler.on_step_end
-        self._monitor: Monitor | None = None
-        self._losses: list[Tensor] = []
-        self._tokens, self._learning_rate = 0, 0.0
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        with self._held:
-            if self._trainer.args.process_index == 0:
-                self._held.enter_context(replaced(self._trainer, training_step=self.training_step))
-                hooks = {name: getattr(self, name) for name in ("on_train_begin", "on_step_end", "on_evaluate")}
-                self._held.enter_context(replaced(self._trainer.callback_handler, **hooks))
-            yield
-
-    def on_train_begin(self, *arguments: Any) -> Any:
-        if not self._monitor:
-            script = script_of(self._trainer, TrainerProgress(self._trainer))
-            self._monitor = self._held.enter_context(monitored(script, self._options, self._obstacle))
-        return self._plain_begin(*arguments)
-
-    def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Tensor:
-        if self._monitor and not self._losses:
-            self._monitor.begin_step()
-            self._learning_rate = float(self._trainer.optimizer.param_groups[0].get("lr") or 0)
-        self._tokens += sum(sample.end for sample in ScriptBatch(inputs).samples)
-        self._losses.append(self._plain_step(model, inputs, *arguments, **keywords))
-        return self._losses[-1]
-
-    def on_step_end(self, args: Any, state: Any, control: Any) -> Any:
-        """Record the step, with the last gradient norm that the Trainer has logged."""
-        if self._monitor:
-            norm = next((each["grad_norm"] for each in reversed(state.log_history) if "grad_norm" in each), 0.0)
-            loss, lr = float(sum(self._losses)), self._learning_rate
-            self._monitor.report(state.global_step, loss, lr, float(norm), self._tokens, args.world_size)
-        self._losses, self._tokens = [], 0
-        return self._plain_end(args, state, control)
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **more: Any) -> Any:
-        if self._monitor and (validation := validation_of(self._trainer, state.global_step, metrics)):
-            self._monitor.journal.emit(validation)
-        return self._plain_evaluate(args, state, control, metrics, **more)
+        yield _HealedEvaluation(trainer, guard, settings, journal, is_within_a_run=False)
