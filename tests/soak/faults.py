@@ -274,4 +274,4 @@ HARMLESS_TO_THE_RESULT = {
     hungry_neighbour: 1,
     exact_rung: 2,
 }
-ALL = HARMLESS_TO_THE_RESULT | {nan_in_the_weights: 1, high_learning_rate: 1, exclusion: 1}
+ALL = {nan_in_the_weights: 1} | HARMLESS_TO_THE_RESULT | {high_learning_rate: 2, exclusion: 1}

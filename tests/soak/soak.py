@@ -157,7 +157,7 @@ class Soak:
         assert self.record.finished["samples_skipped"] == len(lines)
 
     def _draw(self, count):
-        """The step, the fault and its own seed. Each kind comes at least once."""
+        """The step, the fault and its own seed. The first faults are one of each kind."""
         weights = faults.ALL if self._everything else faults.HARMLESS_TO_THE_RESULT
         kinds = [*weights, *self._chance.choices(list(weights), list(weights.values()), k=count)][:count]
         steps = self._chance.sample(range(STEPS_FOR_A_FAULT, (count + 1) * STEPS_FOR_A_FAULT), count)
