@@ -66,7 +66,7 @@ def count_a_step(case):
         memory, offloader = Mock(ran_out=lambda _: False, device=DEVICE), Offloader(print, may_use_ram=True)
         rungs = ExactRungs(model.inner, model.checkpointing, memory, dtype, offloader, lambda: None, None)
         card.calls.clear()
-        Attempt(1, task, rungs, memory, Mock(), lambda: None, state).run(rows, plan)
+        Attempt(1, task, rungs, memory, Mock(), lambda: None, state=state).run(rows, plan)
         assert all(weight.grad.shape == weight.shape for weight in state.weights.values())
         attempt = card.calls.copy()
         state.update(1e-4, state.gradient_norm())
