@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import safe_open
@@ -17,6 +17,7 @@ from torch import Tensor
 from moro_core.checkpoints.folder import Checkpoint, Damaged
 from moro_core.files import follow_the_umask, sha256
 
+K = TypeVar("K")
 _FILE_BYTES = 256 << 20
 _FILE_BYTES_OF_A_SHARD = 32 << 20  # PyTorch's writer holds a file's content in RAM, twice
 
@@ -45,7 +46,7 @@ def are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    for number, names in enumerate(_in_files(tensors, _FILE_BYTES), start=1):
+    for number, names in enumerate(in_groups(tensors, _FILE_BYTES), start=1):
         save_file(
             {name: _checked(name, tensors[name]) for name in names}, path := folder / f"tensors-{number:03}.safetensors"
         )
@@ -69,7 +70,7 @@ def write_shard(
         chunk, properties = ChunkStorageMetadata(offsets, tensor.shape), TensorProperties.create_from_tensor(tensor)
         content = TensorWriteData(chunk, properties, whole_shape)
         items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=content))
-    files = list(_in_files(tensors, _FILE_BYTES_OF_A_SHARD))
+    files = list(in_groups(tensors, _FILE_BYTES_OF_A_SHARD))
     # safetensors hangs or aborts if it runs out of memory, so that has to show here.
     torch.empty(3 * max(sum(tensors[name].nbytes for name in names) for names in files), dtype=torch.uint8)
 
@@ -123,13 +124,14 @@ def _checked(name: str, tensor: Tensor) -> Tensor:
     return on_the_cpu
 
 
-def _in_files(tensors: Mapping[str, Tensor], most_bytes: int) -> Iterator[list[str]]:
-    names: list[str] = []
+def in_groups(tensors: Mapping[K, Tensor], most_bytes: int) -> Iterator[list[K]]:
+    """Yield the tensors' keys in order, in groups of at most so many bytes. A larger tensor is a group of its own."""
+    keys: list[K] = []
     size = 0
-    for name, tensor in tensors.items():
-        if names and size + tensor.nbytes > most_bytes:
-            yield names
-            names, size = [], 0
-        names.append(name)
+    for key, tensor in tensors.items():
+        if keys and size + tensor.nbytes > most_bytes:
+            yield keys
+            keys, size = [], 0
+        keys.append(key)
         size += tensor.nbytes
-    yield names
+    yield keys

@@ -36,10 +36,6 @@ class TimedOut(GroupBroken):
     """No worker has been at work for the whole of the collective timeout."""
 
 
-class CalledOff(Exception):
-    """A worker of a sharded model has left the work under way, so the others cannot finish it."""
-
-
 class Version(NamedTuple):
     """Which state of the run a worker's weights and optimizer are."""
 

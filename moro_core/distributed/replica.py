@@ -17,7 +17,6 @@ from moro_core.config.changes import apply_changes
 from moro_core.config.settings import Settings
 from moro_core.distributed.membership import Membership
 from moro_core.distributed.process_group import (
-    CalledOff,
     Commit,
     Connector,
     Copy,
@@ -35,7 +34,7 @@ from moro_core.engine.step import replay_update
 from moro_core.engine.task import Prefetching, Task
 from moro_core.healing.workers import deal
 from moro_core.run import events
-from moro_core.run.faults import DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
+from moro_core.run.faults import CalledOff, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
 
 _NEWS_KEPT = 200

@@ -12,12 +12,13 @@ import msgspec
 import torch
 
 from moro_core.distributed.leader import Leader
-from moro_core.distributed.process_group import CalledOff, Copy, ProcessGroup
+from moro_core.distributed.process_group import Copy, ProcessGroup
 from moro_core.distributed.replica import Replica, Share, total_of
 from moro_core.distributed.transport import GroupBroken
 from moro_core.distributed.voting import Disbanded, ShardedGroup, ShardLost
 from moro_core.engine.collective import Compute, StepResult, Work
 from moro_core.run.commands import StopFlag
+from moro_core.run.faults import CalledOff
 
 
 @dataclass(kw_only=True)

@@ -15,10 +15,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from moro_core.distributed.process_group import Call, CalledOff, Order, ProcessGroup
+from moro_core.distributed.process_group import Call, Order, ProcessGroup
 from moro_core.distributed.transport import GroupBroken
 from moro_core.model.sharding import Unit
-from moro_core.run.faults import GradientAbandoned, Halt
+from moro_core.run.faults import CalledOff, GradientAbandoned, Halt
 from moro_core.run.heartbeat import Heartbeat
 
 

@@ -191,11 +191,11 @@ class ShardedModel:
             owner.reshard()
 
     def _shard(self, owner: Any, dtype: torch.dtype | None) -> None:
-        sharded = {weight for _, weights in self._units.values() for weight in weights}
-        for weight in set(owner.parameters()) - sharded - self._adapter:
+        passed_over = self._adapter.union(*(weights for _, weights in self._units.values()))
+        for weight in set(owner.parameters()) - passed_over:
             weight.data = weight.data.to(self._device, dtype).contiguous()
         fully_shard(owner, mesh=self._mesh, ignored_params=self._adapter)
-        weights = list(dict.fromkeys(each for each in _children_first(owner) if each not in sharded | self._adapter))
+        weights = list(dict.fromkeys(each for each in _children_first(owner) if each not in passed_over))
         unit = Unit([_padded(weight).view(torch.uint8) for weight in weights])
         self._units[owner], number = (unit, weights), self._exchange.register_unit(unit)
         owner.set_custom_all_gather(_AllGather(self, unit, number))

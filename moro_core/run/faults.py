@@ -110,5 +110,9 @@ class GradientAbandoned(Exception):
     """A worker of a sharded model has given up its attempt at a step, so the others have to start theirs again."""
 
 
+class CalledOff(Exception):
+    """A worker of a sharded model has left the work under way, so the others cannot finish it."""
+
+
 class WeightsDiffer(Exception):
     """The workers' weights are not the same, and no majority says which are right."""

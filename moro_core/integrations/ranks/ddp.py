@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moro_core.checkpoints.tensors import in_groups
 from moro_core.model.layers import replaced
 
 _BUCKET_BYTES = 25 * 2**20  # as DDP's own
@@ -60,11 +61,5 @@ def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Yield the tensors in groups of one type and device, each small enough to be copied."""
     for kind in dict.fromkeys((each.dtype, each.device) for each in tensors):
-        bucket, size = list[Tensor](), 0
-        for tensor in (each for each in tensors if (each.dtype, each.device) == kind):
-            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(tensor)
-            size += tensor.nbytes
-        yield bucket
+        alike = {place: each for place, each in enumerate(tensors) if (each.dtype, each.device) == kind}
+        yield from ([alike[place] for place in places] for places in in_groups(alike, _BUCKET_BYTES))

@@ -11,9 +11,8 @@ from moro_core.engine.oom import RetryOnOom
 from moro_core.integrations.ranks.channel import Channel, RankLost
 from moro_core.integrations.ranks.state import RankState
 from moro_core.integrations.ranks.task import RankTask, known_to_the_leader
-from moro_core.integrations.ranks.vote import CalledOff
 from moro_core.run import events
-from moro_core.run.faults import GaveUp, Halt, StopRequested
+from moro_core.run.faults import CalledOff, GaveUp, Halt, StopRequested
 from moro_core.text import first_line
 
 

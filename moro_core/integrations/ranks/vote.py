@@ -13,11 +13,7 @@ from typing import Any, NamedTuple
 
 from moro_core.integrations.ranks.channel import Channel, RankLost, collectives_so_far
 from moro_core.integrations.ranks.fsdp_internals import Units
-from moro_core.run.faults import GradientAbandoned
-
-
-class CalledOff(Exception):
-    """Another rank has given up on the step, and will say why."""
+from moro_core.run.faults import CalledOff, GradientAbandoned
 
 
 class Need(IntEnum):
