@@ -57,12 +57,12 @@ def measure(case: Case, model: Path | str, minutes: float) -> str:
             ended = time.time()
         finally:
             cluster.end()
-        kept = {each["step"]: each for each in cluster.run.events("step") if each["time"] <= ended}.values()
+        steps = [each for each in cluster.run.events("step") if calm < each["time"] <= ended]
 
-    def steps_between(start: float, end: float) -> list[float]:
-        return [each["seconds"] for each in kept if start < each["time"] <= end]
-
-    before, during = steps_between(calm, began), steps_between(began, ended)
+    before = [each["seconds"] for each in steps if each["time"] <= began]
+    # A step that was done again counts once, and not at all if it had been reached before the kills.
+    reached = max(each["step"] for each in steps if each["time"] <= began)
+    during = [*{each["step"]: each["seconds"] for each in steps if each["step"] > reached}.values()]
     goodput, calm_goodput = sum(during) / (ended - began), sum(before) / (began - calm)
     pace = len(during) / (ended - began) / (len(before) / (began - calm))
     return (

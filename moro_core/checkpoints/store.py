@@ -190,7 +190,7 @@ class Store:
             self._remove(checkpoint)
 
     def _beyond(self, keep: int) -> list[Checkpoint]:
-        """Return the checkpoints that may go: all but the newest `keep` and those that the run may yet need."""
+        """Return the checkpoints that may go: all but `keep` of them, and those that the run may yet need."""
         saved = Checkpoint.all_in(self._folder)
         certified = max((each.step for each in saved if each.certified), default=-1)
         sound = [each.step for each in saved if each.step > certified and each.awaits_its_certificate]
@@ -201,7 +201,9 @@ class Store:
                 kept = (each for each in state.validations if each.step in steps and each.step <= last)
                 if best := best_validation(kept):
                     needed.add(best.step)
-        return [each for each in saved[:-keep] if each.step not in needed]
+        # Of the older ones, those that can never be rolled back to go first.
+        older = sorted(saved[:-1], key=lambda each: each.certified or each.awaits_its_certificate)
+        return [each for each in older[: max(0, len(saved) - keep)] if each.step not in needed]
 
     def _remove(self, checkpoint: Checkpoint, *, may_keep_the_start: bool = False) -> None:
         """Remove a checkpoint. A small start is only set aside: nothing else undoes a row of the first steps."""

@@ -49,7 +49,8 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self.healing, self._run = HealingState(), self.journal.state
-        self._saved_at, self._seconds_for_a_save = time.monotonic(), 0.0
+        self._saved_at = self._saved_for_rollbacks_at = time.monotonic()
+        self._seconds_for_a_save = 0.0
         self._unchecked_save: tuple[int, int] | None = None  # the run's rewinds and step at the last save
 
     @property
@@ -59,21 +60,33 @@ class Checkpointer:
 
     @property
     def is_due(self) -> bool:
-        """Whether the step count or the clock calls for a save. After failures, the clock does so sooner."""
-        seconds = min(self.settings.training.save_minutes * 60, self._best_interval())
+        """Whether the step count or the clock calls for a save."""
+        seconds = self.settings.training.save_minutes * 60
         if self.store.failures:
             seconds = min(seconds, 2.0 ** min(self.store.failures, 5))
-        return self._run.step % self.settings.training.save_steps == 0 or time.monotonic() - self._saved_at >= seconds
+        return (
+            self._run.step % self.settings.training.save_steps == 0
+            or time.monotonic() - self._saved_for_rollbacks_at >= seconds
+        )
 
-    def save(self) -> None:
-        """Save the last applied step, unless it is saved already or the state is dirty."""
+    @property
+    def expects_a_failure(self) -> bool:
+        """Whether the recent rate of failures calls for a save in between, which serves only to resume from."""
+        return time.monotonic() - self._saved_at >= self._best_interval()
+
+    def save(self, *, for_rollbacks: bool = True) -> None:
+        """Save the last applied step, unless it is saved already or the state is dirty.
+
+        A save for rollbacks has its weights checked, which may take longer than the save itself.
+        """
         step = self._run.step
-        self._unchecked_save = self._run.rewinds, step
         if not (self.state.is_dirty or self.store.holds(step)):
             began = time.monotonic()
             self._save(step)
             self._seconds_for_a_save = time.monotonic() - began
         self._saved_at = time.monotonic()  # only now, or a save slower than the interval would follow every step
+        if for_rollbacks:
+            self._unchecked_save, self._saved_for_rollbacks_at = (self._run.rewinds, step), self._saved_at
 
     def take_unchecked_save(self) -> bool:
         """Return whether the current weights have been saved since this was last asked."""
@@ -157,8 +170,9 @@ class Checkpointer:
 
     def _best_interval(self) -> float:
         """Return the seconds between saves that lose the least time at the recent rate of failures (Young, 1974)."""
-        if len(recent := self._run.failures[-_FAILURES_COUNTED:]) < 2:
+        if not (self._run.began and self._run.failures):
             return math.inf
+        recent = [self._run.began, *self._run.failures][-_FAILURES_COUNTED:]
         between_failures = max(0.0, time.time() - recent[0]) / (len(recent) - 1)
         return max(_SHORTEST_INTERVAL_SECONDS, math.sqrt(2 * self._seconds_for_a_save * between_failures))
 

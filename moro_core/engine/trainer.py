@@ -83,6 +83,8 @@ class Trainer:
         if is_new and self._run.step < self._run.total_steps:
             if self.health.take_request_to_save() or self.checkpointer.is_due:
                 self.checkpointer.save()
+            elif self.checkpointer.expects_a_failure:
+                self.checkpointer.save(for_rollbacks=False)
             interval = self.settings.training.validation_interval(self._run.total_steps, len(self.held_out))
             if self._run.step % interval == 0:
                 self._validate()

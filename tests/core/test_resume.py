@@ -183,7 +183,9 @@ def test_saves_grow_more_frequent_when_the_trainer_keeps_dying(shop, monkeypatch
         *lines, _finished = run.run.events.read_text().splitlines(keepends=True)
         run.run.events.write_text("".join(lines))  # as if it had been killed
     assert len(run.state.failures) == 2
-    assert saves == [2, 1, 4]
+    assert saves == [2, 4, 4]
+    certified = [each["step"] for each in run.events("checkpoint", status="certified")]
+    assert set(certified) <= {0, 4, 8}  # those in between cost no check
 
 
 def test_a_save_that_outlasts_the_interval_is_not_followed_by_a_save_after_every_step(shop, monkeypatch):
