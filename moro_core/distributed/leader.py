@@ -117,7 +117,7 @@ class Leader:
         except Exception as error:
             self._after_a_failed_share(error, work)
             raise
-        for event in (event for share in shares for event in share.news):
+        for event in (event for share in shares for event in share.pending):
             self.journal.emit(as_of_now(event, self._run.step))
         for member, share in zip(group.members, shares, strict=True):
             if share.halt:
@@ -314,7 +314,7 @@ def gather_the_workers(
 
 def _combined(own: StepResult, shares: list[Share]) -> StepResult:
     """Return one result for all the shares. Its time leaves out the attempts that failed, on any worker."""
-    has_healed = any(isinstance(event, events.Retry) for share in shares for event in share.news)
+    has_healed = any(isinstance(event, events.Retry) for share in shares for event in share.pending)
     return StepResult(
         total_of(shares),
         replace(own.plan, clamps={sample: length for share in shares for sample, length in share.clamps.items()}),

@@ -168,7 +168,9 @@ class Membership:
         for name, _, status, _ in dead:
             if status.ending or waits_for_reasons:
                 injected = status.worker.leads and (drill or self._journal.state.last_drill) in {"hang", "crash"}
-                ending = status.ending or events.Ending("crash", status.last_words or "It died with its supervisor.")
+                ending = status.ending or events.Ending(
+                    "crash", status.last_words or "It died, and no supervisor has said why."
+                )
                 self.report_lost(status.worker, ending, injected=injected)
                 self.members.forget(name)
 

@@ -34,10 +34,10 @@ from moro_core.engine.step import replay_update
 from moro_core.engine.task import Prefetching, Task
 from moro_core.healing.workers import deal
 from moro_core.run import events
-from moro_core.run.faults import CalledOff, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
+from moro_core.run.faults import AboutToWait, CalledOff, DoesNotFit, GaveUp, Halt, Leaving, NeedsRestart
 from moro_core.run.journal import Journal
 
-_NEWS_KEPT = 200
+_EVENTS_KEPT = 200
 
 
 class Share(msgspec.Struct, array_like=True):
@@ -50,7 +50,7 @@ class Share(msgspec.Struct, array_like=True):
     clamps: dict[int, int] = {}
     touched: list[events.SampleTouched] = []
     untrained: list[int] | None = None  # the weights that have no gradient; None: all
-    news: list[events.AnyEvent] = []  # its events, for the leader to write
+    pending: list[events.AnyEvent] = []  # its events, for the leader to write
     complaint: str = ""  # about its GPU
     halt: str = ""  # why the run cannot go on
     does_not_fit: str = ""  # why the share was not done
@@ -88,7 +88,7 @@ class Replica:
             self.fingerprint(),
             result.totals,
             seconds,
-            zlib.crc32(repr(result.plan).encode()),
+            result.plan.checksum,
             dict(result.plan.clamps),
             result.touched,
             untrained if work.training and len(untrained) < len(self.state.weights) else None,
@@ -126,10 +126,6 @@ class Replica:
         return zlib.crc32(torch.stack(sums).cpu().numpy().tobytes())
 
 
-class _AboutToWait(Exception):
-    """A follower ends its share before a long wait for memory, so that the leader hears of that and saves."""
-
-
 @dataclass(kw_only=True)
 class Follower:
     """A worker that does as the leader says. It decides nothing but how to make its share fit in its own memory."""
@@ -145,7 +141,7 @@ class Follower:
         self.version: Version | None = None
         self.has_trained = False  # its weights are no longer those that it loaded
         self.record: list[events.AnyEvent] = []  # of the step that it applied last
-        self._news: deque[Any] = deque(maxlen=_NEWS_KEPT)  # events that the leader has yet to hear
+        self._pending: deque[Any] = deque(maxlen=_EVENTS_KEPT)  # events that the leader has yet to hear
         self.journal.subscribe(self._keep_for_the_leader)
 
     def follow_until_elected(self) -> ProcessGroup:
@@ -164,9 +160,9 @@ class Follower:
                 group.close()
                 self.connector.after_losing_the_leader()
 
-    def write_its_news(self) -> None:
+    def write_pending_events(self) -> None:
         """Put the events that no leader has heard on record, now that this worker writes the journal."""
-        for event in self._news:
+        for event in self._pending:
             self.journal.emit(as_of_now(event, self.journal.state.step))
 
     def close(self) -> None:
@@ -204,7 +200,7 @@ class Follower:
         work = Work(order.step, order.samples, order.training, order.step_mean)
         try:
             _, share = replica.compute_share(work, group, partial(self.retry.run, poll=self._poll))
-        except _AboutToWait:
+        except AboutToWait:
             share = Share(replica.fingerprint(), Totals(0.0, 0, 0), has_to_wait=True)
         except GaveUp as reason:
             if not group.needs_every_worker and (order.training or not isinstance(reason, DoesNotFit)):
@@ -214,16 +210,16 @@ class Follower:
             raise
         except Halt as reason:
             share = Share(replica.fingerprint(), Totals(0.0, 0, 0), halt=str(reason))
-        news = list(self._news)
-        replica.all_reduce(msgspec.structs.replace(share, news=news), group, training=order.training)
-        for _ in news:
-            self._news.popleft()
+        pending = list(self._pending)
+        replica.all_reduce(msgspec.structs.replace(share, pending=pending), group, training=order.training)
+        for _ in pending:
+            self._pending.popleft()
 
     def _poll(self) -> None:
         self.connector.waiter.poll()
         self.connector.check()
-        if self.retry.guard.is_waiting and any(getattr(event, "kind", None) == "neighbour" for event in self._news):
-            raise _AboutToWait
+        if self.retry.guard.is_waiting and any(getattr(event, "kind", None) == "neighbour" for event in self._pending):
+            raise AboutToWait
 
     def _commit(self, order: Commit) -> None:
         report, version = order.record[-1], self.version
@@ -248,24 +244,17 @@ class Follower:
     def _keep_for_the_leader(self, event: events.Event, _line: str | None) -> None:
         is_routine = isinstance(event, events.Notice) and event.level == "info" and not self.version
         if isinstance(event, events.OfAWorker) and not is_routine and not self.journal.is_writing:
-            self._news.append(msgspec.structs.replace(event, rank=self.membership.worker.rank))
+            self._pending.append(msgspec.structs.replace(event, rank=self.membership.worker.rank))
 
 
 def total_of(shares: Sequence[Share]) -> Totals:
-    totals = [share.totals for share in shares]
-    return Totals(
-        sum(each.summed_loss for each in totals),
-        sum(each.tokens for each in totals),
-        sum(each.target_tokens for each in totals),
-        [row for each in totals for row in each.by_row],
-        [sample for each in totals for sample in each.rewards],
-    )
+    return Totals.of_all([share.totals for share in shares])
 
 
-def as_of_now(news: events.Event, step: int) -> events.Event:
+def as_of_now(event: events.Event, step: int) -> events.Event:
     """Return a follower's event with the time of its writing, and with the step, which a follower does not count."""
-    news = msgspec.structs.replace(news, time=time.time())
-    return msgspec.structs.replace(news, step=step) if isinstance(news, events.Cooling) else news
+    event = msgspec.structs.replace(event, time=time.time())
+    return msgspec.structs.replace(event, step=step) if isinstance(event, events.Cooling) else event
 
 
 def _scale(gradients: list[Tensor], factor: float) -> None:

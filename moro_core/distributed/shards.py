@@ -81,7 +81,7 @@ class ShardLeader(Leader):
                 return own, shares
 
     def _has_to_regroup(self) -> bool:
-        """Leave that to `between_steps`, where the state can be saved."""
+        """Never regroup within a step. `between_steps` does, where the state can be saved."""
         return False
 
     def _form_a_group(self) -> NoReturn:
@@ -95,4 +95,4 @@ class ShardLeader(Leader):
         """Keep the group, which a save needs. The others give up their shares at the next order."""
 
     def _name_stragglers(self, shares: list[Share]) -> None:
-        """Name none, since all workers take as long as the slowest."""
+        """Name no worker as slow, since all workers take as long as the slowest."""

@@ -56,7 +56,7 @@ class _Ballot(NamedTuple):
 
 @dataclass
 class ShardedGroup(ProcessGroup):
-    """The `Exchange` of a sharded model. Whenever a worker waits for the others, it serves them."""
+    """The `ShardGroup` of a sharded model. Whenever a worker waits for the others, it serves them."""
 
     heartbeat: Heartbeat
     needs_every_worker: ClassVar[bool] = True
@@ -101,7 +101,7 @@ class ShardedGroup(ProcessGroup):
         self._units.clear()
         self._procedures.clear()
 
-    # The Exchange
+    # The ShardGroup
 
     @property
     def size(self) -> int:
@@ -150,7 +150,7 @@ class ShardedGroup(ProcessGroup):
 
     # The vote
 
-    def _wait_for(self, need: Need, unit: int = 0, table: Tensor | None = None) -> None:
+    def _wait_for(self, need: Need, unit: int = 0, buffer: Tensor | None = None) -> None:
         """Vote, and serve whatever wins, until this worker's own need is met."""
         if need in (Need.END_OF_THE_SHARE, Need.NEXT_ORDER) and self.is_accumulating:
             self.give_up_gradient()
@@ -164,12 +164,12 @@ class ShardedGroup(ProcessGroup):
                 elif requests := [each for each in ballots if each.need in _COLLECTIVES]:
                     winner = min(requests, key=lambda each: each.progress)
                     is_met = (winner.need, winner.unit) == (need, unit)
-                    self._serve(winner, table if is_met else None)
+                    self._serve(winner, buffer if is_met else None)
                 else:
                     is_met = min(needs) == need  # no worker is further behind
             if Need.NEXT_ORDER in needs and (self.is_accumulating or need == Need.END_OF_THE_SHARE):
                 self.give_up_gradient()
-                self.transport.wait_for_the_gpu()  # FSDP frees the table unaware of the work on it
+                self.transport.wait_for_the_gpu()  # FSDP frees the buffer unaware of the work on it
                 raise CalledOff
             if is_abandoned:
                 raise GradientAbandoned
@@ -181,14 +181,14 @@ class ShardedGroup(ProcessGroup):
         self.heartbeat.beat()
         return [_Ballot(*each) for each in self.transport.share_numbers(own)]
 
-    def _serve(self, winner: _Ballot, table: Tensor | None) -> None:
-        """Take part in a collective. `table` is this worker's own output or input, if it has asked for the same."""
+    def _serve(self, winner: _Ballot, buffer: Tensor | None) -> None:
+        """Take part in a collective. `buffer` is this worker's own output or input, if it has asked for the same."""
         unit = self._units[winner.unit]
         if winner.need != Need.REDUCTION:
-            self.transport.all_gather(unit.weights if winner.need == Need.WEIGHTS else unit.starting_weights, table)
+            self.transport.all_gather(unit.weights if winner.need == Need.WEIGHTS else unit.starting_weights, buffer)
         elif unit.gradient is not None:
-            self.transport.reduce_scatter(table, unit.gradient)
-            self._has_contributed |= table is not None
+            self.transport.reduce_scatter(buffer, unit.gradient)
+            self._has_contributed |= buffer is not None
 
     def _answer(self, order: Call) -> list[Any]:
         with self._or_lost():

@@ -132,7 +132,7 @@ class Attempt(Generic[R]):
         return losses._replace(summed=losses.summed.detach())
 
     def _compute_prefix(self, prefix: Prefix, row: R, plan: Sequence[MicroBatch]) -> None:
-        """Its activations stay while its rows run, so it is checkpointed as the largest of their micro-batches is."""
+        """Run a prefix, checkpointed as the largest of its micro-batches is, since its activations stay meanwhile."""
         assert isinstance(self.task, SharingPrefixes)
         largest = max((each for each in plan if prefix in each.prefixes), key=lambda each: each.tokens)
         self.checkpointing.switch(largest.checkpointing, largest.layers)

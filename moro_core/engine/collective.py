@@ -36,6 +36,17 @@ class Totals:
         """The mean over the target tokens, or None if there are none."""
         return self.summed_loss / self.target_tokens if self.target_tokens else None
 
+    @staticmethod
+    def of_all(parts: Sequence["Totals"]) -> "Totals":
+        """Return the totals of the rows of all the parts."""
+        return Totals(
+            sum(part.summed_loss for part in parts),
+            sum(part.tokens for part in parts),
+            sum(part.target_tokens for part in parts),
+            [row for part in parts for row in part.by_row],
+            [sample for part in parts for sample in part.rewards],
+        )
+
 
 @dataclass(frozen=True)
 class StepResult:

@@ -1,6 +1,7 @@
 """Levels 2 to 4: how to attempt a step, by what earlier steps have shown about memory."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -40,6 +41,10 @@ class Plan:
     micro_batch_size: int  # under the batch size if memory has forced a split
     micro_batches: Sequence[MicroBatch]
     clamps: Mapping[int, int] = field(default_factory=dict)  # sample: length
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(repr(self).encode())
 
     @property
     def largest(self) -> MicroBatch:

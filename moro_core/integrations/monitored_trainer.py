@@ -9,7 +9,7 @@ from torch import Tensor
 from moro_core.integrations.model import is_a_language_model
 from moro_core.integrations.monitoring import Monitor, StepTotals, monitored
 from moro_core.integrations.options import Options
-from moro_core.integrations.trainer_internals import TrainerProgress, script_of, validation_of
+from moro_core.integrations.trainer_script import TrainerProgress, script_of, validation_of
 from moro_core.model.layers import replaced
 
 

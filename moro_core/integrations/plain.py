@@ -68,6 +68,7 @@ def healed_steps(
         raise TypeError(f"healed_steps(): {type(odd[0]).__name__} in `also` has no state_dict and load_state_dict.")
 
     if type(optimizer).__name__ == "AcceleratedOptimizer":  # moro steps the optimizer and the scaler itself
+        vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that the wrapper has never stepped
         optimizer, scaler = vars(optimizer)["optimizer"], scaler or vars(optimizer)["scaler"]
     reshard(model)
     obstacle = obstacle_in_a_loop(model, optimizer, total_steps) if world_size() > 1 or is_sharded(model) else ""

@@ -1,5 +1,7 @@
 """Building the engine around a script."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -7,7 +9,6 @@ from typing import Any, TypeVar
 
 from moro_core.checkpoints.identity import Identity
 from moro_core.engine.oom import RetryOnOom
-from moro_core.engine.trainer import Trainer
 from moro_core.integrations.first_batches import FirstBatches
 from moro_core.integrations.opening import opened
 from moro_core.integrations.options import Options
@@ -62,16 +63,22 @@ class ScriptParts:
 @contextmanager
 def script_run(script: Script, options: Options, resumes: bool | None) -> Iterator[ScriptRun]:
     """Open the run of a script that has one process, with the script as its recipe."""
+    if (processes := os.environ.get("WORLD_SIZE", "1")) != "1":  # first, since it explains a run that is taken
+        print(
+            f"[WARN] The launcher has started {processes} processes, but the script has not connected them, so each "
+            "trains a model of its own and needs a run directory of its own. To train one model together, a plain loop "
+            "needs init_process_group and DDP or FSDP2, and a Trainer without GPUs needs use_cpu=True.",
+            file=sys.stderr,
+        )
     with opened(script, script.identity(), options, resumes) as (session, start, device), ExitStack() as held:
-        held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
-        held.callback(device.store.wait)  # while a signal still cannot cut the last save short
+        hold_off_signals(session, device, held)
         randomness, task = Randomness(script.device, script.generators), task_of(script, ScriptTask, session, device)
         state = ScriptState(script, {**script.parts, "random": randomness}, held)
         parts = ScriptParts(script, task, state, FirstBatches(task, script), randomness)
         worker = Worker(session, device, parts.recipe(session.identity))
         trainer = worker.lead(start)
         run = parts.run(worker.retry, lambda decision, fault=None: decide_unless(fault, trainer, decision))
-        with leading(trainer, run):
+        with trainer.saving_on_error(), closing(run), checking_an_early_end(trainer.recovery.note_any_damage):
             yield run
 
 
@@ -87,13 +94,18 @@ def task_of(script: Script, kind: Callable[..., T], session: Session, device: De
     )
 
 
+def hold_off_signals(session: Session, device: Device, held: ExitStack) -> None:
+    """Turn signals into a clean stop until `held` is closed, and the last save has been written."""
+    held.enter_context(session.inbox.stop.take_signals(in_a_script=True))
+    held.callback(device.store.wait)
+
+
 @contextmanager
-def leading(trainer: Trainer, run: ScriptRun) -> Iterator[ScriptRun]:
-    """Hand a run to its script, in the process that has the trainer. It saves on an error, and judges an early end."""
-    with trainer.saving_on_error(), closing(run):
-        try:
-            yield run
-        except GeneratorExit:  # the script has left its loop, perhaps for an error that has broken the model
-            with suppress(Exception):
-                trainer.recovery.note_any_damage()
-            raise
+def checking_an_early_end(check: Callable[[], object]) -> Iterator[None]:
+    """Check the weights if the script leaves its loop, perhaps for an error that has broken the model."""
+    try:
+        yield
+    except GeneratorExit:
+        with suppress(Exception):
+            check()
+        raise

@@ -73,7 +73,7 @@ class ScriptTask:
         is_compiled: bool,
         training: bool,
     ) -> None:
-        """A compiled model gets no hooks and no patches, which would have it compiled anew."""
+        # A compiled model gets no hooks and no patches, which would have it compiled anew.
         self._model = model
         self._guard = guard
         self._settings = settings

@@ -139,7 +139,7 @@ class _WithAShard(_InAGroup):
         self._members: list[Hello] = []  # of the last group
         self._has_loaded = False
         self._has_begun = False  # as the leader, so that the run has gone on from `start`
-        self._groups_in_vain, self._newest_checkpoint = 0, -1
+        self._groups_without_progress, self._newest_checkpoint = 0, -1
 
     @property
     def _leads(self) -> bool:
@@ -241,7 +241,7 @@ class _WithAShard(_InAGroup):
             self._membership.report_the_dead()
             raise AllRestart
         if (newest := max(self._run().checkpoints, default=-1)) != self._newest_checkpoint:
-            self._groups_in_vain, self._newest_checkpoint = 0, newest
-        self._groups_in_vain += 1
-        if self._groups_in_vain > self._settings.cluster.max_restarts + self._membership.layout.most_workers:
+            self._groups_without_progress, self._newest_checkpoint = 0, newest
+        self._groups_without_progress += 1
+        if self._groups_without_progress > self._settings.cluster.max_restarts + self._membership.layout.most_workers:
             raise NeedsRestart(f"No checkpoint is saved between one loss of a worker and the next. {why}")

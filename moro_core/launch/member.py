@@ -131,7 +131,7 @@ class Member:
             for event in (event for event in follower.record if event not in recorded):
                 self._journal.emit(event)
         self._lead(stopping=past.stopping, drill=None)
-        follower.write_its_news()
+        follower.write_pending_events()
         return None
 
     def begin(self) -> Start:

@@ -106,7 +106,7 @@ class Node:
             if self._job.settings.cluster.recovery == "elastic" and ending.code != ExitCode.RESTART:
                 self._only_if_short.add(slot)
         self._losses[slot] = _Loss(ending.code, why, status is not None and status.is_drained)
-        if slot.is_retired and not self._stop.reason and not self._finished():
+        if slot.is_retired and ending.code != ExitCode.BAD_INPUT and not self._stop.reason and not self._finished():
             self._say("info", f"This node starts no worker in the place of one that has ended: {why}")
 
     def exit_code(self) -> int:

@@ -266,8 +266,10 @@ class _Script(_OneWorker):
         state = recorded_state(run)
         began, end = state.started is not None and state.started.time >= process.started_at, state.finished
         # A failure after the training, or one that moro has given as final, would only come again.
-        if began and end and (end.status == "done" or (end.exit_code == ending.code and not end.restartable)):
+        if began and end and end.status == "done":
             self._end(self._as_a_shell_reports(ending.code))
+        elif began and end and not end.restartable and ending.code in (end.exit_code, ExitCode.CRASH):
+            self._end(end.exit_code)  # which torchrun turns into that of a crash
         else:
             was_refused = not began and ending.code == ExitCode.BAD_INPUT
             self._recover(ending, state, began=began, refusal="see the script's output." if was_refused else "")

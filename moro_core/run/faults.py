@@ -22,6 +22,7 @@ class OutOfMemory:
     injected: bool = False
     origin: Origin | None = None  # of the longest row
     position: int = 0  # of the micro-batch in its plan
+    rank: int | None = None  # if it has struck another process than the one that reports it
 
     def at(self, step: int) -> events.Oom:
         """Return the event that reports this fault."""
@@ -36,6 +37,7 @@ class OutOfMemory:
             row=row,
             message=self.message,
             injected=self.injected,
+            rank=self.rank,
         )
 
 
@@ -112,6 +114,10 @@ class GradientAbandoned(Exception):
 
 class CalledOff(Exception):
     """A worker of a sharded model has left the work under way, so the others cannot finish it."""
+
+
+class AboutToWait(Exception):
+    """One of several workers ends its share before a long wait for memory, so that the leader can save."""
 
 
 class WeightsDiffer(Exception):

@@ -95,7 +95,8 @@ class Heartbeat:
         self._timeout = timeout
         self._last = self._written = time.monotonic()
         self._longest_gap = 0.0
-        self._opaque_depth, self._has_trained = 0, False
+        self._silences_allowed: list[float] = []  # in seconds, by each `opaque` that is open
+        self._has_trained = False
         self._micro_batch: events.MicroBatchShape | None = None
         self._backlog: Backlog | None = None
         self.status = status
@@ -111,7 +112,7 @@ class Heartbeat:
 
     def beat(self, *, at_once: bool = False) -> None:
         now = time.monotonic()
-        if not self._opaque_depth:
+        if not self._silences_allowed:
             self._longest_gap = max(self._longest_gap, now - self._last)
         self._last = now
         if at_once or now - self._written >= _SECONDS_BETWEEN_WRITES:
@@ -130,22 +131,20 @@ class Heartbeat:
         self.beat(at_once=True)
 
     @contextmanager
-    def opaque(self) -> Iterator[None]:
+    def opaque(self, more_seconds: float = 0.0) -> Iterator[None]:
         """Allow a long silence, for a library call or a large write that cannot report its progress."""
-        self._opaque_depth += 1
+        self._silences_allowed.append(OPAQUE_TIMEOUT_SECONDS + more_seconds)
         self.beat(at_once=True)
         try:
             yield
         finally:
             self._last = time.monotonic()
-            self._opaque_depth -= 1
+            self._silences_allowed.pop()
             self.beat(at_once=True)
 
     def _write(self) -> None:
         # A machine that has been slow between two beats is given longer.
-        timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout))
-        if self._opaque_depth:
-            timeout = max(timeout, OPAQUE_TIMEOUT_SECONDS)
+        timeout = max(self._timeout, min(3 * self._longest_gap, 10 * self._timeout), *self._silences_allowed)
         beat = Beat(os.getpid(), time.time(), timeout, self._micro_batch, self._backlog, self.status, self._has_trained)
         content = beat.encode()
         for descriptor in self._descriptors:

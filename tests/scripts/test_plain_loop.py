@@ -219,3 +219,9 @@ def test_only_the_settings_that_apply_are_recorded(tmp_path):
 def test_a_split_can_be_tried_out_on_samples_without_a_label():
     nothing, unlabelled = _Trial(torch.zeros(()), torch.zeros(3), 1e-4), [Span(row, 0, 1, 0, 0) for row in range(2)]
     assert _find_reduction(unlabelled, lambda _: nothing, pytest.fail).reduction is Reduction.TOKENS
+
+
+def test_processes_that_the_script_has_not_connected_are_told_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    Classifier(tmp_path / "run").train()
+    assert "has started 2 processes, but the script has not connected them" in capsys.readouterr().err

@@ -113,7 +113,9 @@ def test_a_real_budget_is_kept(shop):
 def test_several_ranks(shop):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with one_machine() as machine:  # torchrun's store listens on every interface
-        killed = run(*machine, *torchrun, "-m", "tests.support.ranks", "killed_at_step_7")
-        assert "SIGKILL" in killed.stderr, killed.stderr
+        killed = run(
+            *machine, MORO, "launch", "--", *torchrun, "-m", "tests.support.ranks", "killed_at_step_7_and_stopped_at_8"
+        )
+        assert (killed.returncode, len(Record(Path("killed")).events("restart"))) == (75, 1), killed.stderr
         result = run(*machine, *torchrun, "-m", "tests.support.ranks")
     assert result.returncode == 0, result.stderr

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import accelerate
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,7 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from moro_core import healed_steps
+from moro_core.device.ram import Ram
 from moro_core.integrations import trainer
+from moro_core.integrations.model import local_part
 from tests.support.models import build_model
 from tests.support.preferences import pairs
 from tests.support.scripts import (
@@ -207,7 +210,10 @@ def an_update_that_fails_on_one_rank_is_undone_on_all():
         hook = script.optimizer.register_step_post_hook(lambda *_: (hook.remove(), out_of_memory()))
 
     assert_same(Loop("update").train(body=on_rank(1, once_at(3, fail_once))), unwrapped_loop(), 1e-6)
-    assert record_of("update").column("rollback", "cause") == ["oom"]
+    assert (record_of("update").column("rollback", "cause"), record_of("update").column("oom", "rank")) == (
+        ["oom"],
+        [1],
+    )
 
 
 @scenario
@@ -252,6 +258,7 @@ def an_error_on_one_rank_ends_the_others():
                 Loop(f"{name}{rank}", fault=on_rank(rank, in_the_loss)).train(body=on_rank(rank, in_the_body))
     assert "Rank 1: ValueError: a bug" in record_of("loss1").log and record_of("loss1").checkpoints == [0, 3]
     assert "Another rank has died or left" in record_of("body1").log
+    assert all(record_of(name).finished["restartable"] for name in ("loss0", "loss1", "body1"))
     with without_waiting():
         assert exit_code_of(Loop("unfit", fault=on_rank(1, too_large(0))).train) == 3
 
@@ -471,14 +478,99 @@ def trl_gathers_the_output_layer_itself_and_still_splits():
     assert record_of("fsdp-trl").levels == {1, 2}
 
 
-def killed_at_step_7():
-    Loop("killed", save_steps=3).train(body=on_rank(1, once_at(7, lambda _: os.kill(os.getpid(), signal.SIGKILL))))
+def killed_at_step_7_and_stopped_at_8():
+    def body(script):
+        if RANK == 1 and script.step == 7 and not script.run.events("restart"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if RANK == 0 and script.step == 8:
+            script.send("stop")
+
+    Loop("killed", save_steps=3).train(body=body)
 
 
 @scenario
 def a_killed_job_resumes():
     assert_same(Loop("killed", save_steps=3).train(), unwrapped_loop(), 1e-6)
-    assert record_of("killed").column("ready", "step") == [0, 6]
+    assert record_of("killed").column("ready", "step") == [0, 6, 8]
+
+
+@scenario
+def a_rank_that_waits_for_a_neighbour_has_the_run_saved_first():
+    real = psutil.virtual_memory
+
+    def virtual_memory():
+        is_there = waits == RANK and script.step == 3 and not script.run.events("checkpoint", step=3)
+        return real()._replace(available=2**20) if is_there else real()
+
+    def fault(*_):
+        if virtual_memory().available == 2**20:
+            out_of_memory()
+
+    def middle():  # it rules out a split, whose trials would take long
+        return nn.BatchNorm1d(16)
+
+    for kind, waits in ((Loop, 0), (Loop, 1), (ShardedLoop, 1)):
+        script = kind(f"{kind.__name__}-waits-{waits}", steps_per_epoch=2, fault=fault, max_wait_minutes=0.5)
+        with patch.object(psutil, "virtual_memory", virtual_memory), patch.object(Ram, "_limits", lambda _: ()):
+            script.train(middle=middle)
+        unwrapped = kind("unwrapped", steps_per_epoch=2, heals=False).train(middle=middle)
+        assert all(
+            map(
+                torch.allclose,
+                map(local_part, script.model.parameters()),
+                map(local_part, unwrapped.model.parameters()),
+            )
+        )
+        assert [each["rank"] for each in record_of(script.run.path).events("finding", kind="neighbour")] == [waits]
+
+
+@scenario
+def a_sharded_loop_that_is_left_has_every_shard_checked():
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in healed_steps(model, optimizer, torch.ones(3, 4, 2), lambda x: model(x).mean(), run_dir="left"):
+        if RANK == 1:
+            local_part(model.weight).fill_(torch.nan)
+        break
+    assert record_of("left").state.damage
+
+
+@scenario
+def a_rank_without_a_target_still_joins_a_loss_that_communicates():
+    def train(script):
+        model = script.model = build_model()
+        wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=0.05)
+        ids = torch.arange(3, 19).view(2, 8) + RANK
+        batches = [
+            {"input_ids": ids, "labels": ids.where(torch.tensor((step, RANK) != (1, 1)), -100)} for step in range(3)
+        ]
+
+        def loss_of(batch):
+            dist.all_reduce(count := (batch["labels"] != -100).sum())
+            return wrapped(**batch, num_items_in_batch=count).loss
+
+        if script.heals:
+            list(healed_steps(wrapped, optimizer, batches, loss_of, run_dir=script.run.path))
+            return script
+        for batch in batches:
+            optimizer.zero_grad()
+            loss_of(batch).backward()
+            optimizer.step()
+        return script
+
+    assert_same(train(UsersScript(Path("no-target"))), train(UsersScript(Path("unwrapped"), heals=False)), 1e-6)
+
+
+@scenario
+def ranks_that_run_different_shards_are_told_so():
+    model = nn.Sequential(*(fully_shard(nn.Linear(2, 2)) for _ in range(2)))
+    model.forward = lambda x: model[RANK](x)
+    optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=0.01)
+    steps = healed_steps(model, optimizer, torch.ones(3, 4, 2), lambda x: model(x).mean(), run_dir="apart")
+    assert exit_code_of(lambda: list(steps)) == 1
+    end = record_of("apart").finished
+    assert "different parts" in end["message"] and not end["restartable"]
 
 
 @scenario

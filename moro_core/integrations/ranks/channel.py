@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,21 +13,22 @@ from torch import Tensor
 from moro_core.device.errors import classify
 from moro_core.engine.collective import Work
 from moro_core.run import events
-from moro_core.run.faults import Diverged, Halt, OutOfMemory
+from moro_core.run.faults import Diverged, NeedsRestart, OutOfMemory
 from moro_core.text import first_line
 
 T = TypeVar("T")
 _USUAL_TIMEOUT_MINUTES = 30  # torch's own for gloo
+_SECONDS_TO_LEAVE = 10
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a follower says when the ranks meet."""
+    """What a follower says when the loop needs a decision."""
 
     place: str  # in the script's loop
     fault: OutOfMemory | Diverged | None  # that has struck its update
     lengths: list[int]  # of its samples in the current step
-    news: list[events.Event]  # for the leader to write
+    pending: list[events.Event]  # for the leader to write
     stop_signal: int | None
 
 
@@ -55,7 +56,7 @@ class RunShare:
 
 @dataclass(frozen=True)
 class Decided:
-    """The end of a meeting, after which each rank goes on with the script's loop."""
+    """The result of a decision, after which each rank goes on with the script's loop."""
 
     result: Any
     scaler: dict[str, Any]
@@ -73,7 +74,7 @@ class End:
 Order = SendReport | Call | RunShare | Decided | End
 
 
-class RankLost(Halt):
+class RankLost(NeedsRestart):
     """The ranks are out of step for good: one has died, has left the training, or has not answered in time."""
 
 
@@ -81,15 +82,42 @@ class Channel:
     """A gloo group of moro's own. No message can be taken for one of the script's collectives, or needs a GPU."""
 
     def __init__(self, max_wait_minutes: float) -> None:
-        """Every rank has to make one. A rank may wait for memory for `max_wait_minutes`, and the others for it."""
+        """Connect the ranks, each of which has to call this. They wait for one that waits for memory."""
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
         self.followers = range(1, self.size)
         timeout = timedelta(minutes=_USUAL_TIMEOUT_MINUTES + max_wait_minutes)
         self._group = dist.new_group(backend="gloo", timeout=timeout)
-        self.followers_listen = False  # on the leader: whether they are waiting for an order
+        self._for_leaving = dist.new_group(backend="gloo", timeout=timedelta(seconds=_SECONDS_TO_LEAVE))
+        self._followers_listen = not self.rank
+
+    @property
+    def followers_listen(self) -> bool:
+        """Whether this is the leader, and the followers are waiting for an order."""
+        return self._followers_listen
+
+    @contextmanager
+    def carrying_out(self, order: Order) -> Iterator[None]:
+        """Give an order, and do the leader's part of it. If that fails, the followers can be given no other."""
+        self.tell(order)
+        yield
+        self._followers_listen = True
+
+    def hear_reports(self) -> list[Report]:
+        reports = self.from_the_followers()
+        self._followers_listen = True
+        return reports
+
+    def all_leave_now(self) -> bool:
+        """Return whether every rank calls this within a few seconds. One that has met an error may be alone."""
+        try:
+            dist.barrier(self._for_leaving)
+        except RuntimeError:
+            return False
+        return True
 
     def tell(self, order: Order) -> None:
+        self._followers_listen = False
         with self.or_lost():
             dist.broadcast_object_list([order], src=0, group=self._group)
 
@@ -151,7 +179,8 @@ class Channel:
         """Close the connections, which ends the wait of any rank that still expects this one."""
         with suppress(AssertionError, ValueError):  # the script may have destroyed all groups
             dist.destroy_process_group(self._group)
-        self._group = None
+            dist.destroy_process_group(self._for_leaving)
+        self._group = self._for_leaving = None
 
     @contextmanager
     def or_lost(self) -> Iterator[None]:
@@ -159,23 +188,14 @@ class Channel:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            self.followers_listen = False
+            self._followers_listen = False
             if classify(error) in {"oom", "host_oom"}:
                 what = f"Memory has run out while the ranks were communicating ({first_line(error)})"
             elif "timed out" in first_line(error).lower():
                 what = "Another rank has not answered in time"
             else:
                 what = "Another rank has died or left; its own output may say why"
-            raise RankLost(f"{what}. The same command resumes from the last checkpoint.") from error
-
-
-def collectives_so_far() -> int:
-    """Return how many collectives this process has called, in all its groups."""
-    count = 0
-    for group in dist.distributed_c10d._world.pg_map:
-        with suppress(RuntimeError):  # its backend does not count
-            count += cast(Any, group)._get_sequence_number_for_group()
-    return count
+            raise RankLost(f"{what}.") from error
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """A model in DistributedDataParallel: the wrapper's work, done at moro's own time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -63,3 +63,12 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for kind in dict.fromkeys((each.dtype, each.device) for each in tensors):
         alike = {place: each for place, each in enumerate(tensors) if (each.dtype, each.device) == kind}
         yield from ([alike[place] for place in places] for places in in_groups(alike, _BUCKET_BYTES))
+
+
+def collectives_so_far() -> int:
+    """Return how many collectives this process has called, in all its groups."""
+    count = 0
+    for group in dist.distributed_c10d._world.pg_map:
+        with suppress(RuntimeError):  # its backend does not count
+            count += cast("Any", group)._get_sequence_number_for_group()
+    return count

@@ -20,17 +20,17 @@ from moro_core.integrations.ranks.task import samples_of
 from moro_core.integrations.run import Fault
 from moro_core.run import events
 from moro_core.run.commands import StopFlag
-from moro_core.run.faults import Halt, StopRequested
+from moro_core.run.faults import Halt, OutOfMemory, StopRequested
 from moro_core.run.journal import Journal
 
-_NEWS_KEPT = 1000
+_EVENTS_KEPT = 1000
 
 
-class News:
+class PendingEvents:
     """A follower's events, kept until the leader, which writes the journal, can be told."""
 
     def __init__(self, journal: Journal, rank: int) -> None:
-        self._rank, self._events = rank, deque[events.Event](maxlen=_NEWS_KEPT)
+        self._rank, self._events = rank, deque[events.Event](maxlen=_EVENTS_KEPT)
         journal.subscribe(self._keep)
 
     def take(self) -> list[events.Event]:
@@ -43,7 +43,7 @@ class News:
             self._events.append(event)
 
 
-class Follower:
+class RankFollower:
     """Carries out the leader's orders whenever the script's loop needs a decision."""
 
     def __init__(
@@ -57,6 +57,9 @@ class Follower:
 
     def decide(self, decision: Callable[[Trainer], Any], fault: Fault | None = None) -> Any:
         """Return what the leader, which is at the same place in the loop, has made of the same decision."""
+        if isinstance(fault, OutOfMemory):
+            self._shares.retry.guard.memory.flush()
+            fault = replace(fault, rank=self._channel.rank)
         self._report(decision.__qualname__, fault)
         return self.obey()
 
@@ -79,7 +82,7 @@ class Follower:
                     self._leave(order)
 
     def _report(self, place: str, fault: Fault | None) -> None:
-        report = Report(place, fault, self._task.lengths, self._shares.take_news(), self._stop.signal)
+        report = Report(place, fault, self._task.lengths, self._shares.take_events(), self._stop.signal)
         self._channel.send_to_the_leader(report)
 
     def _run_a_share(self, order: RunShare) -> None:
@@ -95,7 +98,11 @@ class Follower:
             if not work.training:
                 held.enter_context(self._first_batches.isolated())
                 held.enter_context(self._state.gradients_set_aside())
-            _, self._error = self._shares.run(work, partial(self._shares.retry.run, poll=self._poll))
+            _, self._error = self._shares.run(work, partial(self._shares.retry.run, poll=self._within_a_share))
+
+    def _within_a_share(self) -> None:
+        self._poll()
+        self._shares.interrupt_before_a_wait()
 
     def _leave(self, order: End) -> NoReturn:
         if self._error and not isinstance(self._error, Halt | StopRequested):

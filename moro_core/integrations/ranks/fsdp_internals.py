@@ -16,7 +16,7 @@ from moro_core.integrations.model import sharded_modules
 from moro_core.model.layers import replaced
 
 Gate = Callable[[int, Callable[[], Any]], Any]
-"""Is given the number of a unit or a weight, and a collective for it. It runs that when it may."""
+"""A function that runs a collective once the other ranks are ready, given the number of its unit or weight."""
 
 
 def missing_in_torch() -> str:

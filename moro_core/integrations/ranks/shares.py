@@ -1,18 +1,19 @@
 """The part of a step that all ranks do alike: run their own samples, agree that all have, and reduce the gradient."""
 
-import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
+from moro_core.device.errors import OF_A_BROKEN_DEVICE, classify
 from moro_core.engine.collective import Compute, StepResult, Totals, Work
 from moro_core.engine.oom import RetryOnOom
 from moro_core.integrations.ranks.channel import Channel, RankLost
 from moro_core.integrations.ranks.state import RankState
 from moro_core.integrations.ranks.task import RankTask, known_to_the_leader
 from moro_core.run import events
-from moro_core.run.faults import CalledOff, GaveUp, Halt, StopRequested
+from moro_core.run.faults import AboutToWait, CalledOff, DoesNotFit, GaveUp, Halt, NeedsRestart, StopRequested
 from moro_core.text import first_line
 
 
@@ -23,7 +24,8 @@ class Share:
     result: StepResult | None = None
     trained: frozenset[str] = frozenset()  # the weights that have a gradient
     failure: Halt | StopRequested | None = None  # as the leader is to raise it
-    news: list[events.Event] = field(default_factory=list)  # for the leader to write
+    has_to_wait: bool = False  # for memory that another process holds; the share was not done
+    pending: list[events.Event] = field(default_factory=list)  # for the leader to write
 
 
 @dataclass(kw_only=True)
@@ -34,7 +36,14 @@ class Shares:
     task: RankTask
     state: RankState
     retry: RetryOnOom[Any]
-    take_news: Callable[[], list[events.Event]] = list
+    take_events: Callable[[], list[events.Event]] = list
+    _has_announced_a_wait: bool = field(default=False, init=False)
+
+    def interrupt_before_a_wait(self) -> None:
+        """End this rank's share the first time that it has to wait for memory, so that the leader hears and saves."""
+        if self.retry.guard.is_waiting and not self._has_announced_a_wait:
+            self._has_announced_a_wait = True
+            raise AboutToWait
 
     def run(self, work: Work, compute: Compute) -> tuple[list[Share], Exception | None]:
         """Run this rank's samples. Return every rank's share, and this rank's error if it had one."""
@@ -45,8 +54,8 @@ class Shares:
             self.retry.guard.memory.lift()  # an OOM from here on could not be healed by one rank
             self.state.end_the_share()
         with heartbeat.opaque():
-            shares = self.channel.exchange(replace(own, news=self.take_news()))
-            if work.training and not any(share.failure for share in shares):
+            shares = self.channel.exchange(replace(own, pending=self.take_events()))
+            if work.training and all(share.result for share in shares):
                 with self.channel.or_lost():
                     self.state.add_missing_gradients({name for share in shares for name in share.trained})
                     self.state.finish_the_gradient()
@@ -59,6 +68,8 @@ class Shares:
                 result = compute(work)
             else:  # a stop has to wait, or the others might be left in a collective of the loss
                 result = self.retry.run(work, poll=self.retry.journal.pulse)
+        except AboutToWait:
+            return Share(has_to_wait=True), None
         except CalledOff:
             return Share(), None
         except Exception as error:
@@ -66,30 +77,30 @@ class Shares:
             if self.task.communicates or may_be_awaited or isinstance(error, RankLost):
                 raise  # they cannot come to hear of it, and only the end of this process frees them
             return Share(failure=self._for_the_leader(error)), error
+        self._has_announced_a_wait = False
         trained = frozenset(name for name, weight in self.state.weights.items() if weight.grad is not None)
         return Share(result, trained), None
 
     def _for_the_leader(self, error: Exception) -> Halt | StopRequested:
+        """Return an error of the same kind that names this rank. A crash calls for a restart, as on rank 0."""
         if isinstance(error, StopRequested):
             return error
-        why = str(error) if isinstance(error, Halt) else f"{type(error).__name__}: {first_line(error)}"
-        kind = GaveUp if isinstance(error, GaveUp) else Halt
-        return kind(f"Rank {self.channel.rank}: {why}", weights_intact=True)
-
-
-def joined(results: list[StepResult]) -> StepResult:
-    """Return one result for several evaluations of the leader's own samples."""
-    by_row = [row for result in results for row in result.totals.by_row]
-    tokens, target_tokens = sum(each.totals.tokens for each in results), sum(count for *_, count in by_row)
-    return replace(results[0], totals=Totals(sum(loss for _, loss, _ in by_row), tokens, target_tokens, by_row))
+        if isinstance(error, Halt):
+            kind = next(kind for kind in (NeedsRestart, DoesNotFit, GaveUp, Halt) if isinstance(error, kind))
+            why, is_intact = str(error), error.weights_intact
+        else:
+            kind, why = NeedsRestart, f"{type(error).__name__}: {first_line(error).rstrip('.')}."
+            is_intact = classify(error) not in OF_A_BROKEN_DEVICE
+        # Under DDP, the weights that are saved are the leader's.
+        return kind(f"Rank {self.channel.rank}: {why}", weights_intact=is_intact or not self.state.needs_all_ranks)
 
 
 def combined(results: list[StepResult], *, training: bool) -> StepResult:
     """Return one result for those of all ranks. A step's loss is the mean of theirs, as its gradient is."""
     totals = [result.totals for result in results]
-    target_tokens, summed_loss = sum(each.target_tokens for each in totals), sum(each.summed_loss for each in totals)
+    total = Totals.of_all(totals)
     if training:
-        summed_loss = target_tokens * sum(each.loss or 0.0 for each in totals) / len(totals)
+        total = replace(total, summed_loss=total.target_tokens * fmean(each.loss or 0.0 for each in totals))
     by_row = [
         (known_to_the_leader(rank, sample), loss, count)
         for rank, each in enumerate(totals)
@@ -97,7 +108,7 @@ def combined(results: list[StepResult], *, training: bool) -> StepResult:
     ]
     return replace(
         results[0],
-        totals=Totals(summed_loss, sum(each.tokens for each in totals), target_tokens, by_row),
+        totals=replace(total, by_row=by_row),
         touched=[entry for result in results for entry in result.touched],
-        other_plans=tuple(zlib.crc32(repr(result.plan).encode()) for result in results[1:]),
+        other_plans=tuple(result.plan.checksum for result in results[1:]),
     )

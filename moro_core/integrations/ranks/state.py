@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -36,7 +36,9 @@ class RankState(ScriptState):
 
     def begin_gradient(self, target_tokens: int) -> None:
         self._task.refuse_an_attempt_out_of_step()
-        super().begin_gradient(target_tokens)
+        self._begin_an_attempt()
+        if not target_tokens:
+            self._task.run_without_a_target(self.backward)
 
     @contextmanager
     def running_a_share(self) -> Iterator[None]:
@@ -56,9 +58,12 @@ class RankState(ScriptState):
     def finish_the_gradient(self) -> None:
         """Complete a gradient of which every rank has run its share."""
 
-    def _on_the_followers(self, method: Callable[..., object], *arguments: Any) -> None:
-        """As the leader, have each follower call a method of its own state."""
-        self._channel.tell(Call(method.__name__, arguments))
+    def _begin_an_attempt(self) -> None:
+        self.discard_gradients()
+
+    def _while_the_followers(self, method: Callable[..., object], *arguments: Any) -> AbstractContextManager[None]:
+        """As the leader, have each follower call a method of its own state, and do the counterpart meanwhile."""
+        return self._channel.carrying_out(Call(method.__name__, arguments))
 
     def _buffer_values(self) -> dict[str, Tensor]:
         return {name: getattr(*home) for name, home in self._buffers.items()}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from moro_core.engine.task import Backward, SampleInfo
 from moro_core.integrations.first_batches import FirstBatches
-from moro_core.integrations.ranks.channel import collectives_so_far
-from moro_core.integrations.ranks.vote import Vote
+from moro_core.integrations.ranks.ddp import collectives_so_far
+from moro_core.integrations.ranks.fsdp_vote import Vote
 from moro_core.integrations.script import Loss, RunLoss, Script
 from moro_core.integrations.task import SAMPLES_OF_A_STEP, ScriptTask
 from moro_core.run import events
@@ -45,15 +45,18 @@ class RankTask(ScriptTask):
         self._rank, self._step = dist.get_rank(), 0
         self._lengths_on_followers: list[list[int]] = []
         self._has_run_out = False
-        self._journal.subscribe(self._note_an_oom)
 
     @contextmanager
     def given(self, step: int, batches: Sequence[Any], loss: Loss, *, keeps_shapes: bool = False) -> Iterator[None]:
         self._step, self._has_run_out = step, False
         twice = loss.run_with_twice_the_count and partial(self._watched_run, loss.run_with_twice_the_count)
         watched = replace(loss, run=partial(self._watched_run, loss.run), run_with_twice_the_count=twice)
-        with super().given(step, batches, watched, keeps_shapes=keeps_shapes):
-            yield
+        self._journal.subscribe(self._note_an_oom)
+        try:
+            with super().given(step, batches, watched, keeps_shapes=keeps_shapes):
+                yield
+        finally:
+            self._journal.unsubscribe(self._note_an_oom)
 
     @property
     def lengths(self) -> list[int]:
@@ -73,6 +76,13 @@ class RankTask(ScriptTask):
         """Give up after an OOM if the other ranks are waiting in a collective of the pass that has failed."""
         if self.communicates and self._has_run_out:
             raise GaveUp(f"Step {self._step} ran out of memory, and {_COMMUNICATES}. Lower the batch size.")
+
+    def run_without_a_target(self, backward: Backward) -> None:
+        """Run a step that has nothing to learn on this rank, if the others may wait for it inside the loss."""
+        if self.communicates is not False:
+            self.begin_attempt(self._step)
+            for source, loss in {row.source: row.loss for row in self._current}.items():
+                loss.run(source.micro_batch(source.samples), backward)
 
     def undo_an_open_step(self) -> None:
         if self._is_in_a_step:
@@ -121,7 +131,7 @@ class RankTask(ScriptTask):
         return collectives_so_far()
 
     def _note_an_oom(self, event: events.Event, _line: str | None) -> None:
-        self._has_run_out |= isinstance(event, events.Oom)
+        self._has_run_out |= isinstance(event, events.Oom) and not event.injected
 
 
 class ShardedTask(RankTask):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _SHARD = "shard of a DTensor"
 
 
-class ShardState(RankState):
+class FsdpState(RankState):
     """A checkpoint holds the whole state of each rank, under its number. The leader reads and writes them all."""
 
     needs_all_ranks = True
@@ -47,8 +47,7 @@ class ShardState(RankState):
     def end_the_share(self) -> None:
         self._vote.end_the_share()
 
-    def begin_gradient(self, target_tokens: int) -> None:
-        self._task.refuse_an_attempt_out_of_step()
+    def _begin_an_attempt(self) -> None:
         self.discard_gradients()
         self._vote.begin_gradient()
         super().discard_gradients()  # of the passes that this rank has served while it waited
@@ -70,10 +69,10 @@ class ShardState(RankState):
     # Saving and restoring
 
     def tensors(self, *, with_moments: bool = True) -> dict[str, Tensor]:
-        self._on_the_followers(self._send_own_tensors)
         tensors = {_prefix(0) + name: tensor for name, tensor in super().tensors().items()}
-        for rank in self._channel.followers:
-            tensors |= {_prefix(rank) + name: tensor for name, tensor in self._channel.receive_tensors(rank)}
+        with self._while_the_followers(self._send_own_tensors):
+            for rank in self._channel.followers:
+                tensors |= {_prefix(rank) + name: tensor for name, tensor in self._channel.receive_tensors(rank)}
         return tensors
 
     def outline(self) -> Any:
@@ -81,8 +80,8 @@ class ShardState(RankState):
 
     def restore(self, saved: Saved) -> None:
         self.mark_dirty()
-        self._on_the_followers(self._load_own_shard, saved.checkpoint, saved.state.outline, saved.state.scaler)
-        self._load_own_shard(saved.checkpoint, saved.state.outline, saved.state.scaler)
+        with self._while_the_followers(self._load_own_shard, saved.checkpoint, saved.state.outline, saved.state.scaler):
+            self._load_own_shard(saved.checkpoint, saved.state.outline, saved.state.scaler)
         self.load_history(saved.state.history)
         self.mark_clean()
 
@@ -189,8 +188,8 @@ class ShardState(RankState):
 
     def _on_every_rank(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         """As the leader, call a method on all ranks, and return their results."""
-        self._on_the_followers(self._call_and_exchange, method.__name__, *arguments)
-        return self._call_and_exchange(method.__name__, *arguments)
+        with self._while_the_followers(self._call_and_exchange, method.__name__, *arguments):
+            return self._call_and_exchange(method.__name__, *arguments)
 
     def _call_and_exchange(self, method: str, *arguments: Any) -> list[Any]:
         return self._channel.exchange(getattr(self, method)(*arguments))

@@ -11,9 +11,10 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-from moro_core.integrations.ranks.channel import Channel, RankLost, collectives_so_far
+from moro_core.integrations.ranks.channel import Channel
+from moro_core.integrations.ranks.ddp import collectives_so_far
 from moro_core.integrations.ranks.fsdp_internals import Units
-from moro_core.run.faults import CalledOff, GradientAbandoned
+from moro_core.run.faults import CalledOff, GradientAbandoned, Halt
 
 
 class Need(IntEnum):
@@ -109,7 +110,7 @@ class Vote:
 
     def _serve_unless_it_is(self, own: _Ballot, winner: _Ballot, ballots: list[_Ballot]) -> None:
         if any(each.need <= Need.REDUCE_SCATTER and each != winner for each in ballots):
-            raise RankLost("The ranks run different parts of the model, and FSDP needs them all to run the same.")
+            raise Halt("The ranks run different parts of the model, and FSDP needs them all to run the same.")
         join = self._units.join_a_full_tensor if winner.need == Need.FULL_TENSOR else self._units.join_an_all_gather
         serve = partial(join, winner.unit)
         if winner.need == Need.REDUCE_SCATTER and len(set(ballots)) > 1:

@@ -15,7 +15,7 @@ from moro_core.integrations.script import Script, Stateful
 _PARTS_OF_EACH_RANK = ("random", "data")
 
 
-class ReplicaState(RankState):
+class DdpState(RankState):
     """A checkpoint is the leader's state, and what differs by rank: the random state, and the place in the data."""
 
     needs_all_ranks = False
@@ -37,8 +37,8 @@ class ReplicaState(RankState):
     def restore(self, saved: Saved) -> None:
         """Take all ranks back to a checkpoint. Only the leader reads it, so no other needs the run directory."""
         super().restore(saved)
-        self._on_the_followers(self._receive_a_checkpoint, saved.state.outline, saved.state.scaler)
-        self._channel.send_tensors(read_tensors(saved.checkpoint), to=self._channel.followers)
+        with self._while_the_followers(self._receive_a_checkpoint, saved.state.outline, saved.state.scaler):
+            self._channel.send_tensors(read_tensors(saved.checkpoint), to=self._channel.followers)
 
     def move_towards(self, checkpoint: Checkpoint, keep: float) -> None:
         super().move_towards(checkpoint, keep)
@@ -55,8 +55,8 @@ class ReplicaState(RankState):
     def _share_the_weights_if_needed(self) -> None:
         """Let the followers try out the leader's weights too, if their passes enter its loss."""
         if self._task.communicates and self._channel.followers_listen:
-            self._on_the_followers(self._copy_the_leaders_weights)
-            self._copy_the_leaders_weights()
+            with self._while_the_followers(self._copy_the_leaders_weights):
+                self._copy_the_leaders_weights()
 
     def _copy_the_leaders_weights(self) -> None:
         with self._channel.or_lost():
@@ -67,8 +67,8 @@ class ReplicaState(RankState):
         self.load_scaler_state(scaler)
 
     def _collect_own_states(self) -> list[dict[str, Any]]:
-        self._on_the_followers(self._send_own_state)
-        return self._channel.from_the_followers()
+        with self._while_the_followers(self._send_own_state):
+            return self._channel.from_the_followers()
 
     def _send_own_state(self) -> None:
         self._task.undo_an_open_step()
