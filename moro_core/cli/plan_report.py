@@ -61,8 +61,9 @@ def _budget(plan: MemoryPlan) -> Iterator[str]:
     yield f"{'Device':<{_LABEL}}{plan.device}"
     yield f"{'Budget':<{_LABEL}}{plan.usable_mb:,.0f} MB of {plan.label} usable ({total})"
     if plan.least_shards:
-        least = f"It needs at least {plan.least_shards:,}"
-        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, which share out the model. {least}. Figures are for each."
+        is_known = plan.fits or plan.least_shards > plan.workers  # or no number of such cards would do
+        least = f" It needs at least {plan.least_shards:,}." if is_known else ""
+        yield f"{'Workers':<{_LABEL}}{plan.workers:,}, which share out the model.{least} Figures are for each."
     elif plan.workers > 1:
         yield f"{'Workers':<{_LABEL}}{plan.workers:,}, each with the whole model. Figures are for each."
     else:

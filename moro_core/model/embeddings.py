@@ -90,7 +90,8 @@ def initialize_rows(model: Any, vocabulary: Vocabulary, untrained: Untrained) ->
 def learning_rate_factor(name: str, weight: Tensor) -> float:
     """Return by how much a weight's learning rate is raised, which is only for the rows of untrained tokens.
 
-    At LoRA's rate they would hardly move in a short run. A step changes a logit in proportion to the row's width.
+    At LoRA's learning rate they would hardly move in a short run.
+    A step changes a logit in proportion to a row's width.
     """
     if "trainable_tokens_delta" not in name:
         return 1.0

@@ -1,6 +1,7 @@
 """A loaded model, and the few things that training asks of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
@@ -14,6 +15,7 @@ from moro_core.model.inputs import Inputs, Packer, padded_inputs
 from moro_core.model.layers import LayerCheckpointing, check_in_after, layers_of
 from moro_core.model.loss import ChunkedLoss, OwnLoss, losses_of
 from moro_core.model.quirks import Quirks
+from moro_core.model.sharding import without_saved_casts
 from moro_core.model.sizes import Streaming
 
 _NO_QUIRKS = Quirks()
@@ -163,10 +165,16 @@ class LanguageModel:
             layout.read = inputs.positions
         return inputs
 
-    def autocast(self) -> torch.autocast:
-        """Return the context in which the model computes in its precision."""
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Have the model compute in its precision."""
+        casts = self.dtype != torch.float32
         # Its cache would keep a second copy of every trained weight, even with activation checkpointing.
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+        with (
+            torch.autocast(self.device.type, self.dtype, enabled=casts, cache_enabled=False),
+            without_saved_casts() if casts and self.is_sharded else nullcontext(),
+        ):
+            yield
 
 
 def _summed_by_row(by_target: Tensor, rows: Sequence[Sample]) -> Tensor:

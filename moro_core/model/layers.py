@@ -123,3 +123,8 @@ def names_by_layer(model: nn.Module) -> Iterator[tuple[Any, list[str]]]:
 
 def _checkpointing(model: Any, verb: str) -> Any:
     return getattr(model, f"activation_checkpointing_{verb}", None) or getattr(model, f"gradient_checkpointing_{verb}")
+
+
+def vocabulary_size_of(layer: nn.Module) -> int:
+    """Return the rows of an embedding or a head. If peft trains some of them, its `weight` would merge them all."""
+    return max(len(each) for name, each in layer.named_parameters() if name.endswith("weight") and "lora_" not in name)

@@ -13,7 +13,7 @@ from moro_core.model import embeddings, quantization
 from moro_core.model.adapter import LoraOptions, load_adapter, notices_on, with_adapter
 from moro_core.model.attention import keep_sdpa_off_its_quadratic_kernel
 from moro_core.model.offloading import Offloader
-from moro_core.model.sharding import Exchange, ShardedModel
+from moro_core.model.sharding import ShardedModel, ShardGroup
 from moro_core.model.source import ModelSource, frozen_dtype
 from moro_core.model.streaming import LayerStream, releasing_what_is_read
 from moro_core.model.token_rows import avoid_copies_of_the_embedding
@@ -43,15 +43,15 @@ def load_model(
     lora: LoraOptions | None = None,
     offloader: Offloader | None = None,
     streamed_layers: int = 0,
-    exchange: Exchange | None = None,
+    shard_group: ShardGroup | None = None,
 ) -> Loaded:
     """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
 
     `used_tokens` are those that the data has. `lora` is that of a run which goes on. `streamed_layers` need an
-    `offloader`, and are never in memory together. With an `exchange` it is sharded, which needs one too.
+    `offloader`, and are never in memory together. With an `shard_group` it is sharded, which needs one too.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
-    offloader_for_loading = offloader if streamed_layers or exchange else None
+    offloader_for_loading = offloader if streamed_layers or shard_group else None
     base = load_base_onto(source, settings, dtype, device, progress, offloader_for_loading)
     fingerprint = source.fingerprint(base, settings, offloader_for_loading)
     torch.manual_seed(settings.project.seed)
@@ -73,8 +73,8 @@ def load_model(
         load_adapter(module, adapter.start_from)
     notices, warnings = embeddings.report_on(untrained, base, vocabulary)
     stream, sharded = None, None
-    if exchange and offloader:
-        sharded = ShardedModel(module, device, exchange, offloader)
+    if shard_group and offloader:
+        sharded = ShardedModel(module, device, shard_group, offloader)
         avoid_copies_of_the_embedding(module)
     else:
         if stream := LayerStream(base, device, offloader) if offloader else None:

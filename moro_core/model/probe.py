@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from moro_core.gradients import distance, sketch
-from moro_core.model.layers import layers_of
+from moro_core.model.layers import layers_of, vocabulary_size_of
 from moro_core.run.faults import Halt
 from moro_core.text import first_line
 
@@ -85,7 +85,7 @@ class _Pass:
 
     def __init__(self, model: Any, run: Run, own: "_Pass | None") -> None:
         self._own, embeddings = own, model.get_input_embeddings()
-        self._stride = max(1, min(7, len(embeddings.weight) // _TOKENS))
+        self._stride = max(1, min(7, vocabulary_size_of(embeddings) // _TOKENS))
         self._tokens = torch.zeros(0, 0, dtype=torch.int64)
         self._start = 0  # of the chunk that runs, if a layer runs in chunks
         self.states: dict[str, Tensor] = {}

@@ -1,11 +1,11 @@
-"""A model whose weights are split among workers by FSDP2, with every collective handed to an `Exchange`.
+"""A model whose weights are split among workers by FSDP2, with every collective handed to a `ShardGroup`.
 
 Each decoder layer is one FSDP unit, and all that lies outside the layers is another. A worker's shard of a weight is a
 run of its rows. An adapter is small, and stays whole on every worker.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,7 +37,7 @@ class Unit:
     starting_weights: list[Tensor] = field(default_factory=list)  # for the reference model of DPO and KTO
 
 
-class Exchange(Protocol):
+class ShardGroup(Protocol):
     """The workers that hold the other shards. Each method returns once they have done their part."""
 
     position: int
@@ -55,10 +55,10 @@ class Exchange(Protocol):
     def begin_a_pass(self) -> None: ...
 
     def all_gather(self, unit: int, into: Tensor, *, starting_weights: bool) -> None:
-        """Fill a table of bytes, which has a row for each worker."""
+        """Fill a buffer of bytes, which has a row for each worker."""
 
     def reduce_scatter(self, unit: int, gradient: Tensor) -> None:
-        """Add each row of a table to the unit's gradient on that row's worker."""
+        """Add each row of a buffer to the unit's gradient on that row's worker."""
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,11 @@ def least_shards(
 class ShardedModel:
     """Shards a model whose weights lie off the device, a layer at a time, so that they are never in memory together."""
 
-    def __init__(self, module: Any, device: torch.device, exchange: Exchange, offloader: Offloader) -> None:
+    def __init__(self, module: Any, device: torch.device, group: ShardGroup, offloader: Offloader) -> None:
         has_an_adapter = hasattr(module, "peft_config")
         self._root = module.get_base_model() if has_an_adapter else module
-        self._exchange, self._offloader, self._device = exchange, offloader, device
-        self._mesh = _Mesh(device.type, exchange.position, exchange.size)
+        self._group, self._offloader, self._device = group, offloader, device
+        self._mesh = _Mesh(device.type, group.position, group.size)
         self._adapter = {weight for weight in module.parameters() if has_an_adapter and weight.requires_grad}
         self._units: dict[Any, tuple[Unit, list[Any]]] = {}  # by module, with its sharded weights
         self._gathers_starting_weights = False
@@ -156,10 +156,10 @@ class ShardedModel:
             lengths = [len(_padded(weight)) for weight in trained]
             unit.gradient = torch.zeros(sum(lengths), device=self._device)
             for weight, gradient in zip(trained, unit.gradient.split(lengths), strict=True):
-                weight.register_post_accumulate_grad_hook(partial(_drop_fsdps_gradient, self._exchange))
+                weight.register_post_accumulate_grad_hook(partial(_drop_fsdps_gradient, self._group))
                 own, first = (
                     weight.to_local().detach(),
-                    self._exchange.position * -(-len(weight) // self._exchange.size),
+                    self._group.position * -(-len(weight) // self._group.size),
                 )
                 rows = range(first, first + len(own))
                 shards[names[weight]] = Shard(own, gradient[: own.numel()].view_as(own), rows, weight.shape)
@@ -197,21 +197,39 @@ class ShardedModel:
         fully_shard(owner, mesh=self._mesh, ignored_params=self._adapter)
         weights = list(dict.fromkeys(each for each in _children_first(owner) if each not in passed_over))
         unit = Unit([_padded(weight).view(torch.uint8) for weight in weights])
-        self._units[owner], number = (unit, weights), self._exchange.register_unit(unit)
+        self._units[owner], number = (unit, weights), self._group.register_unit(unit)
         owner.set_custom_all_gather(_AllGather(self, unit, number))
-        owner.set_custom_reduce_scatter(_ReduceScatter(self._exchange, number))
+        owner.set_custom_reduce_scatter(_ReduceScatter(self._group, number))
 
     def _begin_a_pass(self, *_: Any) -> None:
         self.reset()  # after an evaluation FSDP keeps the outer weights, which an update has since made stale
         self._has_run = True
-        self._exchange.begin_a_pass()
+        self._group.begin_a_pass()
 
     def gather(self, number: int, into: Tensor) -> None:
-        table = into.view(torch.uint8).view(self._exchange.size, -1)
-        self._exchange.all_gather(number, table, starting_weights=self._gathers_starting_weights)
+        buffer = into.view(torch.uint8).view(self._group.size, -1)
+        self._group.all_gather(number, buffer, starting_weights=self._gathers_starting_weights)
 
 
-class _Collective:
+def without_saved_casts() -> torch.autograd.graph.saved_tensors_hooks:
+    """Return a context in which autocast's copies of weights are not saved, but cast again in the backward pass.
+
+    FSDP frees a layer's weights after its pass. Their copies would stay, and add up to the whole model.
+    """
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        copy: Any = saved if saved._base is None else saved._base
+        is_a_cast = copy.grad_fn is not None and copy.grad_fn.name() == "ToCopyBackward0"
+        weight = getattr(copy.grad_fn.next_functions[0][0], "variable", None) if is_a_cast else None
+        if not isinstance(weight, nn.Parameter):
+            return partial(Tensor.detach, saved.detach())  # or an output would hold its own graph
+        dtype, view = saved.dtype, (saved.size(), saved.stride(), saved.storage_offset())
+        return lambda: weight.detach().to(dtype).as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
+class _FsdpCommunication:
     """What FSDP asks of any collective that stands in for its own."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -219,7 +237,7 @@ class _Collective:
 
 
 @dataclass
-class _AllGather(_Collective):
+class _AllGather(_FsdpCommunication):
     model: ShardedModel
     unit: Unit
     number: int
@@ -237,16 +255,16 @@ class _AllGather(_Collective):
 
 
 @dataclass
-class _ReduceScatter(_Collective):
-    exchange: Exchange
+class _ReduceScatter(_FsdpCommunication):
+    group: ShardGroup
     number: int
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        table = input_tensor.view(self.exchange.size, -1)
-        if self.exchange.is_accumulating:
-            self.exchange.reduce_scatter(self.number, table)
+        buffer = input_tensor.view(self.group.size, -1)
+        if self.group.is_accumulating:
+            self.group.reduce_scatter(self.number, buffer)
         else:
-            output_tensor.copy_(table[self.exchange.position])
+            output_tensor.copy_(buffer[self.group.position])
 
 
 class _Mesh(DeviceMesh):
@@ -260,9 +278,9 @@ class _Mesh(DeviceMesh):
         return self._group
 
 
-def _drop_fsdps_gradient(exchange: Exchange, weight: Tensor) -> None:
+def _drop_fsdps_gradient(group: ShardGroup, weight: Tensor) -> None:
     """Free what FSDP has left on a weight. No collector sees into this hook, so it must not hold the model."""
-    if exchange.is_accumulating:
+    if group.is_accumulating:
         weight.grad = None
 
 

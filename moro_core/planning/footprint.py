@@ -15,7 +15,7 @@ from moro_core.model.long_rows import CHUNKS, FEWEST_TOKENS, tokens_in_a_part
 from moro_core.model.loss import positions_per_chunk
 from moro_core.model.rungs import known_objection_to
 from moro_core.model.sharding import least_shards
-from moro_core.model.sizes import count_sizes, plan_streaming
+from moro_core.model.sizes import count_sizes, fewest_workers, plan_streaming
 from moro_core.model.source import ModelSource
 from moro_core.model.streaming import is_supported_on
 from moro_core.planning.card import Card
@@ -27,6 +27,7 @@ from moro_core.run.rungs import EXACT_RUNGS, Mode
 
 # What an allocator holds beyond the tensors of a pass. Only the CPU's share has been measured.
 _SLACK = {"cpu": 0.2, "cuda": 0.1, "mps": 0.1}
+_MOST_WORKERS = 256
 _COPIES_OF_THE_LOGITS = 4  # in fp32: the logits, their softmax, and a gradient of each
 _HIDDEN_STATES, _COPIES_OF_THE_KEYS = 5, 4  # of the whole row, gradients included, while a layer runs in chunks
 
@@ -40,13 +41,16 @@ class Footprint:
         whole, room_mb = count_sizes(source, settings, self._dtype), self.usable_mb - self._held_mb
         self.workers = card.workers
         self.least_shards = least_shards(source, whole, settings, room_mb, card.type, card.workers)
+        self.enough_workers = fewest_workers(whole, room_mb, card.type, _MOST_WORKERS) if self.least_shards else None
         self.sizes = whole.on_each_of(card.workers if self.least_shards else 1)
         self.streaming = plan_streaming(self.sizes, settings, room_mb, card.type)
         self.modes = self._modes(settings)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         self._tracer: Tracer | None = None
         with suppress(Exception):  # the model's code looks at values, and may then raise anything
-            self._tracer = Tracer(source, settings, self._dtype, card.type, self.streaming)
+            self._tracer = Tracer(
+                source, settings, self._dtype, card.type, self.streaming, is_sharded=bool(self.least_shards)
+            )
         self.planner = self._tracer.planner if self._tracer else planner_for(None, settings.training, card.type)
         if self.least_shards:
             self.planner = replace(self.planner, shares_prefixes=False)

@@ -52,7 +52,7 @@ class Planner:
         plan.fits = worst.level is not None if settings.healing.enabled else worst.peak_mb <= plan.usable_mb
         context = self._source.context_length or _LONGEST_CONTEXT
         plan.longest_whole_row = longest_whole_row(footprint, worst, steps.worst.longest, context)
-        plan.least_shards = footprint.least_shards
+        plan.least_shards = footprint.enough_workers or footprint.least_shards
         plan.streamed_layers = footprint.streaming.layers if footprint.streaming else 0
         clamped_over = plan.longest_whole_row if worst.level == 4 else self._limit
         if clamped_over and ((clamped := int((steps.lengths > clamped_over).sum())) or worst.level == 4):

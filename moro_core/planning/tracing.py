@@ -47,7 +47,14 @@ class Tracer:
     """A few layers are run, and what the others would keep is added."""
 
     def __init__(
-        self, source: ModelSource, settings: Settings, dtype: torch.dtype, device_type: str, streaming: Streaming | None
+        self,
+        source: ModelSource,
+        settings: Settings,
+        dtype: torch.dtype,
+        device_type: str,
+        streaming: Streaming | None,
+        *,
+        is_sharded: bool,
     ) -> None:
         self._fake, self._tally = FakeTensorMode(allow_non_fake_inputs=True), _Tally()
         is_mixed = len(set(getattr(source.config.get_text_config(), "layer_types", None) or ())) > 1
@@ -61,7 +68,7 @@ class Tracer:
             _without_attention_dropout(base)
         with self._fake, self._tally:
             _move_to_the_cpu(module)
-            self._model = LanguageModel(module, _CPU, dtype, lambda: None, streaming=streaming)
+            self._model = LanguageModel(module, _CPU, dtype, lambda: None, streaming=streaming, is_sharded=is_sharded)
             if settings.training.fast_paths:
                 switch_on(candidates(self._model, settings, device_type)[0], ExitStack())
         self.planner = planner_for(self._model, settings.training, device_type)

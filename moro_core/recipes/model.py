@@ -106,7 +106,7 @@ def loaded(
                 opened.source, settings, dtype, memory.device, progress, used_tokens=used_tokens, lora=identity.lora,
                 # Each of a machine's workers would pin all the weights of a sharded model.
                 offloader=Offloader(journal.warn_once, may_use_ram=False) if sharding else offloader,
-                streamed_layers=streaming.layers if streaming else 0, exchange=sharding.group if sharding else None,
+                streamed_layers=streaming.layers if streaming else 0, shard_group=sharding.group if sharding else None,
             )  # fmt: skip
             model = _language_model(ready, dtype, streaming, identity, guard, settings)
             paths = fast.check(model, settings, memory.ran_out) if training.fast_paths else fast.Checked([], [], [])

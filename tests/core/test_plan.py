@@ -79,6 +79,7 @@ def test_a_model_is_sharded_only_if_a_card_cannot_hold_it(shop, moro, large_mode
     assert not plan("--vram 80 --set adapter.type=none --set cluster.sharding=none")["fits"]
     on_small_cards = plan("--vram 12")
     assert (on_small_cards["least_shards"], on_small_cards["streamed_layers"]) == (3, 0)
+    assert plan("--vram 24 --set adapter.type=none --workers 2")["least_shards"] > 2
     refusal = moro("plan --model large --workers 2 --set cluster.sharding=full --set model.quantization=nf4")
     assert "cannot be sharded, since it is quantized" in refusal.err
 

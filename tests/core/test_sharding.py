@@ -4,6 +4,8 @@ import gc
 import os
 import threading
 import weakref
+from contextlib import nullcontext
+from gc import unfreeze
 from unittest.mock import patch
 
 import pytest
@@ -59,6 +61,12 @@ def test_shards_heal_to_the_model_of_one_worker(sharded, shop, adapter, workers)
     assert "differs" not in run.log
 
 
+def test_rows_of_new_tokens_cost_a_sharded_model_no_fast_path(sharded):
+    sharded.configure({"training.max_steps": 2, "model.special_tokens": ["plum"]})
+    run, _ = trains_as_one_worker(sharded, 2)
+    assert "DTensor" not in run.log
+
+
 def test_an_oom_anywhere_on_any_worker_heals_in_place(sharded, monkeypatch):
     """Each step fails once, on one of the workers, in another layer or collective of one of its passes."""
     workers, places = 2, 18
@@ -87,7 +95,7 @@ def test_an_oom_anywhere_on_any_worker_heals_in_place(sharded, monkeypatch):
 
     monkeypatch.setattr(Attempt, "run", run_until_its_place)
     monkeypatch.setattr(MemoryGuard, "between_layers", as_a_place(MemoryGuard.between_layers))
-    monkeypatch.setattr(sharding._Collective, "allocate", as_a_place(sharding._Collective.allocate))
+    monkeypatch.setattr(sharding._FsdpCommunication, "allocate", as_a_place(sharding._FsdpCommunication.allocate))
     monkeypatch.setattr(Climb, "remedy", lambda *_, **__: TryAgain(0))
     sharded.launch(workers)
     assert sharded.exit_codes() == {ExitCode.DONE}, run.log
@@ -216,7 +224,7 @@ def test_workers_that_come_and_go_cost_no_step_and_leave_no_model_behind(sharded
     sharded.trains_with(2)
     assert run.command("drain", "0")["status"] == "applied"
     sharded.trains_with(1)
-    gc.unfreeze()
+    unfreeze()  # the real one, which the tests otherwise switch off
     gc.collect()
     assert first_model() is None
     sharded.assert_no_step_was_redone()
@@ -242,3 +250,22 @@ def test_a_pause_and_a_stop_save_every_shard(sharded):
     sharded.end()
     assert sharded.run.column("finished", "status") == ["stopped"]
     assert sharded.run.checkpoints[-1] == sharded.run.state.step
+
+
+def test_half_precision_copies_of_the_weights_do_not_add_up_in_a_pass():
+    layers, rows = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))), torch.randn(2, 64)
+
+    def kept_bytes_and_gradients(context):
+        with (
+            torch.profiler.profile(profile_memory=True) as profile,
+            context,
+            torch.autocast("cpu", cache_enabled=False),
+        ):
+            loss = layers(rows).float().square().sum()
+        kept = sum(each.self_cpu_memory_usage for each in profile.key_averages())
+        return kept, torch.autograd.grad(loss, list(layers.parameters()))
+
+    plain, plain_gradients = kept_bytes_and_gradients(nullcontext())
+    kept, gradients = kept_bytes_and_gradients(sharding.without_saved_casts())
+    assert kept < 64 * 64 * 2 < plain
+    assert all(map(torch.equal, gradients, plain_gradients))

@@ -18,7 +18,7 @@ from moro_core.model.attention import why_no_variable_length_kernel
 from moro_core.model.fast import fused, products
 from moro_core.model.inputs import Packer, Packing
 from moro_core.model.language_model import LanguageModel
-from moro_core.model.layers import decoder_of, layers_of, mixes_tokens_outside_attention
+from moro_core.model.layers import decoder_of, layers_of, mixes_tokens_outside_attention, vocabulary_size_of
 from moro_core.model.loss import ChunkedLoss, cross_entropy, has_a_plain_loss, positions_per_chunk
 
 ForwardFor = Callable[[Any], fused.Forward | None]
@@ -75,7 +75,7 @@ def _loss(model: LanguageModel, device_type: str, notices: list[str], *, with_li
     if not is_plain:
         notices.append(_OWN_LOSS)
         return None
-    size = positions_per_chunk(len(model.inner.get_output_embeddings().weight), device_type)
+    size = positions_per_chunk(vocabulary_size_of(model.inner.get_output_embeddings()), device_type)
 
     def apply(undo: ExitStack, *, is_fused: bool = False) -> None:
         kernel = _liger().cross_entropy if is_fused else cross_entropy
