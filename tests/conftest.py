@@ -41,17 +41,20 @@ def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session")
+def _heap():
+    return SimpleNamespace(blocks_after_a_collection=sys.getallocatedblocks())
+
+
 @pytest.fixture(autouse=True)
-def _frozen_heap():
+def _frozen_heap(monkeypatch, _heap):
     """As `moro` starts. Or each flush would walk through the libraries and all earlier tests, for half a second."""
+    if sys.getallocatedblocks() > 1.25 * _heap.blocks_after_a_collection:
+        gc.unfreeze()
+        gc.collect()
+        _heap.blocks_after_a_collection = sys.getallocatedblocks()
     gc.freeze()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _thaw():
-    yield
-    gc.unfreeze()
-    gc.collect()
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)  # which the end of each run calls
 
 
 @pytest.fixture(scope="session")

@@ -148,6 +148,7 @@ class Workshop:
             "training.batch_size": 2,
             "training.gradient_accumulation_steps": 2,
             "training.learning_rate": 1e-3,
+            "evaluation.max_new_tokens": 8,
         }
         self.write(texts(40))
 
