@@ -39,7 +39,7 @@ class CannotResume(BadInput):
 def differences(saved: Identity, now: Identity) -> list[str]:
     """Return a sentence for each setting that differs."""
     return [
-        f"{key} was {_in_words(was)}, and is now {_in_words(now.settings.get(key))}"
+        f"{key} went from {_in_words(was)} to {_in_words(now.settings.get(key))}"
         for key, was in (IMPLIED_BY_OLDER_CHECKPOINTS | saved.settings).items()
         if now.settings.get(key) != was
     ]

@@ -79,7 +79,10 @@ def _workers(state: RunState) -> list[Any]:
 
 
 def _worker_lines(state: RunState) -> list[str]:
-    rows = [dict(zip(COLUMNS, COLUMNS, strict=True)), *(cells(each, time.time()) for each in state.workers)]
+    rows = [
+        dict(zip(COLUMNS, COLUMNS, strict=True)),
+        *(cells(each, time.time(), is_paused=state.paused_by_command) for each in state.workers),
+    ]
     widths = {name: max(len(row[name]) for row in rows) for name in COLUMNS}
     lines = ["  ".join(text.ljust(widths[name]) for name, text in row.items()).rstrip() for row in rows]
     return ["", *lines] if state.workers else []
@@ -107,7 +110,7 @@ def _lines(state: RunState, run: RunDirectory) -> list[tuple[str, Any]]:
         ("Rewards", state.validations and rewards_in_words(state.validations[-1])),
         ("Verdict", final_verdict(state)),
         (state.memory_label, step and budget and f"{size(step.memory_mb)} of {size(budget.usable_mb)} usable"),
-        ("Workers", state.workers and headcount(state.workers)),
+        ("Workers", state.workers and headcount(state)),
         ("Heals", ", ".join(heals) or "none"),
         ("Certified", ", ".join(map(str, state.certified)) or "none"),
         ("Data", state.data_loss.summary()),

@@ -163,7 +163,8 @@ _INSTEAD = {
     "moro resumes its own runs by itself; --resume-from-checkpoint chooses": "*resume_from_checkpoint* "
     "overwrite_output_dir",
     "moro watches the loss itself, and rolls back (healing.spike_factor)": "loss_watchdog_*",
-    "for several GPUs, use `moro launch --nproc-per-node N`": "deepspeed fsdp* ddp_* local_rank",
+    "for several GPUs, use `moro launch --nproc-per-node N`, and see cluster.sharding": "deepspeed fsdp* "
+    "ddp_* local_rank",
     "moro prepares and caches the data by itself": "dataset_prepared_path dataset_processes dataset_num_proc "
     "overwrite_cache preprocessing_* dataloader_* tokenized_path streaming",
     "with training.report_to, W&B and MLflow take their options from the environment, such as WANDB_PROJECT": "wandb_* "

@@ -34,7 +34,7 @@ class Command(msgspec.Struct):
 
 def send(run: RunDirectory, command: Command) -> None:
     if not run.has_trainer():
-        raise BadInput(f"No trainer is running in {run.path}. Resume it with `moro train --run-dir {run.path}`.")
+        raise BadInput(f"No trainer is running in {run.path}. The command that started the run resumes it.")
     try:
         line = msgspec.json.encode(command) + b"\n"
         with run.mailbox.open("r+b", buffering=0) as mailbox:

@@ -97,7 +97,7 @@ class Story:
                 self._since, self._over_at_step = now, 0
             case events.Validation() if event.step >= self._over_at_step:
                 self._close(incident, now)
-            case events.Finished():
+            case events.Finished() if not event.restartable:  # otherwise its cost is known only after the resume
                 self._close(incident, now)
                 self._over_at_step = 0
 

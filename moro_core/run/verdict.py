@@ -141,7 +141,7 @@ def judge(state: RunState) -> Verdict:
         reason += f" The held-out rows end at {rewards}, where chance is 50%."
     if warning := collapse(state):
         reason += f" {warning}."
-    return Verdict(name, reason, " ".join(filter(None, [_model_to_use(state, name), _rate_to_use(state)])))
+    return Verdict(name, reason, " ".join(filter(None, [_model_to_use(state, name), _learning_rate_to_use(state)])))
 
 
 def _by_the_held_out_loss(state: RunState) -> tuple[events.Verdict, str]:
@@ -202,7 +202,7 @@ def _model_to_use(state: RunState, name: events.Verdict) -> str:
     return f"The model to use is in best/, from step {step:,}."
 
 
-def _rate_to_use(state: RunState) -> str:
+def _learning_rate_to_use(state: RunState) -> str:
     if state.measured_lr is None:
         return ""
     return f"The learning rate was too high, and was cut to {state.measured_lr:g}: set that next time."

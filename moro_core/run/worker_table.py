@@ -1,21 +1,24 @@
 """Several workers in words, for `moro status` and the monitor alike."""
 
 from moro_core.run.events import Link, Worker
-from moro_core.run.state import LEVEL_NAMES
+from moro_core.run.state import LEVEL_NAMES, RunState
 from moro_core.text import counted, size
 
 COLUMNS = ("Rank", "Host", "Pid", "Device", "State", "Heard", "Memory", "Level", "Speed", "Link")
 
 
-def headcount(workers: list[Worker]) -> str:
+def headcount(state: RunState) -> str:
+    workers, is_sharded = state.workers, state.ready is not None and state.ready.shards > 1
     spares = sum(each.rank is None for each in workers)
     loading = sum(each.rank is None and each.state == "loading" for each in workers)
     ready = counted(spares - loading, "spare") if spares > loading else "no spare"
-    text = f"{len(workers) - spares:,} with a rank, {ready}"
+    text = f"{len(workers) - spares:,} with a {'shard' if is_sharded else 'rank'}, {ready}"
     return f"{text}, {loading:,} loading" if loading else text
 
 
-def cells(worker: Worker, now: float) -> dict[str, str]:
+def cells(worker: Worker, now: float, *, is_paused: bool) -> dict[str, str]:
+    if is_paused and worker.state == "training":  # no worker knows of a pause but the leader
+        return cells(worker, now, is_paused=False) | {"State": "paused", "Speed": ""}
     degrees = "" if worker.temperature_c is None else f" {worker.temperature_c}°C"
     rank = "-" if worker.rank is None else str(worker.rank)
     texts = (

@@ -39,7 +39,7 @@ class WorkersPane(Pane):
 
     def heading(self) -> list[str]:
         unwell = sum(each.state not in {"training", "spare"} for each in self.state.workers)
-        return ["Workers", headcount(self.state.workers), f"{unwell} not training" if unwell else ""]
+        return ["Workers", headcount(self.state), f"{unwell} not training" if unwell else ""]
 
     def body(self, width: int, height: int) -> list[Content]:
         if not (workers := self.state.workers):
@@ -48,9 +48,8 @@ class WorkersPane(Pane):
         chosen, room = self.chosen, max(1, height - 1)
         first = max(0, min(workers.index(chosen) - room // 2, len(workers) - room)) if chosen else 0
         shown = workers[first : first + room]
-        rows = [{name: one_line(text) for name, text in cells(each, now).items()} for each in shown]
-        for row in rows if self.state.paused_by_command else ():  # no worker knows of a pause but the leader
-            row |= {"State": row["State"].replace("training", "paused"), "Speed": ""}
+        texts = (cells(each, now, is_paused=self.state.paused_by_command) for each in shown)
+        rows = [{name: one_line(text) for name, text in row.items()} for row in texts]
         widths = {name: max(len(name), *(len(row[name]) for row in rows)) + 2 for name in COLUMNS}
         for name in _LEFT_OUT_FIRST:
             if sum(widths.values()) > width:

@@ -129,7 +129,7 @@ def test_a_resumed_run_keeps_its_reference_and_ends_bit_for_bit_alike(preferring
     settings |= {"adapter.type": "none", "training.learning_rate": 1e-4, "dataset.validation_ratio": 0.1}
     unbroken = preferring.train(settings, "unbroken", inject=["nan@9"])
     preferring.train(settings, stop_after=5)
-    with pytest.raises(Exception, match=r"training\.beta was 0\.1, and is now 0\.3"):
+    with pytest.raises(Exception, match=r"training\.beta went from 0\.1 to 0\.3"):
         preferring.train(settings | {"training.beta": 0.3})
     resumed = preferring.train(settings, inject=["nan@9"])
     assert resumed.events("rollback") and resumed.column("ready", "step") == [0, 5]

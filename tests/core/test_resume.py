@@ -61,7 +61,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(shop, damage):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"adapter.r": 8}, "adapter.r was 16, and is now 8"),
+        ({"adapter.r": 8}, "adapter.r went from 16 to 8"),
         ({"project.seed": 1}, "project.seed"),
         ({"training.batch_size": 3}, "training.batch_size"),
     ],

@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from moro_core.engine.step import HealedStep
+from moro_core.run import events
+from moro_core.run.faults import NeedsRestart
 from tests.support.workshop import wait_until
 
 SECRET = "hunter2secret"
@@ -31,6 +34,21 @@ def test_a_rollback_that_was_asked_for_is_no_fault(shop, moro):
         run.command("rollback")
     story = moro("status run").out
     assert "1 fault and 1 requested rollback cost" in story and "Directory    runs/run" in story
+
+
+def test_a_fault_that_ends_the_process_is_charged_with_the_steps_that_the_resume_redoes(shop, monkeypatch):
+    def lose_a_worker(event):
+        if isinstance(event, events.Step) and event.step == 3:
+            patched.setattr(HealedStep, "propose", fail)
+
+    def fail(step, *_):
+        step.journal.emit(events.WorkerLost(step=3, rank=1, host="here", pid=1, cause="crash", message="It died."))
+        raise NeedsRestart("A worker is lost.")
+
+    with monkeypatch.context() as patched:
+        shop.train({"training.save_steps": 2}, on_event=lose_a_worker)
+    [incident] = shop.train({"training.save_steps": 2}).state.story.incidents
+    assert (incident.steps_redone, incident.remedies) == (1, ["Resumed from checkpoint 2"])
 
 
 def test_a_pause_is_no_part_of_a_faults_cost(shop):

@@ -84,7 +84,7 @@ def test_the_plan_counts_the_steps_and_the_weights_of_the_run(shop, moro, settin
 def test_each_is_refused_by_name_on_a_resume(shop):
     shop.train({"adapter.r": 3, "adapter.alpha": 5}, stop_after=2)
     for key, value in (FROM_SCRATCH | FROM_AN_ADAPTER).items():
-        with pytest.raises(BadInput, match=f"{key} was "):
+        with pytest.raises(BadInput, match=f"{key} went from "):
             shop.train({"adapter.r": 3, "adapter.alpha": 5, key: value})
 
 

@@ -114,7 +114,7 @@ def test_a_validation_file_is_never_trained_and_its_faults_are_named(tuning):
     assert (run.state.ready.samples, run.state.ready.validation_samples) == (200, 10)
     assert "valid.jsonl is in dataset.validation_source" in run.log and "trained like the rest" not in run.log
     assert "The training data also holds" in run.log
-    with pytest.raises(BadInput, match="validation_source was set, and is now not set"):
+    with pytest.raises(BadInput, match="validation_source went from set to not set"):
         tuning.train({"dataset.source": str(tuning.folder / "all"), "dataset.validation_source": None})
     with pytest.raises(BadInput, match="nothing is left to train on"):
         tuning.train({"dataset.source": tuning.settings["dataset.validation_source"]}, "same")
