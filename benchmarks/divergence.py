@@ -72,6 +72,7 @@ def pretrain(options: argparse.Namespace) -> None:
 def settings_of(options: argparse.Namespace, changes: dict[str, Any]) -> Settings:
     usual = {"model.name": options.model, "dataset.source": options.data[0], "training.max_steps": options.steps}
     usual |= {"training.device": "cpu", "training.precision": "fp32", "training.gradient_accumulation_steps": 1}
+    usual |= {"training.batch_size": 4}
     return resolve(from_mapping(usual | changes | dict(each.split("=", 1) for each in options.set), "the benchmark"))
 
 
