@@ -48,7 +48,7 @@ def load_model(
     """Load the model and give it its adapter. What is frozen is in `dtype`, or quantized.
 
     `used_tokens` are those that the data has. `lora` is that of a run which goes on. `streamed_layers` need an
-    `offloader`, and are never in memory together. With an `shard_group` it is sharded, which needs one too.
+    `offloader`, and are never in memory together. With a `shard_group` it is sharded, which needs one too.
     """
     adapter, vocabulary = settings.adapter, source.vocabulary
     offloader_for_loading = offloader if streamed_layers or shard_group else None

@@ -222,7 +222,8 @@ def without_saved_casts() -> torch.autograd.graph.saved_tensors_hooks:
         is_a_cast = copy.grad_fn is not None and copy.grad_fn.name() == "ToCopyBackward0"
         weight = getattr(copy.grad_fn.next_functions[0][0], "variable", None) if is_a_cast else None
         if not isinstance(weight, nn.Parameter):
-            return partial(Tensor.detach, saved.detach())  # or an output would hold its own graph
+            detached = saved.detach()  # or an output would hold its own graph
+            return lambda: detached
         dtype, view = saved.dtype, (saved.size(), saved.stride(), saved.storage_offset())
         return lambda: weight.detach().to(dtype).as_strided(*view)
 
